@@ -1,0 +1,1 @@
+"""The command line, the screens, the config and the saved chats."""

@@ -1,0 +1,1 @@
+"""Stylesheets, fallback chat templates and the calibration text."""

@@ -1,0 +1,1 @@
+"""Finding and reading models, building prompts, sampling and generating."""

@@ -1,0 +1,90 @@
+"""What goes into a reply, how it is steered while it runs, and the events that come out."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from chatui.engines.monitor import Notice, Progress
+from chatui.engines.options import Sampling
+
+Role = Literal["system", "user", "assistant"]
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str
+    reasoning: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    messages: tuple[Message, ...]
+    stop: tuple[str, ...] = ()
+    raw: bool = False
+    ignore_eos: bool = False
+    speculate: bool = True
+    top_logprobs: int = 0
+    resume_ids: tuple[int, ...] = ()
+    """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
+
+
+@dataclass
+class Control:
+    """The caller's handle on a running reply. Any thread may assign to it; the loop reads it for every token."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    cancelled: bool = False
+
+
+@dataclass(frozen=True)
+class Started:
+    """The prompt is built. `left_out` counts the oldest messages, the system prompt aside, that did not fit."""
+
+    prompt_token_ids: tuple[int, ...]
+    reused_tokens: int
+    left_out: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Token:
+    """One drawn token. The probabilities are the model's own, and are filled in when the request asks for them."""
+
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Text:
+    """Whole characters that are final."""
+
+    text: str
+    is_reasoning: bool = False
+
+
+@dataclass(frozen=True)
+class SamplingChanged:
+    """`sampling` applies from the reply's token number `position` on."""
+
+    position: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """The last event of every generation that did not raise."""
+
+    text: str
+    reasoning: str
+    finish_reason: FinishReason
+    context_full: bool
+    seed: int
+    prompt_token_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    prefill_s: float
+    decode_s: float
+
+
+Event = Started | Progress | Notice | Token | Text | SamplingChanged | Reply

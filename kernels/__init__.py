@@ -1,0 +1,1 @@
+"""Packed weight layouts and the operations on them."""

@@ -1,0 +1,31 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+# With the root on the path, our `kernels` folder would shadow the package of that name that transformers imports.
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+
+
+@pytest.fixture(autouse=True)
+def chatui_home(tmp_path, monkeypatch):
+    home = tmp_path / "chatui-home"
+    monkeypatch.setenv("CHATUI_HOME", str(home))
+    return home
+
+
+def download(repo):
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns=["*/*"]))
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def distilgpt2_folder():
+    return download("distilbert/distilgpt2")
