@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from chatui.engines.monitor import Notice, Progress
-from chatui.engines.options import Sampling
+from chatui.engines.options import Sampling, check
 
 Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -27,6 +27,10 @@ class Request:
     top_logprobs: int = 0
     resume_ids: tuple[int, ...] = ()
     """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
+
+    def __post_init__(self) -> None:
+        check("stop", self.stop)
+        check("top_logprobs", self.top_logprobs)
 
 
 @dataclass
@@ -74,7 +78,7 @@ class SamplingChanged:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """The last event of every generation that did not raise."""
+    """The last event of every generation that did not raise. `token_ids` leaves out the end token."""
 
     text: str
     reasoning: str

@@ -1,6 +1,69 @@
 """What a caller chooses: how a model is loaded, and how its tokens are drawn."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, fields
+
+from chatui.engines.errors import ChatuiError
+
+
+@dataclass(frozen=True)
+class Range:
+    """The allowed values of a numeric setting, both ends included."""
+
+    low: float
+    high: float
+    whole: bool = False
+
+    def __contains__(self, value: object) -> bool:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False
+        return self.low <= value <= self.high and (isinstance(value, int) or not self.whole)
+
+    def __str__(self) -> str:
+        return f"{'a whole number' if self.whole else 'a number'} from {self.low} to {self.high}"
+
+
+RANGES = {
+    "temperature": Range(0, 5),
+    "top_p": Range(0, 1),
+    "top_k": Range(0, 1_000_000, whole=True),
+    "min_p": Range(0, 1),
+    "repetition_penalty": Range(0.1, 5),
+    "seed": Range(0, 2**63 - 1, whole=True),
+    "max_tokens": Range(1, 10_000_000, whole=True),
+    "top_logprobs": Range(0, 1000, whole=True),
+    "threads": Range(1, 1024, whole=True),
+    "context": Range(16, 10_000_000, whole=True),
+}
+CHOICES = {
+    "quant": ("auto", "none", "int8", "int4"),
+    "engine": ("auto", "native", "transformers"),
+}
+SWITCHES = ("bf16", "trust_remote_code", "raw", "ignore_eos", "speculate")
+_OPTIONAL = ("seed", "max_tokens", "threads", "context", "bf16", "template", "cache_dir")
+_DEVICE = re.compile(r"auto|cpu|mps|cuda(:\d{1,3})?")
+
+
+def check(name: str, value: object) -> None:
+    """Raise a `ChatuiError` that says what the setting allows, unless it allows `value`."""
+    if value is None and name in _OPTIONAL:
+        return
+    if name in RANGES:
+        valid, allowed = value in RANGES[name], str(RANGES[name])
+    elif name in CHOICES:
+        valid, allowed = value in CHOICES[name], "one of " + ", ".join(CHOICES[name])
+    elif name in SWITCHES:
+        valid, allowed = isinstance(value, bool), "true or false"
+    elif name == "device":
+        valid = isinstance(value, str) and _DEVICE.fullmatch(value) is not None
+        allowed = "one of auto, cpu, cuda, cuda:N, mps"
+    elif name == "stop":
+        valid = isinstance(value, list | tuple) and all(isinstance(text, str) and text for text in value)
+        allowed = "a list of texts that are not empty"
+    else:
+        valid, allowed = isinstance(value, str), "text"
+    if not valid:
+        raise ChatuiError(f"{name} must be {allowed}, not {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +80,10 @@ class LoadOptions:
     trust_remote_code: bool = False
     cache_dir: str | None = None
 
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            check(field.name, getattr(self, field.name))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -29,3 +96,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int | None = None
     max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            check(field.name, getattr(self, field.name))

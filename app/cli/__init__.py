@@ -1,0 +1,101 @@
+"""The `chatui` command. A subcommand's module is imported only when it is called."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from chatui.app.cli.options import generating_options, given, loading_options
+from chatui.app.config import read_config
+from chatui.app.logs import describe_unexpected, log_exception
+from chatui.app.terminal import show_controls
+from chatui.engines.errors import Cancelled, ChatuiError
+
+# Name: (module in this package, summary). The module defines `NAME_command`.
+COMMANDS = {
+    "run": ("run", "Print one reply."),
+    "models": ("models", "List the models on this machine."),
+    "chats": ("chats", "List or search saved chats."),
+    "export": ("chats", "Write a saved chat as a file."),
+    "import": ("chats", "Add an exported chat to the saved chats."),
+    "bench": ("bench", "Measure a model's speed."),
+    "cache": ("cache", "Show or clear the cache of packed models."),
+}
+HELP_FLAGS = ["-h", "--help"]
+FAILED, INTERRUPTED = 1, 130
+
+
+@click.command("", hidden=True)
+@click.argument("model", required=False)
+@loading_options
+@generating_options
+def app_command(model: str | None, **flags: object) -> None:
+    """Open the app. MODEL is a Hub id or a path; without it, the last one used."""
+    config = read_config()
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise click.UsageError("The app needs a terminal. In a pipe or a script, use: chatui run MODEL -p TEXT")
+    from chatui.app.launch import launch
+
+    launch(model, given(flags), config)
+
+
+class Commands(click.Group):
+    """Opens the app unless the first argument names a subcommand."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None if cmd_name else app_command
+        module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name][0]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        opens_app = not args or args[0] not in (*COMMANDS, *HELP_FLAGS, "--version")
+        return super().parse_args(ctx, ["", *args] if opens_app and not ctx.resilient_parsing else args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+        records = [option.get_help_record(ctx) for option in (*app_command.params, *self.get_params(ctx))]
+        with formatter.section("Options"):
+            formatter.write_dl([record for record in records if record])
+
+
+@click.group(
+    cls=Commands,
+    subcommand_metavar="[MODEL] | COMMAND [ARGS]...",
+    context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 110},
+)
+@click.version_option(package_name="chatui", prog_name="chatui")
+def cli() -> None:
+    """Chat with local language models in the terminal.
+
+    Without a command, open the app. MODEL is a Hub id or a path; without it, the last one used.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def _exit_status(arguments: list[str]) -> int:
+    try:
+        return int(cli.main(arguments, prog_name="chatui", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt, Cancelled):
+        return INTERRUPTED
+    except ChatuiError as error:
+        if error.__cause__:
+            log_exception(error)
+        message = str(error)
+    except Exception as error:
+        message = describe_unexpected(error)
+    click.echo(f"chatui: {show_controls(message)}", err=True)
+    return FAILED

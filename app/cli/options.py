@@ -1,0 +1,69 @@
+"""The flags that several commands share. Each is named after its config key."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import click
+
+from chatui.engines.errors import ChatuiError
+from chatui.engines.options import CHOICES, check
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def given(flags: Mapping[str, object]) -> dict[str, object]:
+    """The flags that were really on the command line."""
+    return {key: value for key, value in flags.items() if value is not None and value != ()}
+
+
+def _validate(_context: click.Context, parameter: click.Parameter, value: object) -> object:
+    if value is not None:
+        try:
+            check(str(parameter.name), value)
+        except ChatuiError as error:
+            raise click.BadParameter(str(error)) from error
+    return value
+
+
+def _flag(name: str, description: str, **details: Any) -> Callable[[Command], Command]:
+    return click.option(name, help=description, default=None, callback=_validate, **details)
+
+
+def _apply(command: Command, *flags: Callable[[Command], Command]) -> Command:
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def loading_options(command: Command) -> Command:
+    return _apply(
+        command,
+        _flag("--device", "Where the model runs.", type=str.lower, metavar="auto|cpu|cuda[:N]|mps"),
+        _flag("--quant", "How the weights are stored.", type=str.lower, metavar="|".join(CHOICES["quant"])),
+        _flag("--bf16/--no-bf16", "Keep what is not quantized in 16 bits, or in float32."),
+        _flag("--threads", "Compute threads. Default: the cores that are free to use.", type=int, metavar="N"),
+        _flag("--context", "Context length in tokens. Default: at most 8192.", type=int, metavar="N"),
+        _flag("--engine", "What runs the model.", type=str.lower, metavar="|".join(CHOICES["engine"])),
+        _flag("--template", "Chat template: chatml, llama3, plain or a Jinja file.", metavar="NAME|FILE"),
+        _flag("--trust-remote-code", "Allow Python code that comes with the model to run.", is_flag=True),
+        _flag("--cache-dir", "Folder for packed models and other caches.", metavar="FOLDER"),
+    )
+
+
+def generating_options(command: Command) -> Command:
+    return _apply(
+        command,
+        _flag("--temperature", "Randomness; 0 always takes the likeliest token.", type=float, metavar="X"),
+        _flag("--top-p", "Keep the likeliest tokens up to this total probability; 1 is off.", type=float, metavar="X"),
+        _flag("--top-k", "Keep the N likeliest tokens; 0 is off.", type=int, metavar="N"),
+        _flag("--min-p", "Drop tokens below this share of the top probability; 0 is off.", type=float, metavar="X"),
+        _flag("--repetition-penalty", "Discourage tokens already in the reply; 1 is off.", type=float, metavar="X"),
+        _flag("--seed", "Make the reply repeatable.", type=int, metavar="N"),
+        _flag("--max-tokens", "Longest reply, in tokens.", type=int, metavar="N"),
+        _flag("--stop", "End the reply before this text. Repeatable.", multiple=True, metavar="TEXT"),
+        _flag("--system", "System prompt.", metavar="TEXT"),
+        _flag("--raw", "Use no chat template: the model continues the text as written.", is_flag=True),
+        _flag("--ignore-eos", "Go on past the model's end tokens.", is_flag=True),
+        _flag("--speculate/--no-speculate", "Check guessed tokens in batches: the same reply, sooner. Default: on."),
+        _flag("--top-logprobs", "Record the N likeliest tokens at each step.", type=int, metavar="N"),
+    )

@@ -1,0 +1,1 @@
+"""Finding models on disk and on the Hugging Face Hub."""

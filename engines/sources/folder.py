@@ -1,0 +1,34 @@
+"""What a model folder must hold."""
+
+from pathlib import Path
+
+from chatui.engines.files import damaged, read_json_object
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights; a shard may be missing."""
+    for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return [folder / name]
+        index = folder / f"{name}.index.json"
+        if index.exists():
+            shards = read_json_object(index).get("weight_map")
+            if not isinstance(shards, dict) or not shards:
+                raise damaged(index, "it has no weight_map")
+            return [folder / shard for shard in sorted({str(shard) for shard in shards.values()})]
+    return sorted(folder.glob("*.safetensors")) or [folder / WEIGHT_FILES[0]]
+
+
+def missing_files(folder: Path) -> list[str]:
+    return [path.name for path in (folder / "config.json", *weight_files(folder)) if not path.exists()]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (*TOKENIZER_FILES, "tokenizer_config.json"))
+
+
+def is_complete(folder: Path) -> bool:
+    return has_tokenizer(folder) and not missing_files(folder)

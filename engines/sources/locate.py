@@ -1,0 +1,48 @@
+"""From the name that a user gives to a model on disk."""
+
+import re
+from pathlib import Path
+
+from chatui.engines.contract import ModelSource
+from chatui.engines.errors import ChatuiError
+from chatui.engines.monitor import Monitor
+from chatui.engines.sources.folder import is_complete, missing_files
+from chatui.engines.sources.hub_cache import snapshots
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_HUB_URL = re.compile(r"https?://(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?(?:tree/main/?)?")
+_FOLDER_MEMBERS = (".safetensors", ".json", ".bin")
+_FILE_SUFFIXES = (*_FOLDER_MEMBERS, ".gguf", ".pt", ".pth")
+
+
+def locate(name: str, monitor: Monitor | None = None) -> ModelSource:
+    """Find a folder, a file or a Hub id. The network is used only for a Hub model that is not wholly on disk."""
+    name = name.strip()
+    if not name:
+        raise ChatuiError("No model was named. Give a folder or a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+    if url := _HUB_URL.fullmatch(name):
+        name = url[1]
+    try:
+        path = Path(name).expanduser().absolute()
+        if path.exists():
+            return _local(path)
+    except (OSError, RuntimeError) as error:
+        raise ChatuiError(f"Cannot open {name}: {error}. Check the path and its permissions.") from error
+    if not _HUB_ID.fullmatch(name) or path.suffix in _FILE_SUFFIXES:
+        raise ChatuiError(f"There is no file or folder at {name}. Check the path, or give a Hub id (OWNER/NAME).")
+    folder = next(filter(is_complete, snapshots(name)), None)
+    if folder is None:
+        from chatui.engines.sources.download import download
+
+        folder = download(name, monitor or Monitor())
+    return ModelSource(name, folder)
+
+
+def _local(path: Path) -> ModelSource:
+    if path.is_file() and path.suffix not in _FOLDER_MEMBERS:
+        raise ChatuiError(f"{path} is not a model that chatui reads. Give a folder with config.json and safetensors.")
+    # A file stands for its folder. Its own link is not followed: in the Hub cache that leads to a nameless blob.
+    folder = (path.parent if path.is_file() else path).resolve()
+    if missing := missing_files(folder):
+        raise ChatuiError(f"{folder} is not a complete model: it lacks {', '.join(missing)}. Check the path.")
+    return ModelSource(str(folder), folder)
