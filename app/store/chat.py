@@ -1,0 +1,73 @@
+"""A conversation as a tree of messages, of which one branch is in view."""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from chatui.app.safe_text import one_line
+from chatui.app.store.records import ChatMessage, DrawnToken
+
+TITLE_LENGTH = 60
+
+
+def new_chat_id() -> str:
+    return secrets.token_hex(4)
+
+
+@dataclass(eq=False, kw_only=True)
+class Chat:
+    id: str = field(default_factory=new_chat_id)
+    title: str = ""
+    system: str = ""
+    created: float = field(default_factory=time.time)
+    updated: float = field(default_factory=time.time)
+    current: str | None = None
+    """The last message of the branch in view."""
+    messages: dict[str, ChatMessage] = field(default_factory=dict, init=False)
+    """Every message by its id, parents before their children."""
+    tokens: dict[str, list[DrawnToken]] = field(default_factory=dict, init=False)
+    """The tokens of those replies that were made or inspected since the chat was opened."""
+    _children: defaultdict[str | None, list[ChatMessage]] = field(default_factory=lambda: defaultdict(list), init=False)
+    _last_visited: dict[str | None, ChatMessage] = field(default_factory=dict, init=False)
+
+    def extend(self, messages: Iterable[ChatMessage]) -> None:
+        for message in messages:
+            self.messages[message.id] = message
+            self._children[message.parent].append(message)
+
+    def add(self, message: ChatMessage) -> ChatMessage:
+        """Add a message under its parent, and bring it into view."""
+        self.extend([message])
+        self.current = message.id
+        self.updated = max(self.updated, message.created)
+        self.title = self.title or one_line(message.content, TITLE_LENGTH)
+        return message
+
+    def remove(self, leaf: ChatMessage) -> None:
+        del self.messages[leaf.id]
+        self._children[leaf.parent].remove(leaf)
+        self._last_visited.pop(leaf.parent, None)
+        if self.current == leaf.id:
+            self.current = leaf.parent
+
+    def children(self, message_id: str | None) -> list[ChatMessage]:
+        return self._children.get(message_id, [])
+
+    def path_to(self, message_id: str | None) -> list[ChatMessage]:
+        path = []
+        while message_id is not None:
+            path.append(self.messages[message_id])
+            message_id = path[-1].parent
+        return path[::-1]
+
+    def branch(self) -> list[ChatMessage]:
+        return self.path_to(self.current)
+
+    def show(self, message: ChatMessage) -> None:
+        """Bring into view a branch through `message`: the one last seen, or else the newest."""
+        self._last_visited.update((seen.parent, seen) for seen in self.branch())
+        while children := self.children(message.id):
+            message = self._last_visited.get(message.id, children[-1])
+        self.current = message.id

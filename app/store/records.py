@@ -1,0 +1,82 @@
+"""The plain data of a saved chat. Field names are part of the store's and the export's formats."""
+
+import re
+import secrets
+import time
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+Value = str | float | int | bool | tuple[str, ...] | None
+Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
+
+
+class Attachment(Struct, frozen=True):
+    name: str
+    text: str
+
+
+class Candidate(NamedTuple):
+    id: int
+    text: str
+    logprob: float
+
+
+class DrawnToken(NamedTuple):
+    """A token of a reply and the likeliest ones for its place. They carry their text, so no model is needed to show them."""
+
+    id: int
+    text: str
+    logprob: float | None
+    candidates: tuple[Candidate, ...]
+
+
+class SettingChange(Struct, frozen=True):
+    """Settings that took new values from token `position` on, `offset` characters into the reply's text."""
+
+    position: int
+    offset: int
+    values: dict[str, Value]
+
+
+class Generation(Struct, kw_only=True):
+    """How a reply was made. It counts as interrupted until its real ending is saved."""
+
+    model: str
+    settings: dict[str, Value] = {}
+    ending: Ending = "interrupted"
+    changes: list[SettingChange] = []
+    prompt_tokens: int = 0
+    tokens: int = 0
+    left_out: int = 0
+    prefill_s: float = 0.0
+    tokens_per_s: float = 0.0
+    reasoning_tokens: int = 0
+    reasoning_s: float = 0.0
+
+
+class ChatMessage(Struct, kw_only=True, eq=False):
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    parent: str | None = None
+    role: Literal["user", "assistant"]
+    content: str = ""
+    reasoning: str = ""
+    created: float = field(default_factory=time.time)
+    attachments: tuple[Attachment, ...] = ()
+    generation: Generation | None = None
+    edited: bool = False
+    copy_of: str | None = None
+    """Set where a branch repeats a message of another branch, whose tokens it shares."""
+
+    @property
+    def prompt_text(self) -> str:
+        """What the model reads: the attached files, then the message."""
+        files = (f"{attachment.name}:\n{fenced(attachment.text)}" for attachment in self.attachments)
+        return "\n\n".join([*files, self.content])
+
+
+def fenced(text: str) -> str:
+    """`text` as a Markdown code block that nothing in it can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    body = text.removesuffix("\n")
+    return f"{fence}\n{body}\n{fence}"

@@ -1,0 +1,76 @@
+"""Writing a transcript to a file, and reading one into the store."""
+
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from chatui.app.store import Store
+from chatui.app.store.chat import Chat, new_chat_id
+from chatui.app.store.database import StoreError
+from chatui.app.text_files import read_text_file
+from chatui.app.transcripts import json_format, markdown_format
+from chatui.engines.errors import ChatuiError
+
+FORMATS = {"md": "Markdown", "html": "HTML", "json": "JSON"}
+IMPORT_LIMIT_BYTES = 256_000_000
+_SUFFIXES = {".md": "md", ".markdown": "md", ".html": "html", ".htm": "html", ".json": "json"}
+
+
+class FileExists(ChatuiError):
+    pass
+
+
+def format_of(path: Path) -> str | None:
+    return _SUFFIXES.get(path.suffix.lower())
+
+
+def file_stem(chat: Chat) -> str:
+    """A name made of the title's letters and digits alone, so that no title can point to another folder."""
+    return "-".join(re.findall(r"[^\W_]+", chat.title.lower()))[:48].rstrip("-") or f"chat-{chat.id}"
+
+
+def transcript(store: Store, chat: Chat, format_name: str) -> str:
+    if format_name == "md":
+        return markdown_format.write(chat)
+    if format_name == "html":
+        from chatui.app.transcripts import html_format
+
+        return html_format.write(chat)
+    for message in chat.messages.values():
+        with suppress(StoreError):  # A chat must still be exportable when the store has failed.
+            store.tokens(chat, message)
+    return json_format.write(chat, {key: chat.tokens[key] for key in chat.messages if chat.tokens.get(key)})
+
+
+def write_file(path: Path, text: str, *, overwrite: bool) -> None:
+    """The file appears whole or not at all, and only its owner can read it."""
+    if not overwrite and os.path.lexists(path):
+        raise FileExists(f"{path} exists already. Choose another name, or pass --force to replace it.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # A device or a pipe is written to, never replaced.
+            path.write_text(text, encoding="utf-8")
+            return
+        handle, partial = tempfile.mkstemp(dir=path.resolve().parent, prefix=".chatui-")
+        try:
+            with os.fdopen(handle, "w", encoding="utf-8", newline="") as file:
+                file.write(text)
+            Path(partial).replace(path.resolve())
+        finally:
+            Path(partial).unlink(missing_ok=True)
+    except OSError as error:
+        raise ChatuiError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def import_file(store: Store, path: Path) -> Chat:
+    text = read_text_file(path, IMPORT_LIMIT_BYTES)
+    try:
+        chat = json_format.read(text)
+    except ChatuiError as error:
+        raise ChatuiError(f"Cannot import {path}: {error}.") from error
+    while store.has(chat.id):
+        chat.id = new_chat_id()
+    store.save(chat)
+    return chat

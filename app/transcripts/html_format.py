@@ -1,0 +1,79 @@
+"""The branch in view as one HTML page, which loads nothing and runs nothing."""
+
+import time
+from collections.abc import Sequence
+from html import escape
+from importlib.resources import files
+
+from markdown_it import MarkdownIt
+from markdown_it.renderer import RendererHTML
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+from pygments.util import ClassNotFound
+
+from chatui.app import wording
+from chatui.app.markdown import parser
+from chatui.app.safe_text import one_line, visible
+from chatui.app.store.chat import Chat
+from chatui.app.store.records import ChatMessage
+
+_PAGE = """<!doctype html>
+<html>
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="generator" content="chatui">
+<title>{title}</title>
+<style>
+{style}</style>
+</head>
+<body>
+<header><h1>{title}</h1><p>{date}</p></header>
+{messages}
+</body>
+</html>
+"""
+
+
+def write(chat: Chat) -> str:
+    system = [_folded("System prompt", chat.system)] if chat.system else []
+    return _PAGE.format(
+        title=escape(one_line(chat.title)),
+        date=time.strftime("%d %B %Y", time.localtime(chat.created)),
+        style=files("chatui.assets").joinpath("transcript.css").read_text(encoding="utf-8"),
+        messages="\n".join(system + [_message(message) for message in chat.branch()]),
+    )
+
+
+def _text(text: str) -> str:
+    return escape(visible(text))
+
+
+def _folded(summary: str, text: str) -> str:
+    return f'<details><summary>{_text(summary)}</summary><div class="plain">{_text(text)}</div></details>'
+
+
+def _message(message: ChatMessage) -> str:
+    notes: Sequence[str] = ()
+    if generation := message.generation:
+        notes = [*wording.figures(generation), wording.ENDINGS[generation.ending]]
+    note = _text(" · ".join(filter(None, notes)))
+    parts = [f'<h2 class="speaker">{_text(wording.speaker(message))} <small>{note}</small></h2>']
+    parts += [_folded(attachment.name, attachment.text) for attachment in message.attachments]
+    if message.reasoning:
+        parts.append(_folded("Reasoning", message.reasoning))
+    if message.role == "user":
+        parts.append(f'<div class="plain" dir="auto">{_text(message.content)}</div>')
+    else:
+        options = MarkdownIt("js-default", {"breaks": True, "highlight": _highlight}).options
+        parts.append(RendererHTML().render(parser.parse(visible(message.content)), options, {}))
+    return f'<article class="{message.role}">\n' + "\n".join(parts) + "\n</article>"
+
+
+def _highlight(code: str, language: str, _attributes: str) -> str:
+    try:
+        return highlight(code, get_lexer_by_name(language, stripnl=False), HtmlFormatter(nowrap=True))
+    except ClassNotFound:
+        return ""

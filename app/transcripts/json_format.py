@@ -1,0 +1,126 @@
+"""The JSON transcript: the whole tree, which imports again without loss, or a plain list of messages."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from chatui.app.store.chat import Chat
+from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.engines.errors import ChatuiError
+
+VERSION = 1
+_ROLES = {"user": "user", "human": "user", "assistant": "assistant", "model": "assistant"}
+_Moment = Annotated[float, Meta(ge=0, le=1e11)]
+
+
+class _Turn(Struct):
+    role: str
+    content: str
+
+
+class _Transcript(Struct, kw_only=True):
+    format: str = "chatui"
+    version: int = VERSION
+    id: str
+    title: str
+    system: str
+    created: _Moment
+    updated: _Moment
+    messages: list[_Turn]
+    current: str | None
+    tree: list[ChatMessage]
+    tokens: dict[str, list[DrawnToken]] = {}
+
+
+class _Part(Struct):
+    text: str
+
+
+class _PlainMessage(Struct):
+    role: str
+    content: str | list[_Part] | None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+def write(chat: Chat, tokens: Mapping[str, list[DrawnToken]]) -> str:
+    system = [_Turn("system", chat.system)] if chat.system else []
+    transcript = _Transcript(
+        id=chat.id,
+        title=chat.title,
+        system=chat.system,
+        created=chat.created,
+        updated=chat.updated,
+        messages=system + [_Turn(message.role, message.prompt_text) for message in chat.branch()],
+        current=chat.current,
+        tree=list(chat.messages.values()),
+    )
+    fields = msgspec.structs.asdict(transcript)
+    del fields["tokens"]
+    head = msgspec.json.format(msgspec.json.encode(fields)).decode().removesuffix("\n}")
+    # Indented like the rest, each token would take forty lines.
+    return f'{head},\n  "tokens": {msgspec.json.encode(tokens).decode()}\n}}\n'
+
+
+def read(text: str) -> Chat:
+    """Raises ChatuiError with a cause that the caller adds the file's name to."""
+    try:
+        document = msgspec.json.decode(text)
+        if isinstance(document, dict) and document.get("format") == "chatui":
+            return _from_tree(document)
+        return _from_list(document)
+    except msgspec.ValidationError as error:
+        raise ChatuiError(f"it is not a chat: {error}") from error
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ChatuiError(f"it is not valid JSON: {error}") from error
+
+
+def _from_tree(document: dict[str, Any]) -> Chat:
+    if document.get("version") != VERSION:
+        raise ChatuiError(f"its format is version {document.get('version')!r}, and this chatui reads {VERSION}")
+    saved = msgspec.convert(document, _Transcript)
+    chat = Chat(title=saved.title, system=saved.system, created=saved.created, updated=saved.updated)
+    if saved.id.isascii() and saved.id.isalnum():
+        chat.id = saved.id
+    for message in saved.tree:
+        if message.id in chat.messages or (message.parent is not None and message.parent not in chat.messages):
+            raise ChatuiError(f"message {message.id!r} is there twice, or comes before its parent")
+        chat.extend([message])
+    if saved.current is not None and saved.current not in chat.messages:
+        raise ChatuiError(f"its current message {saved.current!r} is not in the tree")
+    chat.current = saved.current
+    chat.tokens.update(saved.tokens)
+    return chat
+
+
+def _from_list(document: object) -> Chat:
+    items = _plain_keys(document).get("messages") if isinstance(document, dict) else document
+    if not isinstance(items, list):
+        raise ChatuiError('it holds neither a chatui export nor a list of {"role": …, "content": …} messages')
+    items = [_plain_keys(item) if isinstance(item, dict) else item for item in items]
+    chat = Chat()
+    for number, item in enumerate(msgspec.convert(items, list[_PlainMessage]), 1):
+        role = item.role.strip().lower()
+        text = "\n".join(part.text for part in item.content) if isinstance(item.content, list) else item.content or ""
+        if role in ("system", "developer"):
+            chat.system = f"{chat.system}\n\n{text}" if chat.system else text
+        elif role not in _ROLES:
+            raise ChatuiError(f"message {number} has the role {item.role!r}, not system, user or assistant")
+        else:
+            chat.add(
+                ChatMessage(
+                    parent=chat.current,
+                    role="user" if _ROLES[role] == "user" else "assistant",
+                    content=text,
+                    reasoning=item.reasoning_content or item.reasoning or "",
+                )
+            )
+    if not chat.messages:
+        raise ChatuiError("it holds no messages")
+    return chat
+
+
+def _plain_keys(mapping: dict[str, object]) -> dict[str, object]:
+    return {key.strip().lower(): value for key, value in mapping.items()}

@@ -1,0 +1,27 @@
+"""The branch in view as Markdown. Each message's text is written as it is."""
+
+from chatui.app import wording
+from chatui.app.safe_text import one_line
+from chatui.app.store.chat import Chat
+
+
+def write(chat: Chat) -> str:
+    parts = [f"# {one_line(chat.title)}"]
+    if chat.system:
+        parts += ["## System", chat.system]
+    for message in chat.branch():
+        parts.append(f"## {wording.speaker(message)}")
+        if message.reasoning:
+            parts.append("\n".join(f"> {line}" for line in ["**Reasoning**", "", *message.reasoning.split("\n")]))
+        parts.append(message.prompt_text + _missing_fence(message.content))
+        if message.generation and (ending := wording.ENDINGS[message.generation.ending]):
+            parts.append(f"*({ending})*")
+    return "\n\n".join(parts) + "\n"
+
+
+def _missing_fence(text: str) -> str:
+    """What closes a code block that a cut reply left open, and which would swallow the messages after it."""
+    from chatui.app.markdown import parser
+
+    last = parser.parse(text + "\n\nend")[-1]
+    return f"\n{last.markup}" if last.type == "fence" else ""
