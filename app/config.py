@@ -16,7 +16,7 @@ from chatui.engines.options import CHOICES, LoadOptions, Sampling, check
 VERSION = 1
 LOAD_KEYS = tuple(option.name for option in fields(LoadOptions))
 SAMPLING_KEYS = tuple(option.name for option in fields(Sampling))
-REQUEST_KEYS = ("stop", "raw", "ignore_eos", "speculate", "top_logprobs")
+REQUEST_KEYS = ("stop", "raw", "ignore_eos", "speculate", "top_logprobs", "thinking")
 KEYS = (*LOAD_KEYS, *SAMPLING_KEYS, *REQUEST_KEYS, "system", "model", "theme")
 
 

@@ -25,6 +25,10 @@ class Request:
     ignore_eos: bool = False
     speculate: bool = True
     top_logprobs: int = 0
+    template: str | None = None
+    """A built-in template's name or a file, in place of the one that was loaded."""
+    thinking: bool | None = None
+    """Switches reasoning on or off, where the template has such a switch."""
     resume_ids: tuple[int, ...] = ()
     """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
 
@@ -39,11 +43,24 @@ class Control:
 
     sampling: Sampling = field(default_factory=Sampling)
     cancelled: bool = False
+    end_thinking: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What the model is given. `left_out` counts the oldest messages, the system prompt aside, that did not fit."""
+
+    text: str
+    ids: tuple[int, ...]
+    left_out: int = 0
+    reasoning_end: str | None = None
+    """The tag that closes the reasoning block, if the prompt itself opens one."""
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Started:
-    """The prompt is built. `left_out` counts the oldest messages, the system prompt aside, that did not fit."""
+    """The prompt is built. `left_out` is as in `Prompt`."""
 
     prompt_token_ids: tuple[int, ...]
     reused_tokens: int

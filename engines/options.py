@@ -29,6 +29,11 @@ RANGES = {
     "top_k": Range(0, 1_000_000, whole=True),
     "min_p": Range(0, 1),
     "repetition_penalty": Range(0.1, 5),
+    "presence_penalty": Range(-2, 2),
+    "frequency_penalty": Range(-2, 2),
+    "dry_multiplier": Range(0, 5),
+    "dry_base": Range(1, 4),
+    "dry_allowed_length": Range(1, 20, whole=True),
     "seed": Range(0, 2**63 - 1, whole=True),
     "max_tokens": Range(1, 10_000_000, whole=True),
     "top_logprobs": Range(0, 1000, whole=True),
@@ -39,8 +44,9 @@ CHOICES = {
     "quant": ("auto", "none", "int8", "int4"),
     "engine": ("auto", "native", "transformers"),
 }
-SWITCHES = ("bf16", "trust_remote_code", "raw", "ignore_eos", "speculate")
-_OPTIONAL = ("seed", "max_tokens", "threads", "context", "bf16", "template", "cache_dir")
+TEMPLATES = ("chatml", "llama3", "plain")
+SWITCHES = ("thinking", "bf16", "trust_remote_code", "raw", "ignore_eos", "speculate")
+_OPTIONAL = ("thinking", "seed", "max_tokens", "threads", "context", "bf16", "template", "cache_dir")
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:\d{1,3})?")
 
 
@@ -94,6 +100,11 @@ class Sampling:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
     seed: int | None = None
     max_tokens: int | None = None
 

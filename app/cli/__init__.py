@@ -61,7 +61,8 @@ class Commands(click.Group):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
-        records = [option.get_help_record(ctx) for option in (*app_command.params, *self.get_params(ctx))]
+        parameters = (*app_command.params, *self.get_params(ctx))
+        records = [option.get_help_record(ctx) for option in parameters if isinstance(option, click.Option)]
         with formatter.section("Options"):
             formatter.write_dl([record for record in records if record])
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from chatui.engines.errors import ChatuiError
-from chatui.engines.options import CHOICES, check
+from chatui.engines.options import CHOICES, TEMPLATES, check
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -44,7 +44,7 @@ def loading_options(command: Command) -> Command:
         _flag("--threads", "Compute threads. Default: the cores that are free to use.", type=int, metavar="N"),
         _flag("--context", "Context length in tokens. Default: at most 8192.", type=int, metavar="N"),
         _flag("--engine", "What runs the model.", type=str.lower, metavar="|".join(CHOICES["engine"])),
-        _flag("--template", "Chat template: chatml, llama3, plain or a Jinja file.", metavar="NAME|FILE"),
+        _flag("--template", f"Chat template: {', '.join(TEMPLATES)} or a Jinja file.", metavar="NAME|FILE"),
         _flag("--trust-remote-code", "Allow Python code that comes with the model to run.", is_flag=True),
         _flag("--cache-dir", "Folder for packed models and other caches.", metavar="FOLDER"),
     )
@@ -58,10 +58,16 @@ def generating_options(command: Command) -> Command:
         _flag("--top-k", "Keep the N likeliest tokens; 0 is off.", type=int, metavar="N"),
         _flag("--min-p", "Drop tokens below this share of the top probability; 0 is off.", type=float, metavar="X"),
         _flag("--repetition-penalty", "Discourage tokens already in the reply; 1 is off.", type=float, metavar="X"),
+        _flag("--presence-penalty", "Subtract X from tokens already in the reply.", type=float, metavar="X"),
+        _flag("--frequency-penalty", "Subtract X for each time a token is in the reply.", type=float, metavar="X"),
+        _flag("--dry-multiplier", "Discourage repeated phrases; 0 is off.", type=float, metavar="X"),
+        _flag("--dry-base", "How fast that penalty grows with a phrase's length.", type=float, metavar="X"),
+        _flag("--dry-allowed-length", "Longest phrase that may repeat freely, in tokens.", type=int, metavar="N"),
         _flag("--seed", "Make the reply repeatable.", type=int, metavar="N"),
         _flag("--max-tokens", "Longest reply, in tokens.", type=int, metavar="N"),
         _flag("--stop", "End the reply before this text. Repeatable.", multiple=True, metavar="TEXT"),
         _flag("--system", "System prompt.", metavar="TEXT"),
+        _flag("--thinking/--no-thinking", "Switch reasoning on or off, where the template allows."),
         _flag("--raw", "Use no chat template: the model continues the text as written.", is_flag=True),
         _flag("--ignore-eos", "Go on past the model's end tokens.", is_flag=True),
         _flag("--speculate/--no-speculate", "Check guessed tokens in batches: the same reply, sooner. Default: on."),

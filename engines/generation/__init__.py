@@ -1,0 +1,1 @@
+"""The loop that turns an engine's logits into a reply."""

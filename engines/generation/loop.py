@@ -1,0 +1,139 @@
+"""One reply: process the prompt, then draw tokens until something ends it."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+
+from chatui.engines.conversation import (
+    Control,
+    Event,
+    FinishReason,
+    Prompt,
+    Reply,
+    Request,
+    SamplingChanged,
+    Started,
+    Token,
+)
+from chatui.engines.generation.drafts import Drafter
+from chatui.engines.generation.memory import Memory
+from chatui.engines.generation.penalties import Penalties
+from chatui.engines.generation.sampler import describe, keyed_draw, sample
+from chatui.engines.generation.selection import Floats
+from chatui.engines.monitor import Progress
+from chatui.engines.text.stream import TextStream
+from chatui.engines.text.tokenizer import Tokenizer
+
+
+class Generation:
+    def __init__(
+        self,
+        memory: Memory,
+        tokenizer: Tokenizer,
+        stream: TextStream,
+        end_ids: frozenset[int],
+        prompt: Prompt,
+        request: Request,
+        control: Control,
+    ) -> None:
+        engine = memory.engine
+        self._memory, self._tokenizer, self._stream = memory, tokenizer, stream
+        self._prompt, self._request, self._control = prompt, request, control
+        self._end_ids = frozenset() if request.ignore_eos else end_ids
+        self._sampling = control.sampling
+        self._seed = random.SystemRandom().getrandbits(32) if self._sampling.seed is None else self._sampling.seed
+        self._ids = list(request.resume_ids)
+        self._context_room = engine.info.context - len(prompt.ids)
+        self._penalties = Penalties(tokenizer, engine.info.vocab_size, self._ids)
+        self._drafter = Drafter((*prompt.ids, *self._ids), engine.draft_tokens if request.speculate else 0)
+        self._forced: deque[int] = deque()
+
+    def run(self) -> Iterator[Event]:
+        began = time.perf_counter()
+        known = (*self._prompt.ids, *self._ids)
+        reused = self._memory.keep_prefix(known[:-1])  # The last token is always fed, for its logits.
+        yield Started(self._prompt.ids, reused, self._prompt.left_out, self._seed)
+        yield from self._stream.resume(self._ids)
+        logits = yield from self._prefill(known[reused:])
+        prefilled = time.perf_counter()
+        reason = "cancelled" if logits is None else (yield from self._decode(logits))
+        ended = time.perf_counter()
+        yield from self._stream.finish()
+        yield Reply(
+            text=self._stream.text,
+            reasoning=self._stream.reasoning,
+            finish_reason=reason,
+            context_full=reason == "length" and len(self._ids) >= self._context_room,
+            seed=self._seed,
+            prompt_token_ids=self._prompt.ids,
+            token_ids=tuple(self._ids),
+            prefill_s=prefilled - began,
+            decode_s=ended - prefilled,
+        )
+
+    def _prefill(self, ids: tuple[int, ...]) -> Generator[Event, None, Floats | None]:
+        chunk = self._memory.engine.chunk_tokens
+        logits = None
+        for start in range(0, len(ids), chunk):
+            yield Progress("Reading the prompt", start, len(ids), "tokens")
+            if self._control.cancelled:
+                return None
+            logits = self._memory.feed(ids[start : start + chunk], "last" if start + chunk >= len(ids) else "none")
+        return logits
+
+    def _decode(self, rows: Floats) -> Generator[Event, None, FinishReason]:
+        """Row `n` follows the first `n` drafted tokens. It is used only if those are the tokens that were drawn."""
+        draft: list[int] = []
+        while True:
+            accepted = 0
+            while True:
+                if reason := (yield from self._advance(rows[accepted])):
+                    return reason
+                if accepted == len(draft) or draft[accepted] != self._ids[-1]:
+                    break
+                accepted += 1
+            if draft:
+                self._drafter.learn(len(draft), accepted)
+                if accepted < len(draft):
+                    self._memory.rewind(len(self._prompt.ids) + len(self._ids) - 1)
+            draft = self._drafter.propose(self._room() - 1)
+            rows = self._memory.feed([self._ids[-1], *draft], "all" if draft else "last")
+
+    def _advance(self, logits: Floats) -> Generator[Event, None, FinishReason | None]:
+        """Add one token to the reply, under the settings of this moment, and say if that ends it."""
+        if (sampling := self._control.sampling) is not self._sampling:
+            if sampling != self._sampling:
+                yield SamplingChanged(len(self._ids), sampling)
+            self._sampling = sampling
+        if reason := self._reason_to_end():
+            return reason
+        token = self._choose(logits)
+        if token in self._end_ids:
+            return "stop"
+        self._ids.append(token)
+        self._penalties.add(token)
+        self._drafter.add(token)
+        yield describe(token, logits, self._request.top_logprobs) if self._request.top_logprobs else Token(token)
+        yield from self._stream.push(token)
+        return "stop" if self._stream.stopped else self._reason_to_end()
+
+    def _choose(self, logits: Floats) -> int:
+        if self._control.end_thinking and not self._forced and (end_tag := self._stream.reasoning_end):
+            self._forced.extend(self._tokenizer.encode_markup(f"\n{end_tag}\n\n"))
+        if self._forced:
+            return self._forced.popleft()
+        sampling = self._sampling
+        draw = keyed_draw(self._seed if sampling.seed is None else sampling.seed, len(self._ids))
+        return sample(self._penalties.apply(logits, sampling), sampling, draw)
+
+    def _reason_to_end(self) -> FinishReason | None:
+        if self._control.cancelled:
+            return "cancelled"
+        return "length" if self._room() <= 0 else None
+
+    def _room(self) -> int:
+        """How many more tokens may be drawn. The token limit counts from where a resumed reply went on."""
+        limit = self._control.sampling.max_tokens
+        allowed = self._context_room if limit is None else len(self._request.resume_ids) + limit
+        return min(allowed, self._context_room) - len(self._ids)

@@ -1,0 +1,94 @@
+"""Drawing a token from logits: temperature, then top-k, top-p and min-p, in transformers' order."""
+
+import hashlib
+import math
+import struct
+
+import numpy as np
+
+from chatui.engines.conversation import Token
+from chatui.engines.errors import ChatuiError
+from chatui.engines.generation.preview import GREEDY_BELOW
+from chatui.engines.generation.selection import Floats, Ids, at_least_kth, smallest_in_mass
+from chatui.engines.options import Sampling
+
+_BLOCK = 256
+
+
+def keyed_draw(seed: int, position: int) -> float:
+    """A uniform number in [0, 1) that depends on nothing else, so that batching and caching cannot change a reply."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def sample(logits: Floats, sampling: Sampling, draw: float) -> int:
+    best = _best(logits)
+    if sampling.temperature < GREEDY_BELOW or sampling.top_k == 1:
+        return best
+    ids, weights = _candidates(logits, logits[best], sampling)
+    index = _index_at(weights, draw)
+    return index if ids is None else int(ids[index])
+
+
+def describe(token: int, logits: Floats, count: int) -> Token:
+    """The token with its probability and the `count` likeliest tokens, all from the model's own distribution."""
+    ids = at_least_kth(logits, count)
+    ranked = sorted(zip(ids.tolist(), logits[ids].tolist(), strict=True), key=lambda pair: -pair[1])[:count]
+    peak = ranked[0][1]
+    normalizer = peak + math.log(_weights(logits, np.float32(peak), 1).sum())
+    top = tuple((index, logit - normalizer) for index, logit in ranked if logit > -math.inf)
+    return Token(token, float(logits[token]) - normalizer, top)
+
+
+def _best(logits: Floats) -> int:
+    best = int(logits.argmax())  # A NaN counts as the largest value.
+    if not math.isfinite(logits[best]):
+        raise ChatuiError(
+            "The model produced NaN or infinite logits. Try another precision: --no-bf16 or --quant none."
+        )
+    return best
+
+
+def _weights(logits: Floats, peak: np.float32, temperature: float) -> Floats:
+    """Probabilities scaled so that the largest is 1."""
+    weights: Floats = logits - peak
+    if temperature != 1:
+        weights *= np.float32(1 / temperature)
+    return np.exp(weights, out=weights)
+
+
+def _candidates(logits: Floats, peak: np.float32, sampling: Sampling) -> tuple[Ids | None, Floats]:
+    """The tokens that the filters keep (`None` for all), and their weights."""
+    ids = None
+    if 0 < sampling.top_k < len(logits):
+        ids = at_least_kth(logits, sampling.top_k)
+    elif sampling.min_p > 0 and sampling.top_p == 1:
+        ids = np.flatnonzero(logits >= peak + sampling.temperature * math.log(sampling.min_p))
+    weights = _weights(logits if ids is None else logits[ids], peak, sampling.temperature)
+    floor = sampling.min_p
+    if sampling.top_p < 1:
+        floor = max(floor, float(smallest_in_mass(weights, sampling.top_p * float(weights.sum()))))
+    if floor == 0:
+        return ids, weights
+    kept = np.flatnonzero(weights >= floor)
+    return (kept if ids is None else ids[kept]), weights[kept]
+
+
+def _index_at(weights: Floats, draw: float) -> int:
+    """Invert the cumulative distribution, first by blocks: a running sum over a whole vocabulary is slow."""
+    if len(weights) <= 4 * _BLOCK:
+        return _search(weights, draw)[0]
+    whole = len(weights) // _BLOCK * _BLOCK
+    sums = np.append(np.einsum("ij->i", weights[:whole].reshape(-1, _BLOCK)), weights[whole:].sum())
+    block, draw = _search(sums, draw)
+    return block * _BLOCK + _search(weights[block * _BLOCK : (block + 1) * _BLOCK], draw)[0]
+
+
+def _search(weights: Floats, draw: float) -> tuple[int, float]:
+    """The index that `draw` falls on, and how far into that index's share it falls."""
+    ends = weights.cumsum(dtype=np.float64)
+    total = float(ends[-1])
+    target = min(draw * total, math.nextafter(total, 0))
+    index = int(ends.searchsorted(target, side="right"))
+    start = float(ends[index - 1]) if index else 0.0
+    return index, (target - start) / (float(ends[index]) - start)

@@ -1,0 +1,1 @@
+"""The engine that runs any causal model through its transformers modules."""

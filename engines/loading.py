@@ -1,0 +1,54 @@
+"""From a model's name to a `Model`: find it, read its tokenizer and template, and pick its engine."""
+
+from chatui.engines.contract import Engine, ModelSource
+from chatui.engines.errors import ChatuiError
+from chatui.engines.generation.defaults import read_defaults, read_end_ids
+from chatui.engines.model import Model
+from chatui.engines.monitor import Monitor, Progress
+from chatui.engines.options import LoadOptions
+from chatui.engines.sources.locate import locate
+from chatui.engines.text.template import model_template, named_template
+from chatui.engines.text.tokenizer_files import read_tokenizer
+
+
+def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:
+    """Load a folder or a Hub id. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
+    options, monitor = options or LoadOptions(), monitor or Monitor()
+    # Whatever is quick to get wrong comes before the download and the weights.
+    chosen_template = named_template(options.template) if options.template else None
+    source = locate(name, monitor)
+    monitor.report(Progress("Reading the tokenizer"))
+    tokenizer = read_tokenizer(source.path, options)
+    template = chosen_template or model_template(source.path, tokenizer, monitor)
+    defaults, end_ids = read_defaults(source.path, monitor), read_end_ids(source.path, tokenizer)
+    engine, reason = _open_engine(source, options, monitor)
+    return Model(
+        name=source.name,
+        engine=engine,
+        engine_reason=reason,
+        tokenizer=tokenizer,
+        template=template,
+        end_ids=end_ids,
+        defaults=defaults,
+    )
+
+
+def _open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> tuple[Engine, str]:
+    reason = "The transformers engine was asked for."
+    if options.engine != "transformers":
+        try:
+            from chatui.engines.native import loader as native
+
+            obstacles = native.obstacles(source)
+        except ImportError:
+            obstacles = ["it is not built"]
+        if not obstacles:
+            return native.open_engine(source, options, monitor), "The native engine supports this model."
+        reason = f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in obstacles)}."
+        if options.engine == "native":
+            raise ChatuiError(f"{reason} Use --engine transformers.")
+        monitor.notice(f"{reason} Using the transformers engine.")
+    monitor.report(Progress("Starting transformers"))
+    from chatui.engines.hosted import loader as hosted
+
+    return hosted.open_engine(source, options, monitor), reason

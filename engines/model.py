@@ -1,0 +1,109 @@
+"""A loaded model: an engine, with all that turns messages into a streamed reply."""
+
+from collections.abc import Generator, Iterator
+from typing import Self
+
+from chatui.engines.contract import Engine, EngineInfo
+from chatui.engines.conversation import Control, Event, Prompt, Request
+from chatui.engines.errors import ChatuiError
+from chatui.engines.generation.loop import Generation
+from chatui.engines.generation.memory import Memory
+from chatui.engines.monitor import Notice
+from chatui.engines.options import Sampling
+from chatui.engines.text.prompt import build_prompt
+from chatui.engines.text.stream import TextStream
+from chatui.engines.text.template import ChatTemplate, named_template
+from chatui.engines.text.tokenizer import Tokenizer
+
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
+
+
+class Model:
+    """Generates one reply at a time, on one thread. `tokenizer` and `prompt` may be used from any thread."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        engine: Engine,
+        engine_reason: str,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        end_ids: frozenset[int],
+        defaults: Sampling,
+    ) -> None:
+        self.name = name
+        self.engine = engine
+        self.engine_reason = engine_reason
+        self.tokenizer = tokenizer
+        self.template = template
+        self.end_ids = end_ids
+        self.defaults = defaults
+        self._memory = Memory(engine)
+        self._running: Generator[Event] | None = None
+        self._told: set[str] = set()
+        self._closed = False
+
+    @property
+    def info(self) -> EngineInfo:
+        return self.engine.info
+
+    @property
+    def can_switch_thinking(self) -> bool:
+        return self.template.can_switch_thinking
+
+    def prompt(self, request: Request) -> Prompt:
+        """Exactly what `generate` would give the model."""
+        return build_prompt(request, self._template_for(request), self.tokenizer, self.info.context)
+
+    def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
+        """Stream a reply, whose last event is a `Reply`. An earlier reply that is still unfinished ends here."""
+        self._end_running()
+        self._running = self._events(request, control or Control(self.defaults))
+        return self._running
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._end_running()
+            self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _events(self, request: Request, control: Control) -> Generator[Event]:
+        if self._closed:
+            raise ChatuiError(f"{self.name} is closed. Load it again.")
+        template = self._template_for(request)
+        prompt = build_prompt(request, template, self.tokenizer, self.info.context)
+        self._check_ids((*prompt.ids, *request.resume_ids))
+        for text in prompt.notices:
+            if text not in self._told:
+                self._told.add(text)
+                yield Notice(text)
+        controls = self.tokenizer.controls
+        turn_ends = {controls[end] for end in _TURN_ENDS if end in controls and end in template.source}
+        stream = TextStream(self.tokenizer, prompt, request.stop, continues=template.is_plain)
+        yield from Generation(
+            self._memory, self.tokenizer, stream, self.end_ids | turn_ends, prompt, request, control
+        ).run()
+
+    def _template_for(self, request: Request) -> ChatTemplate:
+        name = "plain" if request.raw else request.template
+        return named_template(name) if name else self.template
+
+    def _check_ids(self, ids: tuple[int, ...]) -> None:
+        size = self.info.vocab_size
+        if (unknown := next((token for token in ids if not 0 <= token < size), None)) is not None:
+            raise ChatuiError(
+                f"Token {unknown} is outside the model's vocabulary of {size:,}. "
+                "Check that the tokenizer belongs to this model."
+            )
+
+    def _end_running(self) -> None:
+        if self._running:
+            self._running.close()
+            self._running = None

@@ -1,0 +1,50 @@
+"""Turning tokens into whole characters as they arrive."""
+
+from collections.abc import Sequence
+
+from chatui.engines.text.tokenizer import Tokenizer
+
+REPLACEMENT = "\ufffd"
+_LONGEST_CHARACTER = 4
+
+
+class Detokenizer:
+    """Decodes new tokens together with the last finished ones, because a token's text depends on what precedes it.
+
+    `before` holds tokens that the text continues, and that are not shown themselves.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        self._window: list[int] = []
+        self._finished = 0
+        self._shown = 0
+        self._stalled = 0
+        self._restart(list(before))
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        # An unfinished character decodes as replacement marks; after four tokens they can only be real ones.
+        whole = text.rstrip(REPLACEMENT)
+        if len(whole) <= self._shown and whole != text:
+            self._stalled += 1
+            if self._stalled <= _LONGEST_CHARACTER:
+                return ""
+            whole = text[:-1] if self._stalled <= 2 * _LONGEST_CHARACTER else text
+        else:
+            self._stalled = 0
+        piece = whole[self._shown :]
+        if whole != text:
+            self._shown = max(self._shown, len(whole))
+        elif piece:
+            self._restart(self._window[self._finished :])
+        return piece
+
+    def finish(self) -> str:
+        """One replacement mark, if the text ends inside a character."""
+        return REPLACEMENT if self._decode(self._window)[self._shown :].endswith(REPLACEMENT) else ""
+
+    def _restart(self, window: list[int]) -> None:
+        self._window, self._finished, self._stalled = window, len(window), 0
+        self._shown = len(self._decode(window))

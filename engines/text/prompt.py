@@ -1,0 +1,108 @@
+"""From a request's messages to the token ids that the model is given."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import groupby
+
+from chatui.engines.conversation import Message, Prompt, Request
+from chatui.engines.errors import ChatuiError
+from chatui.engines.text.fitting import first_kept
+from chatui.engines.text.reasoning import TAGS
+from chatui.engines.text.template import ChatTemplate, TemplateRefused
+from chatui.engines.text.tokenizer import Tokenizer
+
+MAX_REPLY_ROOM = 1024
+MAX_CHARACTERS_PER_TOKEN = 64
+SYSTEM_MOVED = "This model's template takes no system prompt, so it is sent as part of the first message."
+
+
+def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer, context: int) -> Prompt:
+    """Keep the system prompt and as many of the newest turns as leave room for a reply."""
+    if not request.messages:
+        raise ChatuiError("There is no message to answer. Send one first.")
+    system = request.messages[:1] if request.messages[0].role == "system" else ()
+    turns = request.messages[len(system) :]
+
+    def characters(start: int) -> int:
+        return sum(len(message.content) for message in (*system, *turns[start:]))
+
+    def is_hopeless(start: int) -> bool:
+        return characters(start) > context * MAX_CHARACTERS_PER_TOKEN  # Spares encoding a huge text.
+
+    @cache
+    def starting_at(start: int) -> Prompt:
+        return replace(_encode((*system, *turns[start:]), request, template, tokenizer), left_out=start)
+
+    budget = context - min(context // 4, MAX_REPLY_ROOM) - len(request.resume_ids)
+    start = first_kept(turns, context, lambda start: not is_hopeless(start) and len(starting_at(start).ids) <= budget)
+    if is_hopeless(start):
+        raise _too_long(f"{characters(start):,} characters", context)
+    prompt = starting_at(start)
+    if (size := len(prompt.ids) + len(request.resume_ids)) >= context:
+        raise _too_long(f"{size:,} tokens" + (" with the reply so far" if request.resume_ids else ""), context)
+    if not prompt.ids:
+        raise ChatuiError("The prompt is empty. Give the model some text to start from.")
+    return prompt
+
+
+def _too_long(size: str, context: int) -> ChatuiError:
+    return ChatuiError(
+        f"The message is too long: the prompt takes {size}, and the context holds {context:,} tokens, "
+        "the reply included. Shorten it or raise the context."
+    )
+
+
+def _encode(messages: Sequence[Message], request: Request, template: ChatTemplate, tokenizer: Tokenizer) -> Prompt:
+    def protect(text: str) -> str:
+        masked = tokenizer.mask(text)
+        return tokenizer.unmask(masked) if request.raw else masked  # A raw prompt is markup that the user wrote.
+
+    # A reply that was stopped before its first token, or an empty system prompt, says nothing.
+    said = [
+        Message(message.role, protect(message.content), protect(message.reasoning))
+        for message in messages
+        if message.content or message.role == "user"
+    ]
+    text, notices = _render(said, template, tokenizer, request.thinking)
+    ids = tokenizer.encode_markup(text)
+    # A model's own template decides about the start token; ours leave it to the tokenizer.
+    start = tokenizer.start_ids if template.built_in else []
+    if ids[: len(start)] != start:
+        ids, text = start + ids, tokenizer.decode(start) + text
+    reasoning_end = next((end for opening, end in TAGS.items() if text.rstrip().endswith(opening)), None)
+    return Prompt(tokenizer.unmask(text), tuple(ids), reasoning_end=reasoning_end, notices=notices)
+
+
+def _render(
+    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None
+) -> tuple[str, tuple[str, ...]]:
+    def render(shape: Sequence[Message]) -> str:
+        return template.render(shape, tokenizer.named_tokens, thinking)
+
+    refusals = []
+    for shape, notices in _shapes(messages):
+        try:
+            text = render(shape)
+            # Some templates drop a system message without a word.
+            if shape and shape[0].role == "system" and shape[0].content.strip() not in text:
+                if text == render([Message("system", f"not {shape[0].content}"), *shape[1:]]):
+                    continue
+        except TemplateRefused as refusal:
+            refusals.append(refusal)
+        else:
+            return text, notices
+    raise refusals[0]
+
+
+def _shapes(messages: list[Message]) -> Iterator[tuple[list[Message], tuple[str, ...]]]:
+    """The messages as they are, then in the shapes that strict templates demand."""
+    yield messages, ()
+    yield _alternating(messages), ()
+    if messages and messages[0].role == "system":
+        yield _alternating([Message("user", messages[0].content), *messages[1:]]), (SYSTEM_MOVED,)
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    runs = (list(run) for _, run in groupby(messages, key=lambda message: message.role))
+    return [replace(run[-1], content="\n\n".join(message.content for message in run)) for run in runs]

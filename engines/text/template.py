@@ -1,0 +1,101 @@
+"""Chat templates: the model's own, a built-in one, or the user's file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+
+import chatui.assets
+from chatui.engines.conversation import Message
+from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_json_object, read_text
+from chatui.engines.monitor import Monitor
+from chatui.engines.options import TEMPLATES
+from chatui.engines.text.sandbox import LimitExceeded, compile_template, render_template
+from chatui.engines.text.tokenizer import Tokenizer
+
+_MARKERS = {
+    "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+}
+_ADVICE = f"Choose another with --template: {', '.join(TEMPLATES)} or a file."
+
+
+class TemplateRefused(ChatuiError):
+    """The template does not take these messages; it may take them in another shape."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, name: str, *, built_in: bool = False) -> None:
+        self.source = source
+        self.name = name
+        self.built_in = built_in
+        try:
+            self._compiled = compile_template(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            raise ChatuiError(f"The chat template {name} is not valid Jinja: {error}. {_ADVICE}") from error
+
+    @property
+    def is_plain(self) -> bool:
+        return self.built_in and self.name == "plain"
+
+    @property
+    def can_switch_thinking(self) -> bool:
+        return "enable_thinking" in self.source
+
+    def render(self, messages: Sequence[Message], named_tokens: Mapping[str, str], thinking: bool | None = None) -> str:
+        variables = {
+            **named_tokens,
+            "messages": [_as_variable(message) for message in messages],
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            **({} if thinking is None else {"enable_thinking": thinking}),
+        }
+        try:
+            return render_template(self._compiled, variables)
+        except LimitExceeded as error:
+            raise ChatuiError(f"The chat template {self.name} was stopped: {error}. {_ADVICE}") from error
+        except Exception as error:  # A template can make any operation fail.
+            raise TemplateRefused(f"The chat template {self.name} failed: {error}. {_ADVICE}") from error
+
+
+def _as_variable(message: Message) -> dict[str, str]:
+    reasoning = dict.fromkeys(("reasoning_content", "thinking"), message.reasoning) if message.reasoning else {}
+    return {"role": message.role, "content": message.content, **reasoning}
+
+
+def named_template(name: str) -> ChatTemplate:
+    """A built-in template, or the one in a Jinja file or a tokenizer_config.json."""
+    if (built_in := name.strip().lower()) in TEMPLATES:
+        source = read_text(Path(chatui.assets.__file__).parent / "templates" / f"{built_in}.jinja")
+        return ChatTemplate(source, built_in, built_in=True)
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise ChatuiError(f"There is no template named {name}, and no such file. {_ADVICE}")
+    template = _from_file(path)
+    if template is None:
+        raise ChatuiError(f"{path} holds no chat template. {_ADVICE}")
+    return template
+
+
+def model_template(folder: Path, tokenizer: Tokenizer, monitor: Monitor) -> ChatTemplate:
+    """The model's own template, or the best stand-in, of which the user is told."""
+    for path in (folder / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")):
+        if path.exists() and (template := _from_file(path)):
+            return template
+    for name, markers in _MARKERS.items():
+        if all(marker in tokenizer.controls for marker in markers):
+            monitor.notice(f"This model has no chat template. Using {name}, whose markers are in its vocabulary.")
+            return named_template(name)
+    monitor.notice("This model has no chat template, so it continues your text instead of answering it.")
+    return named_template("plain")
+
+
+def _from_file(path: Path) -> ChatTemplate | None:
+    source = read_json_object(path).get("chat_template") if path.suffix.lower() == ".json" else read_text(path)
+    if isinstance(source, list):
+        source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+    if isinstance(source, dict):
+        source = source.get("default")
+    return ChatTemplate(source, f"in {path}") if isinstance(source, str) and source.strip() else None

@@ -1,0 +1,113 @@
+"""A model's tokenizer, which keeps the control tokens of a template apart from the same text typed by a user."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import tokenizers
+
+# Control tokens that tokenizers often fail to mark as special.
+_CONTROL_SPELLING = re.compile(r"<[|｜].+[|｜]>|</?(think|tool_\w+)>|<(start|end)_of_\w+>|\[/?[A-Z_]+\]")
+# Private-use characters, which templates pass through untouched.
+_OPEN, _CLOSE = "\U000f0000", "\U000f0001"
+_PLACEHOLDER = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
+
+
+class Tokenizer:
+    """Safe to use from any thread. `named_tokens` maps `bos_token` and its kin to their text."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.named_tokens = named_tokens
+        added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self.controls: dict[str, int] = {
+            token.content: index
+            for index, token in added.items()
+            if token.special or _CONTROL_SPELLING.fullmatch(token.content)
+        }
+        self.control_ids = frozenset(self.controls.values())
+        self._maskable = [_OPEN, *sorted(self.controls, key=len, reverse=True)]
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of plain text: whatever looks like a control token stays text."""
+        return self.encode_markup(self.mask(text))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def piece(self, token: int) -> str:
+        """One token's text, with the leading space that some decoders drop at the start."""
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
+
+    def token_id(self, token: str) -> int | None:
+        index: int | None = self._backend.token_to_id(token)
+        return index
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer itself puts before every text."""
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        added = encoding.special_tokens_mask
+        return list(encoding.ids[: added.index(0)]) if 0 in added else []
+
+    def mask(self, text: str) -> str:
+        """Swap control text for placeholders, which `encode_markup` encodes as ordinary text."""
+        text = text.encode("utf-8", "replace").decode()  # The backend refuses lone surrogates.
+        present = {spelling: index for index, spelling in enumerate(self._maskable) if spelling in text}
+        if not present:
+            return text
+        return re.sub("|".join(map(re.escape, present)), lambda match: f"{_OPEN}{present[match[0]]}{_CLOSE}", text)
+
+    def unmask(self, text: str) -> str:
+        return _PLACEHOLDER.sub(lambda match: self._maskable[int(match[1]) % len(self._maskable)], text)
+
+    def encode_markup(self, text: str) -> list[int]:
+        """The ids of a rendered prompt, in which control tokens count unless they are masked."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        if _OPEN not in text:
+            return list(encoding.ids)
+        ids: list[int] = []
+        run: list[int] = []
+        run_start = 0
+
+        def end_run(end: int) -> None:
+            stretch = text[run_start:end]
+            ids.extend(self._encode_as_text(self.unmask(stretch), run_start > 0) if _OPEN in stretch else run)
+            run.clear()
+
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if self.controls.get(text[start:end].strip()) == token:
+                end_run(start)
+                ids.append(token)
+                run_start = end
+            else:
+                run.append(token)
+        end_run(len(text))
+        return ids
+
+    def _encode_as_text(self, text: str, follows_control: bool) -> list[int]:
+        # SentencePiece-style tokenizers treat the start of a prompt differently from text after a control token.
+        ids = self._plain.encode(_CLOSE + text).ids[1:] if follows_control else self._plain.encode(text).ids
+        plain: list[int] = []
+        for token in ids:
+            # Some vocabularies hold their control tokens as ordinary pieces too.
+            if token in self.control_ids and (spelling := self._backend.id_to_token(token)) in text:
+                plain.extend(piece.id for character in spelling for piece in self._backend.model.tokenize(character))
+            else:
+                plain.append(token)
+        return plain
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        plain = tokenizers.Tokenizer(self._backend.model)
+        plain.normalizer = self._backend.normalizer
+        plain.pre_tokenizer = self._backend.pre_tokenizer
+        plain.add_special_tokens([_CLOSE])
+        return plain
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode("a")
