@@ -67,7 +67,7 @@ def read_config(path: Path | None = None) -> Config:
         return Config()
     text = read_text(path)
     try:
-        return _parse(tomllib.loads("\n".join(text.replace("\r\n", "\n").split("\r"))))
+        return _parse(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ChatuiError(f"{path} is not valid TOML: {error}. Correct it, or move the file away.") from error
     except ChatuiError as error:

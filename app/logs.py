@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
+from chatui.engines.errors import summary
 from chatui.engines.folders import data_folder
 
 MAX_BYTES = 2_000_000
@@ -42,8 +43,7 @@ def describe_unexpected(error: BaseException) -> str:
     log_exception(error)
     if isinstance(error, MemoryError):
         return "Out of memory. Try a smaller model, a shorter context or a lower quantization."
-    summary = "".join(str(error).strip().splitlines()[:1])
-    return f"Unexpected {type(error).__name__}: {summary}. The details are in {log_path()}."
+    return f"Unexpected {type(error).__name__}: {summary(error)}. The details are in {log_path()}."
 
 
 @contextmanager

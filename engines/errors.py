@@ -7,3 +7,8 @@ class ChatuiError(Exception):
 
 class Cancelled(Exception):
     """The user stopped a download or a load."""
+
+
+def summary(error: BaseException) -> str:
+    """The first line of a library's message, to quote in one of ours."""
+    return "".join(str(error).strip().splitlines()[:1]).rstrip(".") or type(error).__name__

@@ -2,17 +2,18 @@
 
 import json
 import os
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from chatui.engines.errors import ChatuiError
 
 
 def decode_text(data: bytes, origin: str) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and make every line end `\\n`."""
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise ChatuiError(f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
 
@@ -41,12 +42,14 @@ def damaged(path: Path, fault: str) -> ChatuiError:
     return ChatuiError(f"{path} is damaged ({fault}). Restore the file or download the model again.")
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file, readable by its owner alone, that takes the place of `path` only once it is fully written."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
     try:
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-        Path(name).replace(path)
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            yield file
+        partial.replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)

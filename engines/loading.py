@@ -2,6 +2,7 @@
 
 from chatui.engines.contract import Engine, ModelSource
 from chatui.engines.errors import ChatuiError
+from chatui.engines.folders import cache_folder
 from chatui.engines.generation.defaults import read_defaults, read_end_ids
 from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
@@ -16,7 +17,7 @@ def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None 
     options, monitor = options or LoadOptions(), monitor or Monitor()
     # Whatever is quick to get wrong comes before the download and the weights.
     chosen_template = named_template(options.template) if options.template else None
-    source = locate(name, monitor)
+    source = locate(name, monitor, with_code=options.trust_remote_code)
     monitor.report(Progress("Reading the tokenizer"))
     tokenizer = read_tokenizer(source.path, options)
     template = chosen_template or model_template(source.path, tokenizer, monitor)
@@ -30,6 +31,7 @@ def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None 
         template=template,
         end_ids=end_ids,
         defaults=defaults,
+        states_folder=cache_folder(options.cache_dir) / "states",
     )
 
 

@@ -1,6 +1,7 @@
 """A loaded model: an engine, with all that turns messages into a streamed reply."""
 
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Self
 
 from chatui.engines.contract import Engine, EngineInfo
@@ -31,6 +32,7 @@ class Model:
         template: ChatTemplate,
         end_ids: frozenset[int],
         defaults: Sampling,
+        states_folder: Path | None = None,
     ) -> None:
         self.name = name
         self.engine = engine
@@ -39,7 +41,7 @@ class Model:
         self.template = template
         self.end_ids = end_ids
         self.defaults = defaults
-        self._memory = Memory(engine)
+        self._memory = Memory(engine, states_folder)
         self._running: Generator[Event] | None = None
         self._told: set[str] = set()
         self._closed = False
@@ -61,6 +63,11 @@ class Model:
         self._end_running()
         self._running = self._events(request, control or Control(self.defaults))
         return self._running
+
+    def save_state(self) -> None:
+        """Keep the KV cache on disk, where the engine allows, so that a long chat resumes at once after a restart."""
+        if not self._closed:
+            self._memory.save()
 
     def close(self) -> None:
         if not self._closed:

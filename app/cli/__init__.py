@@ -10,7 +10,7 @@ import click
 from chatui.app.cli.options import generating_options, given, loading_options
 from chatui.app.config import read_config
 from chatui.app.logs import describe_unexpected, log_exception
-from chatui.app.terminal import show_controls
+from chatui.app.safe_text import visible
 from chatui.engines.errors import Cancelled, ChatuiError
 
 # Name: (module in this package, summary). The module defines `NAME_command`.
@@ -98,5 +98,5 @@ def _exit_status(arguments: list[str]) -> int:
         message = str(error)
     except Exception as error:
         message = describe_unexpected(error)
-    click.echo(f"chatui: {show_controls(message)}", err=True)
+    click.echo(f"chatui: {visible(message)}", err=True)
     return FAILED

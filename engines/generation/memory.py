@@ -1,25 +1,34 @@
 """An engine together with the tokens that it holds, so that a new prompt costs only what differs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
-from chatui.engines.contract import Engine, Wanted
+from chatui.engines.contract import Engine, Resumable, Wanted
+from chatui.engines.generation.saved_states import SavedStates, common_length
 from chatui.engines.generation.selection import Floats
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
-
-
 class Memory:
-    def __init__(self, engine: Engine) -> None:
+    """With a `states_folder`, an engine that can save its state also resumes from there."""
+
+    def __init__(self, engine: Engine, states_folder: Path | None = None) -> None:
         self.engine = engine
         self.ids: list[int] = []
+        self._saved = SavedStates(states_folder, engine) if states_folder and isinstance(engine, Resumable) else None
 
     def keep_prefix(self, ids: Sequence[int]) -> int:
         """Forget all but the start of `ids`, and return its length. Ids are compared: templates rewrite old turns."""
-        self.rewind(common_length(self.ids, ids))
+        shared = common_length(self.ids, ids)
+        if self._saved and (better := self._saved.find(ids, shared, self.engine.info.context)):
+            self.ids = []
+            self.ids = self._saved.restore(better)
+            shared = common_length(self.ids, ids)
+        self.rewind(shared)
         return len(self.ids)
+
+    def save(self) -> None:
+        if self._saved:
+            self._saved.save(self.ids)
 
     def rewind(self, length: int) -> None:
         held, self.ids = self.ids, []  # If the engine fails, nothing that it holds is trusted.

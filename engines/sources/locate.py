@@ -5,6 +5,7 @@ from pathlib import Path
 
 from chatui.engines.contract import ModelSource
 from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_json_object
 from chatui.engines.monitor import Monitor
 from chatui.engines.sources.folder import is_complete, missing_files
 from chatui.engines.sources.hub_cache import snapshots
@@ -15,7 +16,7 @@ _FOLDER_MEMBERS = (".safetensors", ".json", ".bin")
 _FILE_SUFFIXES = (*_FOLDER_MEMBERS, ".gguf", ".pt", ".pth")
 
 
-def locate(name: str, monitor: Monitor | None = None) -> ModelSource:
+def locate(name: str, monitor: Monitor | None = None, *, with_code: bool = False) -> ModelSource:
     """Find a folder, a file or a Hub id. The network is used only for a Hub model that is not wholly on disk."""
     name = name.strip()
     if not name:
@@ -31,11 +32,15 @@ def locate(name: str, monitor: Monitor | None = None) -> ModelSource:
     if not _HUB_ID.fullmatch(name) or path.suffix in _FILE_SUFFIXES:
         raise ChatuiError(f"There is no file or folder at {name}. Check the path, or give a Hub id (OWNER/NAME).")
     folder = next(filter(is_complete, snapshots(name)), None)
-    if folder is None:
+    if folder is None or (with_code and _lacks_code(folder)):
         from chatui.engines.sources.download import download
 
-        folder = download(name, monitor or Monitor())
+        folder = download(name, monitor or Monitor(), with_code=with_code)
     return ModelSource(name, folder)
+
+
+def _lacks_code(folder: Path) -> bool:
+    return "auto_map" in read_json_object(folder / "config.json") and not any(folder.glob("*.py"))
 
 
 def _local(path: Path) -> ModelSource:

@@ -7,8 +7,8 @@ from typing import Any
 
 import tokenizers
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import damaged, read_json_object, read_text, write_atomically
+from chatui.engines.errors import ChatuiError, summary
+from chatui.engines.files import damaged, read_json_object, read_text, replacing
 from chatui.engines.folders import cache_folder
 from chatui.engines.options import LoadOptions
 from chatui.engines.sources.folder import TOKENIZER_FILES, has_tokenizer
@@ -70,10 +70,10 @@ def _converted(folder: Path, options: LoadOptions) -> tokenizers.Tokenizer:
         )
         backend = loaded.backend_tokenizer
     except Exception as error:
-        reason = "".join(str(error).strip().splitlines()[:1])
+        reason = summary(error)
         raise ChatuiError(f"Cannot read the tokenizer in {folder} ({reason}). Put a tokenizer.json there.") from error
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise ChatuiError(f"The tokenizer in {folder} has no vocabulary. Put the model's tokenizer.json there.")
-    with suppress(OSError):  # Without the cache, the next load is only slower.
-        write_atomically(cached, backend.to_str())
+    with suppress(OSError), replacing(cached) as file:  # Without the cache, the next load is only slower.
+        file.write(backend.to_str().encode())
     return backend
