@@ -1,0 +1,1 @@
+"""Measuring speed and quality, alone and beside other engines."""

@@ -1,0 +1,74 @@
+"""Reads safetensors files into numpy. The library of that name needs torch for bfloat16, and takes seconds to import."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chatui.engines.errors import ChatuiError
+from chatui.engines.files import damaged
+from chatui.kernels.layouts import Array
+
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+TYPES: dict[str, type[np.generic]] = {
+    **FLOAT_TYPES,
+    **{"F64": np.float64, "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8},
+    **{"U8": np.uint8, "U32": np.uint32, "BOOL": np.bool_},
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    def read(self) -> Array:
+        if self.dtype not in TYPES:
+            raise ChatuiError(f"{self.path} stores {self.name} as {self.dtype}. Use --engine transformers.")
+        values = np.empty(self.shape, TYPES[self.dtype])
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                size = file.readinto(values.reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if size != values.nbytes:
+            raise damaged(self.path, f"it ends within {self.name}")
+        return values
+
+
+def unreadable(path: Path, error: OSError) -> ChatuiError:
+    return ChatuiError(f"Cannot read {path}: {error.strerror}. Check the file, or download the model again.")
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            file_bytes, header_bytes = path.stat().st_size, int.from_bytes(file.read(8), "little")
+            if header_bytes > min(MAX_HEADER_BYTES, file_bytes - 8):
+                raise damaged(path, f"its header does not fit its {file_bytes:,} bytes")
+            header = json.loads(file.read(header_bytes))
+        header.pop("__metadata__", None)
+        return {name: _checked(path, name, entry, 8 + header_bytes, file_bytes) for name, entry in header.items()}
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise damaged(path, "its header is not a table of tensors") from error
+
+
+def _checked(path: Path, name: str, entry: dict[str, Any], data_start: int, file_bytes: int) -> StoredTensor:
+    dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    if not all(type(number) is int and 0 <= number < 1 << 62 for number in (*shape, start, end)) or len(shape) > 8:
+        raise ValueError(name)
+    if data_start + end > file_bytes:
+        raise damaged(path, f"it is cut short: {name} ends at byte {data_start + end:,} of {file_bytes:,}")
+    if dtype in TYPES and end - start != math.prod(shape) * np.dtype(TYPES[dtype]).itemsize:
+        raise damaged(path, f"the size of {name} does not match its shape")
+    return StoredTensor(path, name, dtype, shape, data_start + start)

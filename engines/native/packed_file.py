@@ -1,0 +1,94 @@
+"""One file of packed matrices: their arrays, aligned; then a JSON index; then the index's length and checksum."""
+
+import json
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from chatui.kernels.cpu.memory import ALIGNMENT, huge_bytes
+from chatui.kernels.layouts import Affine, Array, Matrix
+
+VERSION = 1
+TRAILER = struct.Struct("<QI")
+
+
+class DamagedEntry(Exception):
+    pass
+
+
+def write_packed(file: BinaryIO, about: dict[str, str], matrices: Iterable[tuple[str, Affine]]) -> None:
+    def write_array(array: Array) -> dict[str, Any]:
+        file.write(bytes(-file.tell() % ALIGNMENT))
+        record = {"offset": file.tell(), "shape": array.shape, "checksum": _checksum(array)}
+        file.write(array.data)
+        return record
+
+    records = {
+        name: {
+            "layout": {"rows": matrix.rows, "columns": matrix.columns, "bits": matrix.bits, "group": matrix.group},
+            "planes": write_array(matrix.planes),
+            "factors": write_array(matrix.factors),
+        }
+        for name, matrix in matrices
+    }
+    index = json.dumps({"version": VERSION, "about": about, "matrices": records}).encode()
+    file.write(index + TRAILER.pack(len(index), zlib.crc32(index)))
+
+
+def read_about(path: Path) -> dict[str, str]:
+    with path.open("rb") as file:
+        about: dict[str, str] = _read_index(file)["about"]
+    return about
+
+
+def read_packed(path: Path) -> dict[str, Matrix]:
+    with path.open("rb") as file:
+        index = _read_index(file)
+        if os.environ.get("COPY"):
+            data = huge_bytes(path.stat().st_size); file.seek(0); file.readinto(data.data)
+        else:
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+    def read_array(record: dict[str, Any], dtype: type[np.generic]) -> Array:
+        array: Array = np.ndarray(record["shape"], dtype, data, record["offset"])
+        if _checksum(array) != record["checksum"]:
+            raise DamagedEntry
+        return array
+
+    return {
+        name: Affine(
+            planes=read_array(record["planes"], np.uint32),
+            factors=read_array(record["factors"], np.float16),
+            **record["layout"],
+        )
+        for name, record in index["matrices"].items()
+    }
+
+
+def _read_index(file: BinaryIO) -> dict[str, Any]:
+    end = file.seek(0, os.SEEK_END) - TRAILER.size
+    if end < 0:
+        raise DamagedEntry
+    file.seek(end)
+    size, checksum = TRAILER.unpack(file.read(TRAILER.size))
+    if not 0 < size <= end:
+        raise DamagedEntry
+    file.seek(end - size)
+    text = file.read(size)
+    if zlib.crc32(text) != checksum:
+        raise DamagedEntry
+    index: dict[str, Any] = json.loads(text)
+    if index["version"] != VERSION:
+        raise DamagedEntry
+    return index
+
+
+def _checksum(array: Array) -> int:
+    """A plain sum, which runs at the speed of memory; a hash would double the time to the first token."""
+    return int(array.reshape(-1).view(np.uint64).sum())

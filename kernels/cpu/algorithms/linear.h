@@ -1,0 +1,102 @@
+// Spreads matrix products over the threads. A row of a matrix is never split, so the threads cannot change a sum.
+#pragma once
+#include "packed.h"
+
+// Rows `base` to `base + rows` of a matrix, times some inputs.
+typedef struct {
+  const Matrix *matrix;
+  int64_t base, rows;
+  const Pair *pairs;
+  int64_t count, first_task;
+} Product;
+
+typedef struct {
+  const Product *products;
+  int64_t count, rows_per_task;
+} ProductJob;
+
+INLINE bool is_packed(const Matrix *matrix) { return matrix->format >= AFFINE; }
+
+KERNEL void multiply_rows(const void *argument, int64_t task) {
+  const ProductJob *job = argument;
+  const Product *product = job->products + job->count - 1;
+  while (product->first_task > task)
+    product--;
+  const Matrix *matrix = product->matrix;
+  int64_t first = (task - product->first_task) * job->rows_per_task;
+  int64_t end = MIN(first + job->rows_per_task, product->rows);
+  if (is_packed(matrix)) {
+    multiply_packed(matrix, product->base, first, end, product->pairs, product->count);
+    return;
+  }
+  int64_t panel_bytes = matrix->columns * PANEL * format_bytes(matrix->format);
+  Panels panels = {matrix->values + product->base / PANEL * panel_bytes, panel_bytes, product->rows, matrix->columns};
+  multiply_dense(matrix->format, panels, first, end, product->pairs, product->count);
+}
+
+// The products' matrices share one format and one width.
+KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
+  enum { BYTES_PER_TASK = 16384 };
+  const Matrix *matrix = products[0].matrix;
+  int64_t rows_per_task = DENSE_PANELS * PANEL, tasks = 0;
+  if (is_packed(matrix))
+    rows_per_task = ROUND_UP(DIVIDE_UP(BYTES_PER_TASK, matrix->blocks * matrix->bits * 4), 2 * PANEL);
+  for (int64_t i = 0; i < count; i++) {
+    products[i].first_task = tasks;
+    tasks += DIVIDE_UP(products[i].rows, rows_per_task);
+  }
+  pool_for(runtime->pool, tasks, multiply_rows, &(ProductJob){products, count, rows_per_task});
+}
+
+// The inputs of a product: each token's row is cut into `pieces`, and rounded if the matrix is packed.
+typedef struct {
+  const Matrix *matrix;
+  Rows x;
+  int64_t pieces, rounded_bytes;
+  uint8_t *rounded;
+} Inputs;
+
+INLINE const float *raw_input(const Inputs *inputs, int64_t index) {
+  return row_of(inputs->x, index / inputs->pieces) + index % inputs->pieces * inputs->matrix->columns;
+}
+
+INLINE const void *input_of(const Inputs *inputs, int64_t index) {
+  return is_packed(inputs->matrix) ? (const void *)(inputs->rounded + index * inputs->rounded_bytes)
+                                   : raw_input(inputs, index);
+}
+
+KERNEL void round_input(const void *record, const Runtime *runtime, int64_t index) {
+  const Inputs *inputs = record;
+  round_activations(inputs->matrix, raw_input(inputs, index), inputs->rounded + index * inputs->rounded_bytes);
+}
+
+// Returns `extra_bytes` of scratch memory beside the inputs, or NULL.
+KERNEL void *prepare_inputs(Runtime *runtime, Inputs *inputs, const Matrix *matrix, Rows x, size_t extra_bytes) {
+  int64_t pieces = x.width / matrix->columns, count = runtime->count * pieces;
+  int64_t rounded_bytes = is_packed(matrix) ? rounded_row_bytes(matrix) : 0;
+  uint8_t *scratch = runtime_scratch(runtime, (size_t)(count * rounded_bytes) + extra_bytes);
+  if (!scratch)
+    return NULL;
+  *inputs = (Inputs){matrix, x, pieces, rounded_bytes, scratch};
+  if (is_packed(matrix))
+    for_each(runtime, count, matrix->columns, round_input, inputs);
+  return scratch + count * rounded_bytes;
+}
+
+KERNEL bool linear(Runtime *runtime, const void *record) {
+  const Linear *op = record;
+  Inputs inputs;
+  size_t bytes = (size_t)op->count * (sizeof(Product) + (size_t)runtime->count * sizeof(Pair));
+  Product *products = prepare_inputs(runtime, &inputs, &op->projections[0].matrix, op->x, bytes);
+  if (!products)
+    return false;
+  Pair *pairs = (Pair *)(products + op->count);
+  for (int64_t i = 0; i < op->count; i++, pairs += runtime->count) {
+    const Projection *projection = &op->projections[i];
+    for (int64_t token = 0; token < runtime->count; token++)
+      pairs[token] = (Pair){input_of(&inputs, token), row_of(projection->out, token)};
+    products[i] = (Product){&projection->matrix, 0, projection->matrix.rows, pairs, runtime->count, 0};
+  }
+  multiply_all(runtime, products, op->count);
+  return true;
+}

@@ -1,0 +1,188 @@
+// Products of affine and table weights with int8 activations. One tile serves every width: only unpacking differs.
+#pragma once
+#include "activations.h"
+#include "dense.h"
+
+enum {
+  PLANE_BYTES = PANEL * 4,
+  QUADS = BLOCK / 4,
+  PACKED_PANELS = PANEL_VECTORS == 1 ? 2 : 1,
+  PACKED_VECTORS = PACKED_PANELS * PANEL_VECTORS,
+  // A tile keeps both integer and float sums. Where registers are few the float ones spill, once in eight steps.
+  PACKED_TOKENS = LANES == 16 ? 6 : MIN(4, ACCUMULATORS / PANEL_VECTORS),
+  FETCH_DISTANCE = 3072,
+};
+
+INLINE vu bit_field(const uint8_t *planes, int quad, int bits) {
+  const int per_byte = 8 / bits;
+  vu plane = (vu)vi_load(planes + quad / per_byte * PLANE_BYTES);
+  return bits == 8 ? plane : plane >> (quad % per_byte * bits) & 0x01010101u * ((1u << bits) - 1);
+}
+
+// The codes of four columns for LANES rows, a byte each.
+INLINE vi unpack(const uint8_t *planes, int quad, int bits) {
+  if (bits == 5 || bits == 6)
+    return (vi)(bit_field(planes, quad, 4) | bit_field(planes + 4 * PLANE_BYTES, quad, bits - 4) << 4);
+  return (vi)bit_field(planes, quad, bits);
+}
+
+INLINE vi splat_quad(const int8_t *values) {
+  int32_t quad;
+  memcpy(&quad, values, sizeof quad);
+  return vi_splat(quad);
+}
+
+INLINE int64_t scales_per_group(const Matrix *matrix) { return matrix->has_offsets ? 2 * PANEL : PANEL; }
+
+typedef struct {
+  const uint8_t *planes[PACKED_VECTORS];
+  const uint16_t *scales[PACKED_VECTORS];
+  const Block *x[PACKED_TOKENS];
+  vf sums[PACKED_TOKENS][PACKED_VECTORS];
+} Tile;
+
+// Adds the products of quads `first` to `end` of one block, which share the scales at `scale_at`.
+INLINE void add_quads(Tile *tile, const uint8_t *centroids, int64_t block, int64_t scale_at, int first, int end,
+                      int bits, bool is_table, int vectors, int tokens) {
+  const int width = is_table ? 8 : bits, half = first > 0;
+  vi dots[PACKED_TOKENS][PACKED_VECTORS];
+  UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) dots[t][v] =
+      dot_begin(tile->x[t][block].corrections[half], width);
+
+  UNROLL for (int quad = first; quad < end; quad++) {
+    vi codes[PACKED_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) {
+      codes[v] = unpack(tile->planes[v] + block * bits * PLANE_BYTES, quad, bits);
+      if (is_table)
+        codes[v] = vi_lookup(centroids, codes[v]);
+    }
+    UNROLL for (int t = 0; t < tokens; t++) {
+      vi x = splat_quad(tile->x[t][block].values + 4 * quad);
+      UNROLL for (int v = 0; v < vectors; v++) dots[t][v] = dot_step(dots[t][v], codes[v], x, width);
+    }
+  }
+
+  vf scales[PACKED_VECTORS];
+  UNROLL for (int v = 0; v < vectors; v++) scales[v] = vf_load_half(tile->scales[v] + scale_at);
+  UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) {
+    const Block *x = &tile->x[t][block];
+    vf dot = __builtin_convertvector(dot_end(dots[t][v], x->corrections[half], width), vf);
+    tile->sums[t][v] = vf_fma(dot, scales[v] * x->scale, tile->sums[t][v]);
+  }
+}
+
+// Where a tile's work lies. It fetches from `ahead` on as it goes: a whole tile's worth, or one line for each block.
+typedef struct {
+  const Matrix *matrix;
+  int64_t row, rows_left, out_at;
+  const Pair *pairs;
+  int64_t count;
+  const uint8_t *ahead;
+  bool fetches_all;
+} TileJob;
+
+INLINE void packed_tile(const TileJob *job, int bits, bool is_table, int panels, int tokens) {
+  static const uint16_t ones[PANEL] = {0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00,
+                                       0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00};
+  const Matrix *matrix = job->matrix;
+  const int vectors = panels * PANEL_VECTORS;
+  const int64_t blocks = matrix->blocks, groups = group_count(matrix);
+  const int64_t scale_step = matrix->scales ? scales_per_group(matrix) : 0;
+  const int group_shift = matrix->group == 64;
+  const bool has_halves = !is_table && matrix->group == 16, fetches_all = tokens == 1 || job->fetches_all;
+  const uint8_t *ahead = job->ahead, *centroids = matrix->centroids;
+
+  Tile tile;
+  UNROLL for (int v = 0; v < vectors; v++) {
+    int64_t panel = job->row / PANEL + v / PANEL_VECTORS, lane = v % PANEL_VECTORS * LANES;
+    tile.planes[v] = matrix->values + panel * blocks * bits * PLANE_BYTES + 4 * lane;
+    tile.scales[v] = (matrix->scales ? matrix->scales : ones) + panel * groups * scale_step + lane;
+  }
+  UNROLL for (int t = 0; t < tokens; t++) {
+    tile.x[t] = job->pairs[MIN(t, job->count - 1)].x; // A short tile repeats its last input.
+    UNROLL for (int v = 0; v < vectors; v++) tile.sums[t][v] = (vf){0};
+  }
+  const uint16_t *scales_ahead = tile.scales[0] + panels * groups * scale_step;
+
+  for (int64_t block = 0; block < blocks; block++) {
+    int64_t scale_at = (has_halves ? 2 * block : block >> group_shift) * scale_step;
+    __builtin_prefetch(scales_ahead + panels * scale_at);
+    if (fetches_all) {
+      UNROLL for (int line = 0; line < panels * bits; line++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
+    } else {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += CACHE_LINE;
+    }
+    if (has_halves) {
+      add_quads(&tile, centroids, block, scale_at, 0, QUADS / 2, bits, is_table, vectors, tokens);
+      add_quads(&tile, centroids, block, scale_at + scale_step, QUADS / 2, QUADS, bits, is_table, vectors, tokens);
+    } else {
+      add_quads(&tile, centroids, block, scale_at, 0, QUADS, bits, is_table, vectors, tokens);
+    }
+  }
+
+  for (int64_t group = 0; !is_table && matrix->has_offsets && group < groups; group++)
+    UNROLL for (int v = 0; v < vectors; v++) {
+      vf offsets = vf_load_half(tile.scales[v] + group * scale_step + PANEL);
+      UNROLL for (int t = 0; t < tokens; t++) tile.sums[t][v] =
+          vf_fma(offsets, vf_splat(((const float *)(tile.x[t] + blocks))[group]), tile.sums[t][v]);
+    }
+
+  float results[PACKED_TOKENS][PACKED_PANELS * PANEL];
+  bool is_whole = panels * PANEL <= job->rows_left;
+  UNROLL for (int t = 0; t < tokens; t++) {
+    float *to = is_whole && t < job->count ? job->pairs[t].y + job->out_at : results[t];
+    UNROLL for (int v = 0; v < vectors; v++) vf_store(to + v * LANES, tile.sums[t][v] * (float)matrix->multiplier);
+  }
+  for (int t = 0; t < MIN(tokens, job->count) && !is_whole; t++)
+    copy_floats(job->pairs[t].y + job->out_at, results[t], job->rows_left);
+}
+
+// Each width gets a tile for one token, for a few and for many.
+typedef void (*TileKernel)(const TileJob *job);
+typedef struct {
+  TileKernel one, few, many;
+} TileKernels;
+enum { FEW_TOKENS = DIVIDE_UP(PACKED_TOKENS, 2) };
+
+#define DEFINE_TILES(name, bits, is_table)                                                                             \
+  KERNEL void name##_one(const TileJob *job) { packed_tile(job, bits, is_table, 1, 1); }                               \
+  KERNEL void name##_few(const TileJob *job) { packed_tile(job, bits, is_table, PACKED_PANELS, FEW_TOKENS); }          \
+  KERNEL void name##_many(const TileJob *job) { packed_tile(job, bits, is_table, PACKED_PANELS, PACKED_TOKENS); }
+#define TILES(name) {name##_one, name##_few, name##_many}
+
+DEFINE_TILES(affine2, 2, false)
+DEFINE_TILES(affine4, 4, false)
+DEFINE_TILES(affine5, 5, false)
+DEFINE_TILES(affine6, 6, false)
+DEFINE_TILES(affine8, 8, false)
+DEFINE_TILES(table1, 1, true)
+DEFINE_TILES(table2, 2, true)
+DEFINE_TILES(table4, 4, true)
+
+static const TileKernels affine_tiles[] = {
+    [2] = TILES(affine2), [4] = TILES(affine4), [5] = TILES(affine5), [6] = TILES(affine6), [8] = TILES(affine8)};
+static const TileKernels table_tiles[] = {[1] = TILES(table1), [2] = TILES(table2), [4] = TILES(table4)};
+
+// y[i] = matrix[base + i] · x for i from `first` to `end`, for each pair. `base` and `first` are multiples of 32.
+KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t first, int64_t end, const Pair *pairs,
+                            int64_t count) {
+  const TileKernels *tiles = &(matrix->format == TABLE ? table_tiles : affine_tiles)[matrix->bits];
+  const int64_t panels = count == 1 ? 1 : PACKED_PANELS, panel_bytes = matrix->blocks * matrix->bits * PLANE_BYTES;
+  for (int64_t row = first; row < end; row += panels * PANEL) {
+    const uint8_t *values = matrix->values + (base + row) / PANEL * panel_bytes;
+    TileJob job = {matrix, base + row, end - row, row, pairs, count, values + FETCH_DISTANCE, true};
+    if (count == 1) {
+      tiles->one(&job);
+      continue;
+    }
+    // With enough passes over these panels, each fetches only its slice of the next ones, and never waits for it.
+    const int64_t slices = panels * matrix->bits;
+    const bool is_sliced = count >= slices * PACKED_TOKENS;
+    for (int64_t pass = 0; job.count > 0; pass++, job.pairs += PACKED_TOKENS, job.count -= PACKED_TOKENS) {
+      job.fetches_all = !is_sliced && pass == 0;
+      job.ahead = values + panels * panel_bytes + (is_sliced ? pass % slices * matrix->blocks * CACHE_LINE : 0);
+      (job.count <= FEW_TOKENS ? tiles->few : tiles->many)(&job);
+    }
+  }
+}

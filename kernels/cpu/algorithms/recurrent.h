@@ -1,0 +1,90 @@
+// The layers that carry a state from token to token. Threads share out channels or heads, never tokens.
+#pragma once
+#include "vector.h"
+
+// `history` holds the last tap_count - 1 inputs, oldest first.
+KERNEL void convolve_channels(const void *record, const Runtime *runtime, int64_t index) {
+  const Convolve *op = record;
+  const int64_t at = index * LANES, left = op->x.width - at, last = op->tap_count - 1;
+  for (int64_t token = 0; token < runtime->count; token++) {
+    vf x = vf_load_some(row_of(op->x, token) + at, left), sum = {0};
+    for (int64_t tap = 0; tap <= last; tap++) {
+      vf input = tap < last ? vf_load_some(row_of(op->history, tap) + at, left) : x;
+      sum = vf_fma(input, vf_load_some(row_of(op->taps, tap) + at, left), sum);
+      if (tap > 0)
+        vf_store_some(row_of(op->history, tap - 1) + at, input, left);
+    }
+    vf_store_some(row_of(op->out, token) + at, vf_activate(sum, op->activation), left);
+  }
+}
+
+KERNEL bool convolve(Runtime *runtime, const void *record) {
+  const Convolve *op = record;
+  int64_t work = runtime->count * op->tap_count * LANES;
+  return for_each(runtime, DIVIDE_UP(op->x.width, LANES), work, convolve_channels, record);
+}
+
+// Columns of a head's state are independent, so a few vectors of them go through the whole update at once.
+enum { DELTA_VECTORS = 4 };
+
+typedef struct {
+  const float *query, *key;
+  float query_scale, key_scale, decay, strength;
+  int64_t key_size, value_size;
+} DeltaToken;
+
+INLINE void delta_columns(const DeltaToken *token, float *state, const float *value, float *out, int64_t left) {
+  vf change[DELTA_VECTORS] = {{0}}, read[DELTA_VECTORS] = {{0}};
+  for (int64_t k = 0; k < token->key_size; k++)
+    UNROLL for (int v = 0; v < DELTA_VECTORS; v++) {
+      vf old = vf_load_some(state + k * token->value_size + v * LANES, left - v * LANES);
+      change[v] = vf_fma(old, vf_splat(token->key[k]), change[v]);
+    }
+  UNROLL for (int v = 0; v < DELTA_VECTORS; v++) {
+    vf recalled = change[v] * (token->decay * token->key_scale);
+    change[v] = (vf_load_some(value + v * LANES, left - v * LANES) - recalled) * (token->strength * token->key_scale);
+  }
+  for (int64_t k = 0; k < token->key_size; k++)
+    UNROLL for (int v = 0; v < DELTA_VECTORS; v++) {
+      float *cell = state + k * token->value_size + v * LANES;
+      vf updated = vf_fma(change[v], vf_splat(token->key[k]), vf_load_some(cell, left - v * LANES) * token->decay);
+      vf_store_some(cell, updated, left - v * LANES);
+      read[v] = vf_fma(updated, vf_splat(token->query[k]), read[v]);
+    }
+  UNROLL for (int v = 0; v < DELTA_VECTORS; v++)
+      vf_store_some(out + v * LANES, read[v] * token->query_scale, left - v * LANES);
+}
+
+KERNEL void delta_head(const void *record, const Runtime *runtime, int64_t head) {
+  const DeltaRule *op = record;
+  const int64_t heads = op->decay.width, key_size = op->keys.width / op->key_heads, size = op->values.width / heads;
+  const int64_t key_at = head / (heads / op->key_heads) * key_size;
+  float *state = op->state + head * key_size * size;
+  for (int64_t t = 0; t < runtime->count; t++) {
+    const float *query = row_of(op->queries, t) + key_at, *key = row_of(op->keys, t) + key_at;
+    float step = row_of(op->decay, t)[head] + op->decay_bias[head];
+    DeltaToken token = {
+        .query = query,
+        .key = key,
+        .query_scale = 1.0f / sqrtf((sum_of_squares(query, key_size) + 1e-6f) * (float)key_size),
+        .key_scale = 1.0f / sqrtf(sum_of_squares(key, key_size) + 1e-6f),
+        .decay = expf(op->rate[head] * (step > 20 ? step : log1pf(expf(step)))),
+        .strength = 1.0f / (1.0f + expf(-row_of(op->strength, t)[head])),
+        .key_size = key_size,
+        .value_size = size,
+    };
+    const float *value = row_of(op->values, t) + head * size;
+    float *out = row_of(op->out, t) + head * size;
+    int64_t at = 0;
+    for (; at + DELTA_VECTORS * LANES <= size; at += DELTA_VECTORS * LANES)
+      delta_columns(&token, state + at, value + at, out + at, DELTA_VECTORS * LANES);
+    if (at < size)
+      delta_columns(&token, state + at, value + at, out + at, size - at);
+  }
+}
+
+KERNEL bool delta_rule(Runtime *runtime, const void *record) {
+  const DeltaRule *op = record;
+  int64_t cells = op->keys.width / op->key_heads * op->values.width / op->decay.width;
+  return for_each(runtime, op->decay.width, runtime->count * cells, delta_head, record);
+}

@@ -1,0 +1,75 @@
+// The operations that treat each token's row on its own.
+#pragma once
+#include "vector.h"
+
+// Defines the kernel `name`, which runs the body that follows for each token. Every record here starts with Rows.
+#define ROWWISE(name, Record)                                                                                          \
+  INLINE void name##_body(const Record *op, const Runtime *runtime, int64_t token);                                    \
+  KERNEL void name##_token(const void *record, const Runtime *runtime, int64_t token) {                                \
+    name##_body(record, runtime, token);                                                                               \
+  }                                                                                                                    \
+  KERNEL bool name(Runtime *runtime, const void *record) {                                                             \
+    return for_each(runtime, runtime->count, ((const Rows *)record)->width, name##_token, record);                     \
+  }                                                                                                                    \
+  INLINE void name##_body(const Record *op, const Runtime *runtime, int64_t token)
+
+ROWWISE(norm, Norm) {
+  const int64_t size = op->size;
+  for (int64_t start = 0; start < op->x.width; start += size) {
+    const float *x = row_of(op->x, token) + start;
+    float *out = row_of(op->out, token) + start;
+    float inverse = 1.0f / sqrtf(sum_of_squares(x, size) / (float)size + (float)op->epsilon);
+    for (int64_t i = 0; i < size; i += LANES)
+      vf_store_some(out + i, vf_load_some(x + i, size - i) * inverse * vf_load_some(op->weight + i, size - i), size - i);
+  }
+}
+
+ROWWISE(rotate, Rotate) {
+  const int64_t half = op->angles.width / 2;
+  const float *cosines = row_of(op->angles, runtime->position + token), *sines = cosines + half;
+  for (int64_t start = 0; start < op->x.width; start += op->head_size) {
+    float *low = row_of(op->x, token) + start, *high = low + half;
+    for (int64_t i = 0; i < half; i += LANES) {
+      vf a = vf_load_some(low + i, half - i), b = vf_load_some(high + i, half - i);
+      vf cosine = vf_load_some(cosines + i, half - i), sine = vf_load_some(sines + i, half - i);
+      vf_store_some(low + i, a * cosine - b * sine, half - i);
+      vf_store_some(high + i, b * cosine + a * sine, half - i);
+    }
+  }
+}
+
+ROWWISE(gate, Gate) {
+  const float *gates = row_of(op->gate, token), *ups = row_of(op->up, token);
+  float *out = row_of(op->out, token);
+  const Activation activation = op->activation;
+  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+    vf_store_some(out + i, vf_activate(vf_load_some(gates + i, left), activation) * vf_load_some(ups + i, left), left);
+}
+
+ROWWISE(add, Elementwise) {
+  float *out = row_of(op->out, token), *x = row_of(op->x, token), factor = (float)op->factor;
+  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+    vf_store_some(out + i, vf_load_some(out + i, left) + vf_load_some(x + i, left) * factor, left);
+}
+
+ROWWISE(scale, Elementwise) {
+  float *out = row_of(op->out, token), *x = row_of(op->x, token), factor = (float)op->factor;
+  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+    vf_store_some(out + i, vf_load_some(x + i, left) * factor, left);
+}
+
+// tanh(z) = 2 sigmoid(2z) - 1 loses its precision near 0, where the series takes over.
+ROWWISE(softcap, Elementwise) {
+  float *out = row_of(op->out, token), *x = row_of(op->x, token), cap = (float)op->factor;
+  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+    vf z = vf_load_some(x + i, left) / cap, square = z * z;
+    vf series = z * (1.0f + square * (-1 / 3.0f + square * (2 / 15.0f)));
+    vf_store_some(out + i, cap * vf_select(square < 0.01f, series, 2.0f * vf_sigmoid(2.0f * z) - 1.0f), left);
+  }
+}
+
+KERNEL bool take_last(Runtime *runtime, const void *record) {
+  const Rows *x = record;
+  memmove(x->data, row_of(*x, runtime->count - 1), (size_t)x->width * sizeof(float));
+  return true;
+}

@@ -1,0 +1,31 @@
+#if defined(__x86_64__)
+
+#define TARGET __attribute__((target("avx2,fma,f16c")))
+#include "x86_256.h"
+
+INLINE vi widen(__m256i pairs) { return (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+INLINE vi dot_begin(int32_t correction, int bits) { return (vi){0}; }
+
+// A whole block of 4-bit products fits in 16 bits, so those are widened once, at the end. A single pair of 8-bit
+// products would overflow, so those codes are centred and their signs moved to the activations.
+INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
+  __m256i weights = (__m256i)codes, inputs = (__m256i)x;
+  if (bits == 8) {
+    __m256i centred = _mm256_xor_si256(weights, _mm256_set1_epi8(-128));
+    weights = _mm256_abs_epi8(centred);
+    inputs = _mm256_sign_epi8(inputs, centred);
+  }
+  __m256i pairs = _mm256_maddubs_epi16(weights, inputs);
+  sum = bits <= 4 ? (vi)_mm256_add_epi16((__m256i)sum, pairs) : sum + widen(pairs);
+  __asm__("" : "+x"(sum)); // Keeps the compiler from regrouping the sums, which spills them.
+  return sum;
+}
+
+INLINE vi dot_end(vi sum, int32_t correction, int bits) {
+  return bits == 8 ? sum : (bits <= 4 ? widen((__m256i)sum) : sum) + correction;
+}
+
+#include "../algorithms/all.h"
+const InstructionSet avx2_set = {"avx2", ALL_KERNELS};
+#endif

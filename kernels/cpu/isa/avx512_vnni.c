@@ -1,0 +1,26 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vnni,avx2,fma,f16c")))
+#define LANES 16
+#define ACCUMULATORS 24
+#include "types.h"
+
+INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf vf_load_half(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void vf_store_half(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void vi_store_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+INLINE vi vi_lookup(const void *table, vi indices) {
+  return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)indices);
+}
+
+INLINE vi dot_begin(int32_t correction, int bits) { return (vi)_mm512_set1_epi32(correction); }
+INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
+  return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+}
+INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }
+
+#include "../algorithms/all.h"
+const InstructionSet avx512_vnni_set = {"avx512_vnni", ALL_KERNELS};
+#endif

@@ -1,0 +1,15 @@
+#include "../program.h"
+#ifdef HAS_AVX_VNNI
+
+#define TARGET __attribute__((target("avx2,fma,f16c,avxvnni")))
+#include "x86_256.h"
+
+INLINE vi dot_begin(int32_t correction, int bits) { return (vi)_mm256_set1_epi32(correction); }
+INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
+  return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)x);
+}
+INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }
+
+#include "../algorithms/all.h"
+const InstructionSet avx_vnni_set = {"avx_vnni", ALL_KERNELS};
+#endif

@@ -1,0 +1,36 @@
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+#if defined(__ARM_FEATURE_DOTPROD)
+#define TARGET
+#elif defined(__clang__)
+#define TARGET __attribute__((target("dotprod")))
+#else
+#define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
+#define LANES 4
+#define ACCUMULATORS 24
+#include "types.h"
+
+INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf vf_load_half(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+INLINE void vf_store_half(void *to, vf x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+INLINE vi vi_lookup(const void *table, vi indices) { return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
+
+INLINE void vi_store_bytes(void *to, vi x) {
+  int16x4_t words = vmovn_s32(x);
+  int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+  memcpy(to, &bytes, LANES);
+}
+
+// The dot product is signed on both sides, so 8-bit codes are centred first and need no correction.
+INLINE vi dot_begin(int32_t correction, int bits) { return vdupq_n_s32(bits == 8 ? 0 : correction); }
+INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
+  int8x16_t weights = (int8x16_t)codes;
+  return vdotq_s32(sum, bits == 8 ? veorq_s8(weights, vdupq_n_s8(-128)) : weights, (int8x16_t)x);
+}
+INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }
+
+#include "../algorithms/all.h"
+const InstructionSet neon_set = {"neon", ALL_KERNELS};
+#endif

@@ -1,0 +1,27 @@
+// What an instruction set's file defines before it includes this one:
+//   TARGET         the function attribute that enables the set
+//   LANES          32-bit lanes in a vector
+//   ACCUMULATORS   vectors that a tile of sums may keep in registers
+// and after it, before it includes `algorithms/all.h`:
+//   vf_fma, vf_load_half, vf_store_half, vi_store_bytes, vi_lookup, dot_begin, dot_step, dot_end
+//
+// A dot product takes four unsigned codes in each lane and four signed activations, the same for all lanes.
+// `correction` is minus the codes' zero point times the sum of the activations.
+#pragma once
+#include <string.h>
+
+#include "../program.h"
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define KERNEL static TARGET
+#if defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vu16 __attribute__((vector_size(2 * LANES)));

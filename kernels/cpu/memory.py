@@ -1,0 +1,70 @@
+"""Aligned memory that the system hands over page by page, and takes back as soon as it is dropped."""
+
+import contextlib
+import math
+import mmap
+import sys
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from chatui.kernels.layouts import Array, round_up
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+SLAB_BYTES = 64 << 20
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Costs memory only where it is written, which keeps an unused context free."""
+    size = math.prod(shape)
+    return np.frombuffer(_map(size * np.dtype(dtype).itemsize, huge=False), dtype, size).reshape(shape)
+
+
+def huge_bytes(size: int) -> Array:
+    """Memory in huge pages where there are any, since a step streams through all the weights."""
+    memory = np.frombuffer(_map(size + 2 * HUGE_PAGE, huge=True), np.uint8)
+    return memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether an array lies, aligned and in one piece, in memory that was mapped for it."""
+    owner: object = array
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    is_map = isinstance(owner.obj if isinstance(owner, memoryview) else owner, mmap.mmap)
+    return is_map and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0
+
+
+class Arena:
+    """Lays weights end to end in huge pages."""
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = huge_bytes(max(size, SLAB_BYTES))
+        taken, self._free = self._free[:size], self._free[round_up(size, ALIGNMENT) :]
+        return taken.view(dtype).reshape(shape)
+
+    def hold(self, array: Array) -> Array:
+        if is_mapped(array):
+            return array
+        copy = self.take(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+
+def _map(size: int, huge: bool) -> mmap.mmap:
+    try:
+        if sys.platform == "win32":
+            return mmap.mmap(-1, max(size, 1))
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot map {size} bytes") from error
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return memory

@@ -1,0 +1,73 @@
+// The Python face of the runtime. `program.py` is its only caller, and has checked all that it passes.
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdlib.h>
+
+#include "program.h"
+
+static const char CAPSULE[] = "chatui.runtime";
+
+static void destroy(PyObject *capsule) {
+  Runtime *runtime = PyCapsule_GetPointer(capsule, CAPSULE);
+  pool_stop(runtime->pool);
+  free(runtime->scratch);
+  free(runtime);
+}
+
+static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  int threads;
+  if (!PyArg_ParseTuple(arguments, "i", &threads))
+    return NULL;
+  Runtime *runtime = calloc(1, sizeof(Runtime));
+  if (!runtime || threads < 1 || !(runtime->pool = pool_start(threads))) {
+    free(runtime);
+    return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
+  }
+  return PyCapsule_New(runtime, CAPSULE, destroy);
+}
+
+static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+  int count = 0;
+  while (instruction_set(count))
+    count++;
+  PyObject *names = PyTuple_New(count);
+  for (int i = 0; names && i < count; i++)
+    PyTuple_SetItem(names, i, PyUnicode_FromString(instruction_set(i)->name));
+  return names;
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  PyObject *capsule;
+  int set_index;
+  const char *program;
+  Py_ssize_t bytes, count, position;
+  unsigned long long seconds;
+  if (!PyArg_ParseTuple(arguments, "Oiy#nnK", &capsule, &set_index, &program, &bytes, &count, &position, &seconds))
+    return NULL;
+  Runtime *runtime = PyCapsule_GetPointer(capsule, CAPSULE);
+  if (!runtime)
+    return NULL;
+  // Asking the CPU is slow under a hypervisor, so each set is looked up once.
+  static const InstructionSet *sets[8];
+  if (set_index < 0 || set_index >= 8 || !(sets[set_index] || (sets[set_index] = instruction_set(set_index))))
+    return PyErr_Format(PyExc_ValueError, "no instruction set %d", set_index);
+  runtime->count = count;
+  runtime->position = position;
+  PyThreadState *thread = PyEval_SaveThread();
+  bool succeeded = run_program(runtime, sets[set_index], (const uint8_t *)program, (size_t)bytes, (double *)seconds);
+  PyEval_RestoreThread(thread);
+  return succeeded ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyMethodDef methods[] = {
+    {"start", start, METH_VARARGS, "Start a runtime with this many threads."},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The sets that this CPU can run, best first."},
+    {"run", run, METH_VARARGS, "Replay a program, without the GIL."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_runtime", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__runtime(void) { return PyModuleDef_Init(&definition); }

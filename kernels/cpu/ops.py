@@ -1,0 +1,206 @@
+"""The operations of `chatui.kernels.ops.Ops` as records for C. C checks nothing, so every shape is checked here."""
+
+from collections.abc import Callable, Sequence
+from typing import cast, get_args
+
+import numpy as np
+
+from chatui.kernels.cpu import memory
+from chatui.kernels.cpu.program import Field, Program
+from chatui.kernels.cpu.runtime import Runtime
+from chatui.kernels.cpu.storage import CpuCache, CpuMatrix, place_matrix
+from chatui.kernels.layouts import PANEL, ROW_MULTIPLE, Floats, Matrix, round_up
+from chatui.kernels.ops import Activation, KvCache, Step
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise ValueError(f"the kernels need {what}")
+
+
+class RecordedStep:
+    def __init__(self, ops: "CpuOps", program: Program) -> None:
+        self._ops, self.program = ops, program
+        self.code = b"".join(program.records)
+
+    def run(self, count: int, position: int) -> None:
+        self.program.check(count, position)
+        require(self._ops.largest_id < self.program.vocabulary, "token ids within the vocabulary")
+        self._ops.runtime.run(self.code, count, position)
+
+
+class CpuOps:
+    device = "cpu"
+
+    def __init__(self, capacity: int, runtime: Runtime, half_cache: bool = True) -> None:
+        self.capacity, self.runtime, self.name = capacity, runtime, runtime.instruction_set
+        self.largest_id = 0
+        self._cache_dtype = np.float16 if half_cache else np.float32
+        self._ids = np.zeros(capacity, np.int32)
+        self._arena = memory.Arena()
+        self._program = Program()
+
+    def close(self) -> None:
+        self.runtime.close()
+
+    def buffer(self, width: int) -> Floats:
+        # An odd number of cache lines per row, so that rows do not evict each other.
+        stride = round_up(width, PANEL) | PANEL
+        return memory.zeros((self.capacity, stride), np.float32)[:, :width]
+
+    def float_buffer(self, rows: int, width: int) -> Floats:
+        return memory.zeros((rows, width), np.float32)
+
+    def constant(self, values: Floats) -> Floats:
+        return np.ascontiguousarray(values, np.float32)
+
+    def matrix(self, matrix: Matrix) -> CpuMatrix:
+        require(matrix.rows and matrix.columns, "a matrix that is not empty")
+        return place_matrix(matrix, self._arena)
+
+    def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache:
+        return CpuCache(heads, head_size, context, self._cache_dtype)
+
+    def record(self, operations: Callable[[], None]) -> Step:
+        program = self._program = Program()
+        try:
+            operations()
+        finally:
+            self._program = Program()
+        return RecordedStep(self, program)
+
+    def set_tokens(self, ids: Sequence[int]) -> None:
+        require(min(ids) >= 0, "token ids within the vocabulary")
+        self._ids[: len(ids)] = ids
+        self._ids[len(ids) :] = 0
+        self.largest_id = max(ids)
+
+    def read(self, buffer: Floats, rows: int) -> Floats:
+        return buffer[:rows]
+
+    def write(self, buffer: Floats, values: Floats) -> None:
+        buffer[: len(values)] = values
+
+    def embed(self, out: Floats, table: CpuMatrix) -> None:
+        self._program.vocabulary = min(self._program.vocabulary, table.rows)
+        self._program.max_count = min(self._program.max_count, self.capacity)
+        self._program.add("embed", *self._rows(out, table.columns), self._ids, *table.fields)
+
+    def norm(self, out: Floats, x: Floats, weight: Floats, epsilon: float) -> None:
+        require(len(weight) and x.shape[1] % len(weight) == 0, "a norm whose size divides the row")
+        rows = *self._rows(out, x.shape[1]), *self._rows(x)
+        self._program.add("norm", *rows, _fixed(weight, len(weight)), len(weight), float(epsilon))
+
+    def linear(self, x: Floats, projections: Sequence[tuple[Floats, CpuMatrix]]) -> None:
+        for kind in dict.fromkeys(matrix.kind for _, matrix in projections):
+            alike = [(out, matrix) for out, matrix in projections if matrix.kind == kind]
+            require(all(matrix.columns == x.shape[1] for _, matrix in alike), "matrices as wide as their input")
+            fields = [field for out, matrix in alike for field in (*self._rows(out, matrix.rows), *matrix.fields)]
+            self._program.add("linear", *self._rows(x), len(alike), *fields)
+
+    def rotate(self, x: Floats, angles: Floats, head_size: int) -> None:
+        context, rotary = angles.shape
+        require(0 < rotary <= head_size and rotary % 2 == 0 == x.shape[1] % head_size, "angles that fit whole heads")
+        self._program.max_end = min(self._program.max_end, context)
+        self._program.add("rotate", *self._rows(x), _fixed(angles, context, rotary), rotary, rotary, head_size)
+
+    def store(self, cache: KvCache, keys: Floats, values: Floats) -> None:
+        own = self._cache(cache)
+        width = own.heads * own.head_size
+        self._program.add("store", *own.fields, *self._rows(keys, width), *self._rows(values, width))
+
+    def attend(self, out: Floats, queries: Floats, cache: KvCache, scale: float, window: int = 0) -> None:
+        own, width = self._cache(cache), queries.shape[1]
+        require(width % (own.heads * own.head_size) == 0 <= window, "whole groups of query heads")
+        self._program.add("attend", *self._rows(out, width), *self._rows(queries), *own.fields, float(scale), window)
+
+    def gate(self, out: Floats, gate: Floats, up: Floats, activation: Activation) -> None:
+        self._program.add("gate", *self._alike(out, gate, up), get_args(Activation).index(activation))
+
+    def add(self, out: Floats, x: Floats, factor: float = 1.0) -> None:
+        width = out.shape[1]
+        addend = (_fixed(x, width), 0, width) if x.ndim == 1 else self._rows(x, width)
+        self._program.add("add", *self._rows(out), *addend, float(factor))
+
+    def scale(self, out: Floats, x: Floats, factor: float) -> None:
+        self._program.add("scale", *self._alike(out, x), float(factor))
+
+    def softcap(self, out: Floats, x: Floats, cap: float) -> None:
+        self._program.add("softcap", *self._alike(out, x), float(cap))
+
+    def take_last(self, x: Floats) -> None:
+        self._program.add("take_last", *self._rows(x))
+
+    def route(self, choice: Floats, logits: Floats, normalize: bool) -> None:
+        require(_chosen(choice) <= logits.shape[1], "no more choices than experts")
+        self._program.add("route", *self._rows(choice), *self._rows(logits), normalize)
+
+    def expert_linear(self, out: Floats, x: Floats, matrix: CpuMatrix, choice: Floats, experts: int) -> None:
+        chosen = _chosen(choice)
+        require(experts > 0 and matrix.rows % (experts * ROW_MULTIPLE) == 0, f"experts in {ROW_MULTIPLE}s of rows")
+        require(x.shape[1] in (matrix.columns, chosen * matrix.columns), "one input, or one for each expert")
+        rows = *self._rows(out, chosen * matrix.rows // experts), *self._rows(x), *self._rows(choice)
+        self._program.add("expert_linear", *rows, *matrix.fields, experts)
+
+    def combine(self, out: Floats, x: Floats, choice: Floats) -> None:
+        rows = *self._rows(out), *self._rows(x, _chosen(choice) * out.shape[1]), *self._rows(choice)
+        self._program.add("combine", *rows)
+
+    def convolve(self, out: Floats, x: Floats, taps: Floats, history: Floats, activation: Activation) -> None:
+        count, width = len(taps), x.shape[1]
+        fixed = _fixed(taps, count, width), width, width, _fixed(history, count - 1, width), width, width
+        self._program.add("convolve", *self._alike(out, x), *fixed, count, get_args(Activation).index(activation))
+
+    def delta_rule(
+        self,
+        out: Floats,
+        qkv: tuple[Floats, Floats, Floats],
+        decay: Floats,
+        strength: Floats,
+        *,
+        rate: Floats,
+        decay_bias: Floats,
+        state: Floats,
+        key_heads: int,
+    ) -> None:
+        queries, keys, values = qkv
+        heads = decay.shape[1]
+        require(key_heads > 0 == heads % key_heads == keys.shape[1] % key_heads == values.shape[1] % heads, "whole heads")
+        self._program.add(
+            "delta_rule",
+            *self._rows(out, values.shape[1]),
+            *self._alike(queries, keys),
+            *self._rows(values),
+            *self._alike(decay, strength),
+            _fixed(rate, heads),
+            _fixed(decay_bias, heads),
+            _fixed(state, heads * keys.shape[1] // key_heads, values.shape[1] // heads),
+            key_heads,
+        )
+
+    def _rows(self, buffer: Floats, width: int | None = None) -> tuple[Field, ...]:
+        require(buffer.dtype == np.float32 and buffer.ndim == 2 and buffer.flags.writeable, "a float32 buffer")
+        require(buffer.size and buffer.strides[1] == 4 and buffer.strides[0] % 4 == 0, "rows in one piece")
+        require(width in (None, buffer.shape[1]), f"a buffer {width} wide, not {buffer.shape[1]}")
+        self._program.max_count = min(self._program.max_count, len(buffer))
+        return buffer, buffer.strides[0] // 4, buffer.shape[1]
+
+    def _alike(self, *buffers: Floats) -> list[Field]:
+        return [field for buffer in buffers for field in self._rows(buffer, buffers[0].shape[1])]
+
+    def _cache(self, cache: KvCache) -> CpuCache:
+        own = cast(CpuCache, cache)
+        self._program.max_end = min(self._program.max_end, own.context)
+        return own
+
+
+def _fixed(values: Floats, *shape: int) -> Floats:
+    """An array that does not grow with the step."""
+    require(values.dtype == np.float32 and values.flags.c_contiguous, "float32 values in one piece")
+    require(values.shape == shape, f"values of shape {shape}, not {values.shape}")
+    return values
+
+
+def _chosen(choice: Floats) -> int:
+    require(choice.shape[1] % 2 == 0, "a weight for each chosen expert")
+    return int(choice.shape[1]) // 2

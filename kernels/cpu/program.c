@@ -1,0 +1,67 @@
+#include "program.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+extern const InstructionSet portable_set, avx2_set, avx_vnni_set, avx512_vnni_set, neon_set;
+
+const InstructionSet *instruction_set(int index) {
+  const InstructionSet *sets[4];
+  int count = 0;
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+      sets[count++] = &avx512_vnni_set;
+#ifdef HAS_AVX_VNNI
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & (1 << 4)))
+      sets[count++] = &avx_vnni_set;
+#endif
+    sets[count++] = &avx2_set;
+  }
+#elif defined(__aarch64__) && defined(__APPLE__)
+  sets[count++] = &neon_set;
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+    sets[count++] = &neon_set;
+#endif
+  sets[count++] = &portable_set;
+  return index >= 0 && index < count ? sets[index] : NULL;
+}
+
+void *runtime_scratch(Runtime *runtime, size_t bytes) {
+  if (bytes > runtime->scratch_bytes) {
+    size_t rounded = (bytes + 63) / 64 * 64;
+    free(runtime->scratch);
+    runtime->scratch = aligned_alloc(64, rounded);
+    runtime->scratch_bytes = runtime->scratch ? rounded : 0;
+  }
+  return runtime->scratch;
+}
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+bool run_program(Runtime *runtime, const InstructionSet *set, const uint8_t *program, size_t bytes, double *seconds) {
+  for (size_t at = 0; at < bytes;) {
+    const Header *header = (const Header *)(program + at);
+    double start = seconds ? now() : 0;
+    if (!set->kernels[header->operation](runtime, header + 1))
+      return false;
+    if (seconds)
+      seconds[header->operation] += now() - start;
+    at += (size_t)header->bytes;
+  }
+  return true;
+}

@@ -1,0 +1,95 @@
+// A program is a recorded step: a run of records, each a Header and then the fields of its operation.
+// Every field is 8 bytes wide. `ops.py` writes them in the order given here, after checking every shape.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "pool.h"
+
+enum {
+  PANEL = 16,         // Rows that are stored side by side, so that a product needs no horizontal sum.
+  BLOCK = 32,         // Columns whose activations share one int8 scale.
+  SPAN = 128,         // Cache positions that attention takes at once. Spans start at multiples of this.
+  MAX_HEAD_SIZE = 512,
+};
+
+// The order is that of `OPERATIONS` in `program.py`.
+typedef enum {
+  EMBED, NORM, LINEAR, ROTATE, STORE, ATTEND, GATE, ADD, SCALE, SOFTCAP, TAKE_LAST,
+  ROUTE, EXPERT_LINEAR, COMBINE, CONVOLVE, DELTA_RULE, READ_THROUGH, OPERATION_COUNT
+} Operation;
+
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, AFFINE, TABLE } Format;
+typedef enum { SILU, GELU, RELU2, SIGMOID, IDENTITY } Activation;
+
+typedef struct { int64_t operation, bytes; } Header;
+
+// One row per token. A stride of 0 gives every token the same row.
+typedef struct { float *data; int64_t stride, width; } Rows;
+
+// Dense:  values[panel][column][PANEL].
+// Packed: values[panel][block][bit plane][PANEL][4], scales[panel][group][scale, offset?][PANEL]; see `layouts.py`.
+typedef struct {
+  int64_t format, rows, columns;
+  const uint8_t *values;
+  int64_t bits, group, blocks;
+  const uint16_t *scales; // NULL when all are 1.
+  int64_t has_offsets, rounds_per_token;
+  const uint8_t *centroids; // 16 bytes, each a rounded centroid plus 128.
+  double multiplier;
+} Matrix;
+
+// Each span of a head is a dense matrix: keys[head][span] has a row per position, values[head][span] a column.
+typedef struct {
+  int64_t format, heads, head_size, spans;
+  uint8_t *keys, *values;
+} Cache;
+
+typedef struct { Rows out; const int32_t *ids; Matrix table; } Embed;
+typedef struct { Rows out, x; const float *weight; int64_t size; double epsilon; } Norm;
+typedef struct { Rows out; Matrix matrix; } Projection;
+typedef struct { Rows x; int64_t count; Projection projections[]; } Linear; // All in one format.
+typedef struct { Rows x, angles; int64_t head_size; } Rotate;
+typedef struct { Cache cache; Rows keys, values; } Store;
+typedef struct { Rows out, queries; Cache cache; double scale; int64_t window; } Attend;
+typedef struct { Rows out, gate, up; int64_t activation; } Gate;
+typedef struct { Rows out, x; double factor; } Elementwise;
+typedef struct { Rows choice, logits; int64_t normalize; } Route; // A choice is k expert numbers, then k weights.
+typedef struct { Rows out, x, choice; Matrix matrix; int64_t experts; } ExpertLinear;
+typedef struct { Rows out, x, choice; } Combine;
+typedef struct { Rows out, x, taps, history; int64_t tap_count, activation; } Convolve;
+typedef struct {
+  Rows out, queries, keys, values, decay, strength;
+  const float *rate, *decay_bias;
+  float *state;
+  int64_t key_heads;
+} DeltaRule;
+typedef struct { const uint8_t *data; int64_t bytes; } ReadThrough;
+
+typedef struct {
+  Pool *pool;
+  void *scratch;
+  size_t scratch_bytes;
+  int64_t count, position; // The step's tokens, and the position of its first.
+} Runtime;
+
+// A kernel returns false when it is out of memory.
+typedef bool (*Kernel)(Runtime *runtime, const void *record);
+typedef struct {
+  const char *name;
+  Kernel kernels[OPERATION_COUNT];
+} InstructionSet;
+
+// The sets that this CPU can run, best first; NULL after the last.
+const InstructionSet *instruction_set(int index);
+
+// Memory that lasts until the next call; NULL when there is none.
+void *runtime_scratch(Runtime *runtime, size_t bytes);
+
+// Adds each operation's time to `seconds[operation]`, unless that is NULL.
+bool run_program(Runtime *runtime, const InstructionSet *set, const uint8_t *program, size_t bytes, double *seconds);
+
+#if defined(__x86_64__) && (defined(__clang__) ? __clang_major__ >= 14 : __GNUC__ >= 11)
+#define HAS_AVX_VNNI 1
+#endif

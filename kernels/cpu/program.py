@@ -1,0 +1,37 @@
+"""A recorded step, in the form that `program.h` describes."""
+
+import struct
+import sys
+
+import numpy as np
+
+from chatui.kernels.layouts import Array
+
+OPERATIONS = (
+    *("embed", "norm", "linear", "rotate", "store", "attend", "gate", "add", "scale", "softcap", "take_last"),
+    *("route", "expert_linear", "combine", "convolve", "delta_rule", "read_through"),
+)
+
+# An array stands for its address, and None for NULL.
+Field = int | float | Array | None
+
+
+class Program:
+    """The records, the arrays that they point into, and the steps that those arrays are large enough for."""
+
+    def __init__(self) -> None:
+        self.records: list[bytes] = []
+        self.arrays: list[Array] = []
+        self.max_count = self.max_end = self.vocabulary = sys.maxsize
+
+    def add(self, operation: str, *fields: Field) -> None:
+        layout = "qq" + "".join("d" if isinstance(field, float) else "q" for field in fields)
+        self.arrays += [field for field in fields if isinstance(field, np.ndarray)]
+        words = [field.ctypes.data if isinstance(field, np.ndarray) else field or 0 for field in fields]
+        self.records.append(struct.pack(layout, OPERATIONS.index(operation), 8 * len(layout), *words))
+
+    def check(self, count: int, position: int) -> None:
+        if not 1 <= count <= self.max_count:
+            raise ValueError(f"a step of {count} tokens does not fit buffers of {self.max_count} rows")
+        if position < 0 or position + count > self.max_end:
+            raise ValueError(f"{count} tokens at position {position} do not fit a context of {self.max_end}")

@@ -1,0 +1,36 @@
+"""The thread pool in C, and the replaying of programs on it."""
+
+import threading
+
+import numpy as np
+
+from chatui.kernels.cpu import _runtime
+from chatui.kernels.cpu.program import OPERATIONS
+
+
+class Runtime:
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        available = _runtime.instruction_sets()
+        self.instruction_set = instruction_set or available[0]
+        self._set_index = available.index(self.instruction_set)
+        self._handle: object = _runtime.start(threads)
+        self._lock = threading.Lock()  # The pool has one leader at a time.
+        self._seconds = np.zeros(len(OPERATIONS))
+        self._seconds_address = 0
+
+    def run(self, program: bytes, count: int, position: int) -> None:
+        with self._lock:
+            _runtime.run(self._handle, self._set_index, program, count, position, self._seconds_address)
+
+    def start_profile(self) -> None:
+        self._seconds[:] = 0
+        self._seconds_address = self._seconds.ctypes.data
+
+    def stop_profile(self) -> dict[str, float]:
+        """Seconds spent in each operation since the profile began."""
+        self._seconds_address = 0
+        return {name: float(seconds) for name, seconds in zip(OPERATIONS, self._seconds, strict=True) if seconds}
+
+    def close(self) -> None:
+        with self._lock:
+            self._handle = None

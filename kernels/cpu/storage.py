@@ -1,0 +1,74 @@
+"""Matrices and KV caches as C reads them. `fields` follows the structs of `program.h`."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from chatui.kernels.cpu.memory import Arena, zeros
+from chatui.kernels.cpu.program import Field
+from chatui.kernels.layouts import BLOCK, PANEL, Affine, Dense, Matrix, Table, round_up
+
+SPAN = 128
+MAX_HEAD_SIZE = 512
+FLOAT_FORMATS = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(np.uint16): 2}
+AFFINE_FORMAT, TABLE_FORMAT = 3, 4
+
+
+@dataclass(frozen=True, eq=False)
+class CpuMatrix:
+    rows: int
+    columns: int
+    kind: tuple[object, ...]  # Matrices of one kind can share their rounded activations.
+    fields: tuple[Field, ...]
+
+
+def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
+    if isinstance(matrix, Dense):
+        return _place_dense(matrix, arena)
+    centroids = None
+    if isinstance(matrix, Table):
+        matrix = matrix.with_integer_centroids()
+        centroids = np.resize((matrix.centroids + 128).astype(np.uint8), max(16, len(matrix.centroids)))
+        if matrix.bits == 8:  # Too many for a byte shuffle, but each fits in the place of its index.
+            shared = {name: value for name, value in vars(matrix).items() if name != "centroids"}
+            planes = centroids[np.ascontiguousarray(matrix.planes).view(np.uint8)].view(np.uint32)
+            matrix, centroids = replace(Affine(**shared), planes=planes), None
+    form = AFFINE_FORMAT if centroids is None else TABLE_FORMAT
+    factor_count = matrix.factors.shape[2]
+    fields = (
+        *(form, matrix.rows, matrix.columns, arena.hold(matrix.planes)),
+        *(matrix.bits, matrix.group, matrix.width // BLOCK, arena.hold(matrix.factors) if factor_count else None),
+        *(factor_count == 2, matrix.rounds_per_token, centroids, float(matrix.multiplier)),
+    )
+    return CpuMatrix(matrix.rows, matrix.columns, (form, matrix.bits, matrix.group, matrix.rounds_per_token), fields)
+
+
+def _place_dense(matrix: Dense, arena: Arena) -> CpuMatrix:
+    values, form = matrix.values, FLOAT_FORMATS[matrix.values.dtype]
+    whole, rest = divmod(matrix.rows, PANEL)
+    panels = arena.take((whole + bool(rest), matrix.columns, PANEL), values.dtype)
+    panels[:whole] = values[: whole * PANEL].reshape(whole, PANEL, matrix.columns).transpose(0, 2, 1)
+    if rest:
+        panels[whole, :, :rest] = values[whole * PANEL :].T
+    fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, None, False, False, None, 1.0)
+    return CpuMatrix(matrix.rows, matrix.columns, (form,), fields)
+
+
+class CpuCache:
+    def __init__(self, heads: int, head_size: int, context: int, dtype: DTypeLike) -> None:
+        if not 0 < head_size <= MAX_HEAD_SIZE or heads < 1 or context < 1:
+            raise ValueError(f"no cache has {heads} heads of size {head_size} and {context} positions")
+        self.heads, self.head_size, self.context = heads, head_size, context
+        spans = -(-context // SPAN)
+        self._entries = zeros((2, heads, spans, SPAN * round_up(head_size, PANEL)), dtype)
+        self.fields: tuple[Field, ...] = (FLOAT_FORMATS[np.dtype(dtype)], heads, head_size, spans, *self._entries)
+
+    def save(self, length: int) -> NDArray[np.uint8]:
+        return self._entries[:, :, : -(-length // SPAN)].flatten().view(np.uint8)
+
+    def load(self, saved: NDArray[np.uint8], length: int) -> None:
+        target = self._entries[:, :, : -(-length // SPAN)]
+        if saved.size != target.nbytes:
+            raise ValueError("the saved cache has another size")
+        target[...] = saved.view(target.dtype).reshape(target.shape)

@@ -1,0 +1,205 @@
+"""The operations of `chatui.kernels.ops.Ops`, which documents them, written as their maths."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from chatui.kernels.layouts import Dense, Floats, Matrix
+from chatui.kernels.ops import Activation, KvCache, Step
+from chatui.kernels.reference.matrices import DenseMatrix, PackedMatrix, TorchMatrix, to_tensor
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: functional.relu(x).square(),
+    "sigmoid": torch.sigmoid,
+    "identity": lambda x: x,
+}
+
+
+@dataclass
+class TorchCache:
+    entries: Tensor  # [keys or values, heads, context, head size]
+
+    def save(self, length: int) -> NDArray[np.uint8]:
+        return self.entries[:, :, :length].to("cpu", copy=True).contiguous().view(torch.uint8).flatten().numpy()
+
+    def load(self, saved: NDArray[np.uint8], length: int) -> None:
+        target = self.entries[:, :, :length]
+        if saved.size != target.numel() * target.element_size():
+            raise ValueError("the saved cache has another size")
+        target.copy_(to_tensor(saved).view(target.dtype).view(target.shape))
+
+
+@dataclass
+class EagerStep:
+    ops: "TorchOps"
+    operations: Callable[[], None]
+
+    def run(self, count: int, position: int) -> None:
+        self.ops.count, self.ops.position = count, position
+        self.operations()
+
+
+class TorchOps:
+    """`rounds_activations` and `cache_dtype` let a test round where the C kernels do."""
+
+    name = "torch"
+
+    def __init__(
+        self,
+        capacity: int,
+        device: str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        *,
+        cache_dtype: torch.dtype | None = None,
+        rounds_activations: bool = False,
+    ) -> None:
+        self.capacity, self.device, self.dtype = capacity, device, dtype
+        self.count = self.position = 0
+        self._cache_dtype = cache_dtype or dtype
+        self._rounds_activations = rounds_activations
+        self._ids = torch.zeros(capacity, dtype=torch.long, device=device)
+
+    def close(self) -> None:
+        """Tensors are freed with their last reference."""
+
+    def buffer(self, width: int) -> Tensor:
+        return torch.empty((self.capacity, width), dtype=self.dtype, device=self.device)
+
+    def float_buffer(self, rows: int, width: int) -> Tensor:
+        return torch.zeros((rows, width), device=self.device)
+
+    def constant(self, values: Floats) -> Tensor:
+        return to_tensor(values).to(self.device)
+
+    def matrix(self, matrix: Matrix) -> TorchMatrix:
+        if isinstance(matrix, Dense):
+            return DenseMatrix(matrix, torch.device(self.device), self.dtype)
+        return PackedMatrix(matrix, torch.device(self.device), self._rounds_activations)
+
+    def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache:
+        return TorchCache(torch.empty((2, heads, context, head_size), dtype=self._cache_dtype, device=self.device))
+
+    def record(self, operations: Callable[[], None]) -> Step:
+        return EagerStep(self, operations)
+
+    def set_tokens(self, ids: Sequence[int]) -> None:
+        self._ids[: len(ids)] = torch.tensor(ids)
+
+    def read(self, buffer: Tensor, rows: int) -> Floats:
+        return buffer[:rows].float().cpu().numpy()
+
+    def write(self, buffer: Tensor, values: Floats) -> None:
+        buffer[: len(values)] = to_tensor(values)
+
+    def embed(self, out: Tensor, table: TorchMatrix) -> None:
+        out[: self.count] = table.look_up(self._ids[: self.count])
+
+    def norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        runs = x[: self.count].float().unflatten(1, (-1, len(weight)))
+        out[: self.count] = (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + epsilon) * weight).flatten(1)
+
+    def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, TorchMatrix]]) -> None:
+        for out, matrix in projections:
+            out[: self.count] = matrix.multiply(x[: self.count], 0, matrix.rows)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> None:
+        cosine, sine = angles[self.position : self.position + self.count, None].chunk(2, dim=-1)
+        rotary = x[: self.count].unflatten(1, (-1, head_size))[..., : angles.shape[1]]
+        low, high = rotary.chunk(2, dim=-1)
+        rotary.copy_(torch.cat([low * cosine - high * sine, high * cosine + low * sine], dim=-1))
+
+    def store(self, cache: KvCache, keys: Tensor, values: Tensor) -> None:
+        for entries, new in zip(cast(TorchCache, cache).entries, (keys, values), strict=True):
+            by_head = new[: self.count].unflatten(1, (len(entries), -1)).transpose(0, 1)
+            entries[:, self.position : self.position + self.count] = by_head
+
+    def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float, window: int = 0) -> None:
+        end = self.position + self.count
+        start = max(0, self.position - window + 1) if window else 0
+        keys, values = cast(TorchCache, cache).entries[:, None, :, start:end].to(self.dtype)
+        by_head = queries[None, : self.count].unflatten(2, (-1, keys.shape[-1])).transpose(1, 2)
+        visible = None
+        if self.count > 1:
+            positions = torch.arange(start, end, device=self.device)
+            distance = positions[-self.count :, None] - positions
+            visible = (distance >= 0) & (distance < (window or end))
+        mixed = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale, enable_gqa=True)
+        out[: self.count] = mixed[0].transpose(0, 1).flatten(1)
+
+    def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        out[: self.count] = ACTIVATIONS[activation](gate[: self.count]) * up[: self.count]
+
+    def add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
+        out[: self.count].add_(x if x.dim() == 1 else x[: self.count], alpha=factor)
+
+    def scale(self, out: Tensor, x: Tensor, factor: float) -> None:
+        out[: self.count] = x[: self.count] * factor
+
+    def softcap(self, out: Tensor, x: Tensor, cap: float) -> None:
+        out[: self.count] = cap * torch.tanh(x[: self.count] / cap)
+
+    def take_last(self, x: Tensor) -> None:
+        x[0] = x[self.count - 1]
+
+    def route(self, choice: Tensor, logits: Tensor, normalize: bool) -> None:
+        weights, numbers = logits[: self.count].float().softmax(-1).topk(choice.shape[1] // 2)
+        if normalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        choice[: self.count] = torch.cat([numbers.float(), weights], dim=1)
+
+    def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
+        chosen, rows = choice.shape[1] // 2, matrix.rows // experts
+        numbers = choice[: self.count, :chosen].long()
+        inputs = x[: self.count].unflatten(1, (-1, matrix.columns)).expand(-1, chosen, -1)
+        results = out[: self.count].unflatten(1, (chosen, rows))
+        for expert in numbers.unique().tolist():
+            slots = numbers == expert
+            results[slots] = matrix.multiply(inputs[slots], expert * rows, (expert + 1) * rows)
+
+    def combine(self, out: Tensor, x: Tensor, choice: Tensor) -> None:
+        weights = choice[: self.count, choice.shape[1] // 2 :, None]
+        out[: self.count] = (x[: self.count].unflatten(1, (weights.shape[1], -1)) * weights).sum(1)
+
+    def convolve(self, out: Tensor, x: Tensor, taps: Tensor, history: Tensor, activation: Activation) -> None:
+        inputs = torch.cat([history, x[: self.count].float()])
+        out[: self.count] = ACTIVATIONS[activation]((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1))
+        history.copy_(inputs[self.count :])
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        decay: Tensor,
+        strength: Tensor,
+        *,
+        rate: Tensor,
+        decay_bias: Tensor,
+        state: Tensor,
+        key_heads: int,
+    ) -> None:
+        heads = len(rate)
+
+        def unit_heads(x: Tensor) -> Tensor:
+            x = x[: self.count].float().unflatten(1, (key_heads, -1)).repeat_interleave(heads // key_heads, dim=1)
+            return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+        queries, keys = unit_heads(qkv[0]), unit_heads(qkv[1])
+        values = qkv[2][: self.count].float().unflatten(1, (heads, -1))
+        fades = torch.exp(rate * functional.softplus(decay[: self.count].float() + decay_bias))
+        strengths = strength[: self.count].float().sigmoid()
+        memory = state.unflatten(0, (heads, -1))  # [heads, key size, value size]
+        for token in range(self.count):
+            memory *= fades[token, :, None, None]
+            key = keys[token, :, :, None]
+            change = (values[token] - (memory * key).sum(1)) * strengths[token, :, None]
+            memory += key * change[:, None]
+            out[token] = (memory * queries[token, :, :, None]).sum(1).flatten() * keys.shape[-1] ** -0.5
