@@ -6,9 +6,14 @@ from pathlib import Path
 import platformdirs
 
 
+def user_path(text: str) -> Path:
+    """A typed path, with `~` expanded. `Path.expanduser` would raise for an unknown `~name`."""
+    return Path(os.path.expanduser(text.strip()))  # noqa: PTH111
+
+
 def _home() -> Path | None:
     home = os.environ.get("CHATUI_HOME")
-    return Path(home).expanduser() if home else None
+    return user_path(home) if home else None
 
 
 def config_folder() -> Path:
@@ -23,6 +28,6 @@ def data_folder() -> Path:
 def cache_folder(override: str | None = None) -> Path:
     """The folder for all that can be rebuilt; `override` is the user's `cache_dir`."""
     if override:
-        return Path(override).expanduser()
+        return user_path(override)
     home = _home()
     return home / "cache" if home else platformdirs.user_cache_path("chatui", appauthor=False)

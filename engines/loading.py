@@ -6,6 +6,7 @@ from chatui.engines.folders import cache_folder
 from chatui.engines.generation.defaults import read_defaults, read_end_ids
 from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
+from chatui.engines.native import loader as native
 from chatui.engines.options import LoadOptions
 from chatui.engines.sources.locate import locate
 from chatui.engines.text.template import model_template, named_template
@@ -38,12 +39,7 @@ def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None 
 def _open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> tuple[Engine, str]:
     reason = "The transformers engine was asked for."
     if options.engine != "transformers":
-        try:
-            from chatui.engines.native import loader as native
-
-            obstacles = native.obstacles(source)
-        except ImportError:
-            obstacles = ["it is not built"]
+        obstacles = native.obstacles(source)
         if not obstacles:
             return native.open_engine(source, options, monitor), "The native engine supports this model."
         reason = f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in obstacles)}."

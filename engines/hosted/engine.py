@@ -17,6 +17,11 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _PROBE = (3, 4, 5, 6, 7, 8)
 
 
+def _holds_only_attention(cache: Any) -> bool:
+    plain_layers = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and all(type(layer) in plain_layers for layer in cache.layers)
+
+
 class HostedEngine:
     # torch rounds a batch differently from single tokens, so checking drafts could change a reply.
     draft_tokens = 0
@@ -34,9 +39,7 @@ class HostedEngine:
         self._can_crop = False
         self._can_add_chunks = True
         whole = self.feed(_PROBE, "last")
-        self._can_crop = type(self._cache) is DynamicCache and all(
-            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in self._cache.layers
-        )
+        self._can_crop = _holds_only_attention(self._cache)
         self.rewind(0)
         if not self._can_crop:
             # Some recurrent models, such as Mamba, silently ignore their state when given several tokens.

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from chatui.engines.folders import user_path
+
 REPO_PREFIX = "models--"
 
 
@@ -10,7 +12,7 @@ def hub_cache_folder() -> Path:
     variables = os.environ
     home = variables.get("HF_HOME") or Path(variables.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = variables.get("HF_HUB_CACHE") or variables.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return Path(os.path.expandvars(folder)).expanduser()
+    return user_path(os.path.expandvars(folder))
 
 
 def repo_id_of(repo_folder: Path) -> str:

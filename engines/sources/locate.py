@@ -6,6 +6,7 @@ from pathlib import Path
 from chatui.engines.contract import ModelSource
 from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_json_object
+from chatui.engines.folders import user_path
 from chatui.engines.monitor import Monitor
 from chatui.engines.sources.folder import is_complete, missing_files
 from chatui.engines.sources.hub_cache import snapshots
@@ -24,11 +25,11 @@ def locate(name: str, monitor: Monitor | None = None, *, with_code: bool = False
     if url := _HUB_URL.fullmatch(name):
         name = url[1]
     try:
-        path = Path(name).expanduser().absolute()
+        path = user_path(name).absolute()
         if path.exists():
             return _local(path)
-    except (OSError, RuntimeError) as error:
-        raise ChatuiError(f"Cannot open {name}: {error}. Check the path and its permissions.") from error
+    except OSError as error:
+        raise ChatuiError(f"Cannot open {name}: {error.strerror}. Check the path and its permissions.") from error
     if not _HUB_ID.fullmatch(name) or path.suffix in _FILE_SUFFIXES:
         raise ChatuiError(f"There is no file or folder at {name}. Check the path, or give a Hub id (OWNER/NAME).")
     folder = next(filter(is_complete, snapshots(name)), None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from chatui.engines.text.tokenizer import Tokenizer
 
 REPLACEMENT = "\ufffd"
-_LONGEST_CHARACTER = 4
+_LONGEST_WAIT = 128
 
 
 class Detokenizer:
@@ -25,15 +25,11 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        # An unfinished character decodes as replacement marks; after four tokens they can only be real ones.
+        # An unfinished character decodes as replacement marks, so those wait for what follows them.
         whole = text.rstrip(REPLACEMENT)
-        if len(whole) <= self._shown and whole != text:
-            self._stalled += 1
-            if self._stalled <= _LONGEST_CHARACTER:
-                return ""
-            whole = text[:-1] if self._stalled <= 2 * _LONGEST_CHARACTER else text
-        else:
-            self._stalled = 0
+        self._stalled = self._stalled + 1 if len(whole) <= self._shown else 0
+        if self._stalled > _LONGEST_WAIT:
+            whole = text
         piece = whole[self._shown :]
         if whole != text:
             self._shown = max(self._shown, len(whole))

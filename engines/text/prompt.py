@@ -80,18 +80,19 @@ def _render(
     def render(shape: Sequence[Message]) -> str:
         return template.render(shape, tokenizer.named_tokens, thinking)
 
+    def drops_system(shape: list[Message], text: str) -> bool:
+        if not shape or shape[0].role != "system" or shape[0].content.strip() in text:
+            return False
+        return text == render([Message("system", f"not {shape[0].content}"), *shape[1:]])
+
     refusals = []
     for shape, notices in _shapes(messages):
         try:
             text = render(shape)
-            # Some templates drop a system message without a word.
-            if shape and shape[0].role == "system" and shape[0].content.strip() not in text:
-                if text == render([Message("system", f"not {shape[0].content}"), *shape[1:]]):
-                    continue
+            if not drops_system(shape, text):
+                return text, notices
         except TemplateRefused as refusal:
             refusals.append(refusal)
-        else:
-            return text, notices
     raise refusals[0]
 
 

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import jinja2
 
-import chatui.assets
 from chatui.engines.conversation import Message
 from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_json_object, read_text
+from chatui.engines.folders import user_path
 from chatui.engines.monitor import Monitor
 from chatui.engines.options import TEMPLATES
 from chatui.engines.text.sandbox import LimitExceeded, compile_template, render_template
 from chatui.engines.text.tokenizer import Tokenizer
 
+_BUILT_IN_FOLDER = Path(__file__).parents[2] / "assets" / "templates"
 _MARKERS = {
     "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     "chatml": ("<|im_start|>", "<|im_end|>"),
@@ -68,9 +69,9 @@ def _as_variable(message: Message) -> dict[str, str]:
 def named_template(name: str) -> ChatTemplate:
     """A built-in template, or the one in a Jinja file or a tokenizer_config.json."""
     if (built_in := name.strip().lower()) in TEMPLATES:
-        source = read_text(Path(chatui.assets.__file__).parent / "templates" / f"{built_in}.jinja")
+        source = read_text(_BUILT_IN_FOLDER / f"{built_in}.jinja")
         return ChatTemplate(source, built_in, built_in=True)
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file():
         raise ChatuiError(f"There is no template named {name}, and no such file. {_ADVICE}")
     template = _from_file(path)

@@ -1,5 +1,6 @@
 """A model's tokenizer, which keeps the control tokens of a template apart from the same text typed by a user."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ import tokenizers
 _CONTROL_SPELLING = re.compile(r"<[|｜].+[|｜]>|</?(think|tool_\w+)>|<(start|end)_of_\w+>|\[/?[A-Z_]+\]")
 # Private-use characters, which templates pass through untouched.
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
+_STAND_IN = f"{_CLOSE}{os.urandom(8).hex()}{_CLOSE}"  # A control token that no text holds.
 _PLACEHOLDER = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
 
 
@@ -90,7 +92,7 @@ class Tokenizer:
 
     def _encode_as_text(self, text: str, follows_control: bool) -> list[int]:
         # SentencePiece-style tokenizers treat the start of a prompt differently from text after a control token.
-        ids = self._plain.encode(_CLOSE + text).ids[1:] if follows_control else self._plain.encode(text).ids
+        ids = self._plain.encode(_STAND_IN + text).ids[1:] if follows_control else self._plain.encode(text).ids
         plain: list[int] = []
         for token in ids:
             # Some vocabularies hold their control tokens as ordinary pieces too.
@@ -105,7 +107,7 @@ class Tokenizer:
         plain = tokenizers.Tokenizer(self._backend.model)
         plain.normalizer = self._backend.normalizer
         plain.pre_tokenizer = self._backend.pre_tokenizer
-        plain.add_special_tokens([_CLOSE])
+        plain.add_special_tokens([_STAND_IN])
         return plain
 
     @cached_property

@@ -1,0 +1,171 @@
+import io
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from chatui.app.cli import main
+from chatui.app.logs import log_path
+from chatui.engines import loading
+from chatui.engines.errors import ChatuiError
+from chatui.engines.monitor import Progress
+from chatui.engines.options import LoadOptions
+from support.scripted import logits_for, scripted_model
+
+ESCAPES = "a\x1b[2J\x1b]0;title\x07\x9b2Jb"
+
+
+@pytest.fixture
+def chatui(monkeypatch, capfd):
+    """Calls the command on a scripted model, and returns (exit status, stdout, stderr)."""
+
+    def call(*arguments, script="Hello", piped=b"", **details):
+        def load(name, options, monitor):
+            call.loaded = (name, options)
+            monitor.report(Progress("Loading"))
+            os.write(2, b"noise from a library\n")
+            if isinstance(script, BaseException):
+                raise script
+            return scripted_model(script, name=name, **details)
+
+        monkeypatch.setattr(loading, "load", load)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        with pytest.raises(SystemExit) as exited:
+            main(arguments)
+        return exited.value.code, *capfd.readouterr()
+
+    return call
+
+
+def test_the_reply_goes_to_stdout_and_the_rest_to_stderr(chatui):
+    status, out, err = chatui("run", "m", "-p", "hi", script="<think>hm</think>Hello")
+    assert (status, out) == (0, "Hello\n")
+    assert err.startswith("hm\n\n22 tokens")
+    assert "noise" not in err
+    assert "noise" in log_path().read_text()
+    assert log_path().stat().st_mode & 0o777 == 0o600
+
+
+def test_json_has_the_promised_fields(chatui):
+    script = ["<think>a</think>", logits_for({"b": 0, "c": 0})]
+    _, out, _ = chatui("run", "m", "-p", "hi", "--json", "--raw", "--top-logprobs", "2", "--seed", "3", script=script)
+    result = json.loads(out)
+    assert set(result.pop("timings")) == {"load_s", "prefill_s", "decode_s"}
+    top = result.pop("top_logprobs")
+    assert (len(top), top[-1]) == (17, [[98, pytest.approx(-0.693147)], [99, pytest.approx(-0.693147)]])
+    assert bytes(result.pop("token_ids")).decode() == result.pop("text")
+    assert result == {
+        "reasoning": "",
+        "finish_reason": "stop",
+        "seed": 3,
+        "prompt_token_ids": list(b"hi"),
+        "engine": "scripted",
+        "device": "cpu",
+        "kernels": "none",
+        "quant": "none",
+        "weight_bytes": 1_000_000,
+    }
+
+
+@pytest.mark.parametrize("piped", ["é\nb\n".encode(), "é\r\nb\r\n".encode("utf-16")])
+def test_piped_input_follows_the_prompt(chatui, piped):
+    _, out, _ = chatui("run", "m", "-p", "Fix:", "--system", "S", "--raw", "--json", piped=piped)
+    assert bytes(json.loads(out)["prompt_token_ids"]).decode() == "S\n\nFix:\n\né\nb"
+
+
+@pytest.mark.parametrize(("piped", "cause"), [(b"\x7fELF\x02\0\0", "binary"), (b"x" * 16_000_001, "16 MB")], ids=len)
+def test_unreasonable_piped_input_is_refused(chatui, piped, cause):
+    status, _, err = chatui("run", "m", piped=piped)
+    assert status == 1
+    assert cause in err
+
+
+def test_flags_beat_the_config_file_only_when_given(chatui, chatui_home):
+    chatui_home.mkdir()
+    (chatui_home / "config.toml").write_text('model = "m"\nmax_tokens = 2\nbf16 = true\ntrust_remote_code = true')
+    assert chatui("run", "-p", "hi")[1] == "He\n"
+    assert chatui.loaded == ("m", LoadOptions(bf16=True, trust_remote_code=True))
+    assert chatui("run", "-p", "hi", "--max-tokens", "9", "--stop", "x", "--stop", "lo", "--no-bf16")[1] == "Hel\n"
+    assert chatui.loaded[1].bf16 is False
+
+
+def test_the_last_model_is_the_default_and_save_keeps_a_chat(chatui):
+    assert chatui("run", "-p", "hi")[0] == 2
+    chatui("run", "first", "-p", "not kept")
+    chatui("run", "-p", "kept", "--save", "--max-tokens", "5", script="猫🙂")
+    assert chatui.loaded[0] == "first"
+    (saved,) = json.loads(chatui("chats", "--json")[1])
+    messages = json.loads(chatui("export", saved["id"], "--format", "json")[1])["messages"]
+    assert [message["content"] for message in messages] == ["kept", "猫\ufffd"]
+
+
+def test_files_get_the_reply_as_it_is_and_nothing_of_ours(chatui):
+    _, out, err = chatui("run", "m", "-p", "hi", script=ESCAPES)
+    assert out == ESCAPES + "\n"
+    assert err.removesuffix("\n").isprintable()
+
+
+def test_a_terminal_never_gets_control_codes(chatui, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    _, out, err = chatui("run", "m", "-p", "hi", script=f"<think>{ESCAPES}</think>{ESCAPES}")
+    assert "␛[2J" in out
+    assert (out + err).replace("\n", "").isprintable()
+
+
+def test_a_full_context_is_pointed_out(chatui):
+    status, _, err = chatui("run", "m", "-p", "hi", script="x" * 99, context=32)
+    assert status == 0
+    assert "--context" in err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--temperature", "nan"], ["--top-p", "2"], ["--stop", ""], ["--quant", "int3"], ["--nonsense"], ["-p", ""]],
+)
+def test_a_wrong_call_exits_with_2(chatui, arguments):
+    status, out, err = chatui("run", "m", "-p", "hi", *arguments)
+    assert (status, out) == (2, "")
+    assert arguments[0] in err
+
+
+def test_a_fault_is_one_plain_line(chatui):
+    assert chatui("run", "m", "-p", "hi", script=ChatuiError("No \x1b luck.")) == (1, "", "chatui: No ␛ luck.\n")
+
+
+def test_a_traceback_goes_to_the_log(chatui):
+    status, out, err = chatui("run", "m", "-p", "hi", script=["so far", KeyError("odd")])
+    assert (status, out, err.count("\n")) == (1, "so far\n", 1)
+    assert str(log_path()) in err
+    assert "Traceback" in log_path().read_text()
+
+
+def test_ctrl_c_keeps_the_text_and_exits_with_130(chatui):
+    def script():
+        yield "so far"
+        signal.raise_signal(signal.SIGINT)
+        yield "never"
+
+    status, out, _ = chatui("run", "m", "-p", "hi", "--json", script=script())
+    assert (status, json.loads(out)["text"], json.loads(out)["finish_reason"]) == (130, "so far", "cancelled")
+    assert chatui("run", "m", "-p", "hi", script=KeyboardInterrupt())[0] == 130
+
+
+def test_the_app_gets_only_the_flags_that_were_given(monkeypatch):
+    from chatui.app import launch
+
+    calls = []
+    monkeypatch.setattr(launch, "launch", lambda model, flags, _config: calls.append((model, flags)))
+    for stream in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    for arguments in ([], ["m", "--temperature", "0"], ["--no-bf16", "m"]):
+        with pytest.raises(SystemExit, match="0"):
+            main(arguments)
+    assert calls == [(None, {}), ("m", {"temperature": 0}), ("m", {"bf16": False})]
+
+
+def test_the_app_without_a_terminal_points_to_run(chatui):
+    status, _, err = chatui("m")
+    assert status == 2
+    assert "chatui run" in err

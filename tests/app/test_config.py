@@ -1,0 +1,58 @@
+import pytest
+
+from chatui.app.config import Config, layer, read_config
+from chatui.engines.errors import ChatuiError
+from chatui.engines.options import LoadOptions, Sampling
+
+TEXT = 'version = 1\ntop_p = 0.9\nquant = "int8"\nsystem = "Sé bref"\nstop = ["END"]\n[keys]\nquit = "f10"\n'
+EXPECTED = Config({"top_p": 0.9, "quant": "int8", "system": "Sé bref", "stop": ["END"]}, {"keys": {"quit": "f10"}})
+
+
+def read(tmp_path, data):
+    (tmp_path / "config.toml").write_bytes(data)
+    return read_config(tmp_path / "config.toml")
+
+
+def test_no_file_is_an_empty_config():
+    assert read_config() == Config()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("top_p", "Top-P").replace('"int8"', '" INT8 "').replace("[keys]", "[Keys]").encode(),
+        TEXT.replace('["END"]', '"END"').replace("version = 1\n", "").encode(),
+    ],
+)
+def test_a_file_is_read_as_people_save_it(tmp_path, data):
+    assert read(tmp_path, data) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"temprature = 1", "Did you mean 'temperature'"),
+        (b"temperature = nan", "from 0 to 5"),
+        (b"[temperature]", "from 0 to 5"),
+        (b"top_p = 1\nTOP_P = 0.5", "set twice"),
+        (b"version = 2", "Upgrade"),
+        (b"top_p = 0,9", "line 1"),
+        (TEXT.encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_a_fault_names_the_file_and_the_cause(tmp_path, data, cause):
+    with pytest.raises(ChatuiError, match=f"config.toml.*{cause}"):
+        read(tmp_path, data)
+
+
+def test_a_flag_beats_the_panel_which_beats_the_file_which_beats_the_model():
+    config = Config({"temperature": 0.2, "top_p": 0.2, "min_p": 0.2, "seed": 1, "quant": "none", "stop": ["x"]})
+    settings = layer(config, {"temperature": 0.4}, {"temperature": 0.3, "top_p": 0.3, "seed": None})
+    defaults = Sampling(temperature=0.1, top_p=0.1, min_p=0.1, top_k=1)
+    assert settings.sampling(defaults) == Sampling(temperature=0.4, top_p=0.3, min_p=0.2, top_k=1)
+    assert settings.load_options() == LoadOptions(quant="none")
+    assert settings.request(()).stop == ("x",)
