@@ -5,7 +5,7 @@ _ESCAPED = {code: f"\\x{code:02x}" for code in range(0x80, 0xA0)}
 # These reorder what follows them on the line, which can disguise code.
 _BIDI_OVERRIDES = {code: f"\\u{code:04x}" for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 _SURROGATES = dict.fromkeys(range(0xD800, 0xE000), "\ufffd")
-_VISIBLE = _PICTURES | _ESCAPED | _BIDI_OVERRIDES | _SURROGATES | {0x0D: "", 0x2028: "\n", 0x2029: "\n"}
+_VISIBLE = _PICTURES | _ESCAPED | _BIDI_OVERRIDES | _SURROGATES | {0x0D: "", 0x2028: " ", 0x2029: " "}
 
 
 def visible(text: str) -> str:

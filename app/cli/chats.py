@@ -49,7 +49,9 @@ def chats_command(search: str | None, as_json: bool) -> None:
         click.echo(json.dumps(rows, indent=2))
         return
     for chat in chats:
-        click.echo(f"{chat.id}  {time.strftime('%Y-%m-%d %H:%M', time.localtime(chat.updated))}  {one_line(chat.title)}")
+        click.echo(
+            f"{chat.id}  {time.strftime('%Y-%m-%d %H:%M', time.localtime(chat.updated))}  {one_line(chat.title)}"
+        )
         if chat.id in excerpts:
             click.echo(f"{'':10}{excerpts[chat.id]}")
     if not chats:

@@ -8,6 +8,7 @@ from chatui.app.store.database import Database, StoreError
 from chatui.app.store.records import Value
 
 T = TypeVar("T")
+_RECENT_MODELS = 10
 
 
 class Memory:
@@ -44,11 +45,14 @@ class Memory:
 
     @property
     def last_model(self) -> str | None:
-        return self.get("last_model", str, "") or None
+        return next(iter(self.recent_models()), None)
 
     @last_model.setter
-    def last_model(self, name: str | None) -> None:
-        self.put("last_model", name)
+    def last_model(self, name: str) -> None:
+        self.put("recent_models", list(dict.fromkeys([name, *self.recent_models()]))[:_RECENT_MODELS])
+
+    def recent_models(self) -> list[str]:
+        return self.get("recent_models", list[str], [])
 
     def settings(self, model: str) -> dict[str, Value]:
         return self.get(f"settings:{model}", dict[str, Value], {})

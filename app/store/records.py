@@ -11,6 +11,10 @@ Value = str | float | int | bool | tuple[str, ...] | None
 Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
 
 
+def new_message_id() -> str:
+    return secrets.token_hex(8)
+
+
 class Attachment(Struct, frozen=True):
     name: str
     text: str
@@ -23,7 +27,7 @@ class Candidate(NamedTuple):
 
 
 class DrawnToken(NamedTuple):
-    """A token of a reply and the likeliest ones for its place. They carry their text, so no model is needed to show them."""
+    """A token of a reply and the likeliest ones for its place. With their text, no model is needed to show them."""
 
     id: int
     text: str
@@ -56,7 +60,7 @@ class Generation(Struct, kw_only=True):
 
 
 class ChatMessage(Struct, kw_only=True, eq=False):
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    id: str = field(default_factory=new_message_id)
     parent: str | None = None
     role: Literal["user", "assistant"]
     content: str = ""

@@ -1,0 +1,91 @@
+"""The Textual app: themes, and the way of each key, paste and click to the screen that is in front."""
+
+import asyncio
+import gc
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any
+
+from textual import events
+from textual.app import App
+from textual.screen import Screen
+
+from chatui.app.commands.keymap import Keymap
+from chatui.app.commands.table import COMMANDS
+from chatui.app.config import Config
+from chatui.app.dialogs.dialog import Dialog
+from chatui.app.drawing.canvas import ActionClicked
+from chatui.app.drawing.palette import COLOURLESS, DARK, LIGHT
+from chatui.app.screen import ChatScreen
+from chatui.app.session.session import Session
+
+
+class ChatApp(App[None], inherit_bindings=False):
+    CSS = files("chatui.assets").joinpath("chatui.tcss").read_text(encoding="utf-8")
+    TITLE = "chatui"
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = None
+
+    def __init__(self, session: Session, config: Config, model: str | None) -> None:
+        """With no `model`, the app opens with the picker."""
+        super().__init__()
+        self.session = session
+        self.keymap = Keymap(COMMANDS, config.tables.get("keys", {}))
+        self.failure: Exception | None = None
+        self.signal_handlers: dict[int, Callable[[], None]] = {}
+        self._first_model = model
+        self.animation_level = "none"
+        self.register_theme(DARK)
+        self.register_theme(LIGHT)
+        theme = session.store.memory.get("theme", str, "") or config.values.get("theme", DARK.name)
+        if theme not in self.available_themes:
+            session.notes.fail(f"There is no theme {theme!r}. /theme lists them.")
+            theme = DARK.name
+        self.theme = COLOURLESS if self.no_color else theme
+
+    def get_default_screen(self) -> Screen[None]:
+        self.chat_screen = ChatScreen(self.session, self.keymap)
+        return self.chat_screen
+
+    def on_mount(self) -> None:
+        for number, handler in self.signal_handlers.items():
+            asyncio.get_running_loop().add_signal_handler(number, handler)
+        self.app_resume_signal.subscribe(self, lambda _: self.chat_screen.mouse.apply())
+        self.call_after_refresh(self._begin)
+
+    def _begin(self) -> None:
+        if not self.is_headless:
+            gc.freeze()  # Spares every later collection a walk through all that was imported.
+        with self.chat_screen.guard():
+            self.chat_screen.run(f"model {self._first_model or ''}")
+
+    async def on_event(self, event: events.Event) -> None:
+        if not isinstance(event, events.Key | events.Paste) or event.is_forwarded:
+            await super().on_event(event)
+            return
+        self.app_focus = True
+        screen = await self._front_screen()
+        with self.chat_screen.guard():
+            if isinstance(event, events.Paste):
+                screen.take_paste(event.text)
+            elif command := self.keymap.find(event.key, ["app"]):
+                self.chat_screen.run(command)
+            else:
+                await screen.take_key(event)
+
+    async def on_action_clicked(self, event: ActionClicked) -> None:
+        screen = await self._front_screen()
+        with self.chat_screen.guard():
+            screen.take_action(event.action)
+
+    async def _front_screen(self) -> ChatScreen | Dialog:
+        screen: Screen[Any] = self.screen
+        await screen._mounted_event.wait()  # Keys that were typed ahead belong to the dialog that is opening.
+        return screen if isinstance(screen, Dialog) else self.chat_screen
+
+    def _handle_exception(self, error: Exception) -> None:
+        self.failure = self.failure or error
+        super()._handle_exception(error)
+
+    def _print_error_renderables(self) -> None:
+        """A traceback belongs in the log file; `launch` raises `failure` for that."""

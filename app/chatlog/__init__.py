@@ -1,0 +1,1 @@
+"""The conversation on screen. Only the messages in view are ever laid out."""

@@ -1,0 +1,47 @@
+"""Marks in a reply where a setting was changed while it streamed."""
+
+import re
+from collections.abc import Sequence
+
+from chatui.app.drawing.rows import Row, Span
+from chatui.app.store.records import SettingChange
+
+SYMBOL = "◆"
+# A noncharacter of the same width holds the mark's place through Markdown and highlighting.
+_PLACEHOLDER = "\ufdd0"
+# After a word, a mark cannot split a piece of Markdown's syntax.
+_END_OF_WORD = re.compile(r"(?<=[^\W\d_])(?=[ ,.;:!?\n])|(?<=[\u3040-\u9fff])(?=[\u3000-\u9fff])")
+_SAME_GESTURE_TOKENS = 40
+
+
+def gestures(changes: Sequence[SettingChange]) -> list[SettingChange]:
+    """The many steps of one slider's move, as one change to the value that it came to rest on."""
+    merged: list[SettingChange] = []
+    position = 0
+    for change in changes:
+        near = change.position - position <= _SAME_GESTURE_TOKENS
+        if merged and near and merged[-1].values.keys() == change.values.keys():
+            merged[-1] = SettingChange(merged[-1].position, merged[-1].offset, change.values)
+        else:
+            merged.append(change)
+        position = change.position
+    return merged
+
+
+def with_placeholders(text: str, changes: Sequence[SettingChange]) -> str:
+    for change in reversed(changes):
+        if place := _END_OF_WORD.search(text, change.offset):
+            text = text[: place.start()] + _PLACEHOLDER + text[place.start() :]
+    return text
+
+
+def with_symbols(row: Row) -> Row:
+    if not any(_PLACEHOLDER in span.text for span in row):
+        return row
+    spans: list[Span] = []
+    for span in row:
+        for number, piece in enumerate(span.text.split(_PLACEHOLDER)):
+            if number:
+                spans.append(Span(SYMBOL, f"{span.ink} second"))
+            spans.append(span._replace(text=piece))
+    return tuple(spans)

@@ -1,0 +1,95 @@
+"""The themes, and what the names of inks stand for in each."""
+
+from rich.style import Style
+from textual.color import Color
+from textual.theme import Theme
+
+DARK = Theme(
+    name="dark",
+    primary="#82aaff",
+    secondary="#c3a1f2",
+    accent="#82aaff",
+    success="#9ccf8f",
+    warning="#e5b574",
+    error="#f0868e",
+    foreground="#d8dae0",
+    background="#17181c",
+    surface="#1e2025",
+    panel="#1e2025",
+    variables={"input-cursor-background": "#82aaff", "input-cursor-foreground": "#17181c"},
+)
+LIGHT = Theme(
+    name="light",
+    primary="#2f62c8",
+    secondary="#8347c2",
+    accent="#2f62c8",
+    success="#2c7a45",
+    warning="#9c5410",
+    error="#c0303c",
+    foreground="#26282e",
+    background="#fafafa",
+    surface="#f0f0f1",
+    panel="#f0f0f1",
+    dark=False,
+    variables={"input-cursor-background": "#2f62c8", "input-cursor-foreground": "#fafafa"},
+)
+COLOURLESS = "ansi-dark"
+
+# With the terminal's own colours, or none, nothing can be blended: these keep each meaning visible.
+_TERMINAL_INKS = {
+    "text": "not dim",
+    "muted": "dim",
+    "faint": "dim",
+    "accent": "not dim blue",
+    "second": "not dim magenta",
+    "good": "not dim green",
+    "warn": "not dim yellow",
+    "bad": "not dim red",
+    "on-tint": "none",
+    "on-choice": "reverse",
+    "heat1": "italic",
+    "heat2": "underline",
+    "heat3": "bold underline yellow",
+    "heat4": "bold italic underline red",
+}
+
+
+class Palette(dict[str, Style]):
+    """Maps an ink, such as "muted italic", to its style on one background."""
+
+    def __init__(self, theme: Theme, background: Color) -> None:
+        if theme.ansi:
+            self._base = Style(color="default", bgcolor="default")
+            self._named = {name: Style.parse(style) for name, style in _TERMINAL_INKS.items()}
+            return
+        text = Color.parse(theme.foreground) if theme.foreground else background.get_contrast_text(1)
+        accent, second, good, warn, bad = (
+            Color.parse(colour or theme.primary)
+            for colour in (theme.primary, theme.secondary, theme.success, theme.warning, theme.error)
+        )
+        foregrounds = {
+            "text": text,
+            "muted": background.blend(text, 0.6 if theme.dark else 0.68),
+            "faint": background.blend(text, 0.27),
+            "accent": accent,
+            "second": second,
+            "good": good,
+            "warn": warn,
+            "bad": bad,
+        }
+        backgrounds = {
+            "on-tint": background.blend(text, 0.06),
+            "on-choice": background.blend(accent, 0.2),
+            "heat1": background.blend(warn, 0.12),
+            "heat2": background.blend(warn, 0.27),
+            "heat3": background.blend(warn.blend(bad, 0.6), 0.38),
+            "heat4": background.blend(bad, 0.52),
+        }
+        self._base = Style(color=text.rich_color, bgcolor=background.rich_color)
+        self._named = {name: Style(color=colour.rich_color) for name, colour in foregrounds.items()}
+        self._named |= {name: Style(bgcolor=colour.rich_color) for name, colour in backgrounds.items()}
+
+    def __missing__(self, ink: str) -> Style:
+        styles = [self._named[name] if name in self._named else Style.parse(name) for name in ink.split()]
+        self[ink] = style = Style.chain(self._base, *styles)
+        return style

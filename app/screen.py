@@ -1,0 +1,276 @@
+"""The chat screen. It joins the session to the widgets, and hands keys and clicks to commands."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+
+from textual import events
+from textual.app import ComposeResult
+from textual.containers import Horizontal, Vertical
+from textual.screen import Screen
+from textual.timer import Timer
+from textual.widget import Widget
+
+from chatui.app.chatlog.tokens import Inspection
+from chatui.app.chatlog.view import ChatLog
+from chatui.app.commands.command import Scope, Unavailable
+from chatui.app.commands.keymap import Keymap
+from chatui.app.composer.completion import Completions
+from chatui.app.composer.cost import attachment_costs
+from chatui.app.composer.view import Composer
+from chatui.app.drawing.rows import BLANK, Row, Span, spread
+from chatui.app.pacing import Pacer
+from chatui.app.panel.view import SettingsPanel
+from chatui.app.safe_text import one_line
+from chatui.app.session.session import Session
+from chatui.app.session.worker import explain
+from chatui.app.store.database import StoreError
+from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.app.system import clipboard
+from chatui.app.system.mouse import Mouse
+from chatui.app.widgets import bars, editing
+from chatui.app.widgets.candidates import Alternatives
+from chatui.app.widgets.line import Line
+
+PANEL_FITS_FROM = 124
+_FLASH_S = 4.0
+_DRAFT_RESTS_S = 0.4
+_FIGURES_EVERY_S = 0.5
+
+
+class ChatScreen(Screen[None], inherit_bindings=False):
+    ALLOW_SELECT = False
+
+    def __init__(self, session: Session, keymap: Keymap) -> None:
+        super().__init__()
+        self.session = session
+        self.keymap = keymap
+        self.mouse = Mouse(self.app)
+        self.chat_log = ChatLog(session, keymap)
+        self.composer = Composer(session.draft, session.store.recent_prompts)
+        self.completions = Completions(self.composer, keymap.commands.values())
+        self.alternatives = Alternatives()
+        self.panel = SettingsPanel(session, self._token_in_view)
+        self.flashed = ""
+        self._activity = Line(self._activity_row, id="activity")
+        self._title = Line(lambda width: bars.title(session, width), id="title")
+        self._status = Line(lambda width: bars.status(session, self.chat_log.branch, width), id="status")
+        self._keys = Line(lambda width: bars.keys(keymap, self._state(), width), id="keys")
+        self._frame = Vertical(self.composer, self.alternatives, id="frame")
+        self._chat = session.chat
+        self._draft = session.draft
+        self._costs: Row = BLANK
+        self._costed: object = None
+        self._flash_timer: Timer | None = None
+        self._draft_timer: Timer | None = None
+        self._following = False
+
+    def compose(self) -> ComposeResult:
+        self.alternatives.display = False
+        self.panel.display = self.app.size.width >= PANEL_FITS_FROM
+        below = Vertical(Vertical(self.completions, self._activity, self._frame, id="column"), id="below")
+        yield Horizontal(Vertical(self._title, self.chat_log, below, id="main"), self.panel, id="body")
+        yield self._status
+        yield self._keys
+
+    def on_mount(self) -> None:
+        self.set_focus(self.composer)
+
+    @property
+    def main_widget(self) -> Widget:
+        return self.chat_log if self.chat_log.inspection else self.composer
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Whatever the user does happens in here: a fault becomes a note, and the screen then catches up."""
+        try:
+            yield
+        except Unavailable as reason:
+            self.flash(str(reason))
+        except Exception as error:
+            self.session.notes.fail(explain(error))
+            self.chat_log.follow()
+        self.sync()
+
+    def run(self, action: str) -> None:
+        name, _, argument = action.partition(" ")
+        if name:
+            self.keymap.commands[name].run(self, argument)
+
+    def take_action(self, action: str) -> None:
+        if action.startswith("choose "):
+            self.completions.index = int(action.split()[1])
+            self.completions.accept()
+        else:
+            self.run(action)
+
+    async def take_key(self, event: events.Key) -> None:
+        key = event.character if event.is_printable and event.character not in (None, " ") else event.key
+        assert key
+        if self.focused is None:
+            self.set_focus(self.main_widget)
+        if self.focused is self.panel and (action := self.panel.take_key(event.key)) is not None:
+            self.run(action)
+        elif self.focused is self.composer and (self.completions.take_key(key) or self.composer.recall(key)):
+            pass
+        elif command := self.keymap.find(key, self._scopes()):
+            self.completions.close()
+            self.run(command)
+        elif self.focused is self.composer or (event.is_printable and not self.chat_log.inspection):
+            self.set_focus(self.composer)
+            await editing.press(self.composer, event)
+            self.completions.offer()
+
+    def take_paste(self, text: str) -> None:
+        self.inspect(None)
+        self.set_focus(self.composer)
+        self.completions.close()
+        editing.paste(self.composer, text)
+
+    def _scopes(self) -> list[Scope]:
+        if self.focused is self.chat_log:
+            return ["inspector" if self.chat_log.inspection else "log", "chat"]
+        return ["composer", "chat"] if self.focused is self.composer else ["chat"]
+
+    def _state(self) -> str:
+        if self.focused is self.panel:
+            return "panel"
+        if self.focused is self.chat_log:
+            return self._scopes()[0]
+        reply = self.session.reply
+        return "thinking" if reply and reply.is_thinking else "busy" if self.session.busy else "idle"
+
+    def write(self) -> None:
+        """Go back to the composer and the end of the chat."""
+        self.inspect(None)
+        self.set_focus(self.composer)
+        self.chat_log.follow()
+
+    def select(self, message: ChatMessage) -> None:
+        self.inspect(None)
+        self.set_focus(self.chat_log)
+        self.chat_log.select(message)
+
+    def inspect(self, inspection: Inspection | None) -> None:
+        log = self.chat_log
+        if inspection is not log.inspection:
+            log.inspection = self.alternatives.inspection = inspection
+            log.selected = inspection.message if inspection else None
+            self.alternatives.display, self.composer.display = bool(inspection), not inspection
+            self.set_focus(self.main_widget)
+            log.reveal_cursor()
+
+    def leave_panel(self) -> None:
+        self.panel.display = self.size.width >= PANEL_FITS_FROM
+        self.set_focus(self.main_widget)
+
+    def set_draft(self, text: str) -> None:
+        self.composer.set_text(text)
+        self.session.draft = self._draft = text
+        self._draft_changed()
+
+    def flash(self, text: str) -> None:
+        """Say something in passing."""
+        self.flashed = text
+        if self._flash_timer:
+            self._flash_timer.stop()
+        self._flash_timer = self.set_timer(_FLASH_S, lambda: self.flash("")) if text else None
+        self._activity.redraw()
+
+    def copy(self, text: str, what: str) -> None:
+        if clipboard.copy_with_program(text):
+            self.flash(f"Copied {what}.")
+        else:
+            self.app.copy_to_clipboard(text)
+            clipboard.copy_to_tmux(text)
+            self.flash(
+                f"Sent {what} to the terminal. If it does not paste, {self.keymap.label('mouse')} lets you select."
+            )
+
+    def sync(self) -> None:
+        """Bring every widget up to date with the session. Each repaints only what differs."""
+        session, log = self.session, self.chat_log
+        if session.chat is not self._chat:
+            self._chat = session.chat
+            self.write()
+        self._sync_draft()
+        if log.inspection and log.inspection.message not in log.branch:
+            self.inspect(None)
+        if self.focused is self.composer:
+            log.selected = None
+        elif self.focused is log and log.selected not in log.branch:
+            log.selected = log.last_in_view()
+        for canvas in (log, self.panel, self.alternatives, self._title, self._activity, self._status, self._keys):
+            canvas.redraw()
+        if session.busy and not self._following:
+            self._following = True
+            self.run_worker(self._follow_session())
+
+    async def _follow_session(self) -> None:
+        """Runs only while something is going on, so an idle app has no timer at all."""
+        session, pacer, synced = self.session, Pacer(), 0.0
+        while session.busy:
+            await asyncio.sleep(pacer.pause())
+            before = session.reply, session.slot.load
+            try:
+                session.tick()
+            except Exception as error:
+                session.notes.fail(explain(error))
+                session.stop()
+            if before != (session.reply, session.slot.load) or time.monotonic() - synced > _FIGURES_EVERY_S:
+                synced = time.monotonic()
+                self.sync()
+            else:
+                self.chat_log.redraw()
+                self._activity.redraw()
+        self._following = False
+
+    def _sync_draft(self) -> None:
+        if self.session.draft != self._draft:
+            self.set_draft(self.session.draft)
+        elif (draft := self.composer.draft) != self._draft:
+            self.session.draft = self._draft = draft
+            self._draft_changed()
+        if (costed := (self.composer.text, id(self.session.slot.model))) != self._costed:
+            self._costed = costed
+            if "@" in self.composer.text:
+                count: Callable[[], Coroutine[None, None, None]] = self._count_costs
+                self.run_worker(count, group="costs", exclusive=True)
+            else:
+                self.workers.cancel_group(self, "costs")
+                self._costs = BLANK
+
+    def _draft_changed(self) -> None:
+        def keep() -> None:
+            self._draft_timer = None
+            self.session.keep_draft()
+
+        self._draft_timer = self._draft_timer or self.set_timer(_DRAFT_RESTS_S, keep)
+
+    async def _count_costs(self) -> None:
+        await asyncio.sleep(_DRAFT_RESTS_S / 2)
+        self._costs = await asyncio.to_thread(attachment_costs, self.composer.text, self.session.slot.model)
+        self._activity.redraw()
+
+    def _activity_row(self, width: int) -> Row:
+        left = (Span(one_line(self.flashed, 400), "accent"),) if self.flashed else self._costs
+        right: Row = BLANK
+        if self.mouse.is_free:
+            right = (Span(f"the mouse is the terminal's · {self.keymap.label('mouse')} takes it back", "warn"),)
+        elif self.chat_log.viewport.top and self.session.reply:
+            right = (Span("↓ the reply goes on below", "accent", "bottom"),)
+        return Span(" "), *spread(left or bars.activity(self.session, width - 2), right, width - 2)
+
+    def _token_in_view(self) -> DrawnToken | None:
+        log = self.chat_log
+        if log.inspection:
+            return log.inspection.token
+        with suppress(StoreError):
+            for message in [log.selected] if log.selected else log.branch[-1:]:
+                if message.generation and (tokens := self.session.store.tokens(self.session.chat, message)):
+                    return tokens[-1]
+        return None
+
+    def on_descendant_focus(self) -> None:
+        self.sync()

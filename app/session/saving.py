@@ -1,0 +1,39 @@
+"""Saving that never stops the conversation: what the store refuses is tried again with the next save."""
+
+from chatui.app.session.notes import Notes
+from chatui.app.store import Store
+from chatui.app.store.chat import Chat
+from chatui.app.store.database import StoreError
+from chatui.app.store.records import ChatMessage
+
+
+class Saver:
+    def __init__(self, store: Store, notes: Notes) -> None:
+        self._store = store
+        self._notes = notes
+        self.unsaved: dict[Chat, dict[str, ChatMessage]] = {}
+
+    def save(self, chat: Chat, *messages: ChatMessage, running: bool = False) -> None:
+        if chat.messages:
+            self.unsaved.setdefault(chat, {}).update((message.id, message) for message in messages)
+        for waiting, changed in list(self.unsaved.items()):
+            try:
+                kept = [message for message in changed.values() if message.id in waiting.messages]
+                self._store.save(waiting, kept, running=running)
+            except StoreError as error:
+                self._notes.fail(f"This chat is not saved; it stays here and can be exported. {error}")
+                return
+            del self.unsaved[waiting]
+
+    def take_back(self, chat: Chat, message: ChatMessage) -> None:
+        """Forget a message that the model refused, and the chat too if that was all of it."""
+        chat.remove(message)
+        try:
+            if chat.messages:
+                self._store.delete_message(chat, message)
+            else:
+                chat.title = ""
+                self.unsaved.pop(chat, None)
+                self._store.delete(chat.id)
+        except StoreError as error:
+            self._notes.fail(str(error))

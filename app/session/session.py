@@ -1,0 +1,199 @@
+"""One open chat, one model, and the way of a message between them."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from chatui.app.config import Config
+from chatui.app.session.attachments import Outgoing
+from chatui.app.session.loading import ModelSlot
+from chatui.app.session.notes import Notes
+from chatui.app.session.recording import Recording
+from chatui.app.session.saving import Saver
+from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
+from chatui.app.session.worker import Loader, Worker, load_model
+from chatui.app.store import Store
+from chatui.app.store.chat import Chat
+from chatui.app.store.records import ChatMessage, DrawnToken, Value
+
+SAVE_EVERY_S = 0.5
+_RETRY_SAVING_S = 15.0
+
+
+class Session:
+    """Lives on the screen's thread, which calls `tick` for as long as it is `busy`."""
+
+    def __init__(self, store: Store, config: Config, flags: Mapping[str, object], loader: Loader = load_model) -> None:
+        self.store = store
+        self.notes = Notes()
+        self.worker = Worker(loader)
+        self.settings = ModelSettings(config, flags, store.memory)
+        self.slot = ModelSlot(self.worker, self.settings, store.memory, self.notes)
+        self.saver = Saver(store, self.notes)
+        self.chat = Chat(system=self.settings["system"])
+        self.reply: Recording | None = None
+        self.queue: list[Outgoing] = []
+        self.draft = store.memory.draft(None)
+        self.undo: list[str | None] = []
+        """The branches that were in view before each deletion."""
+        self._just_sent: ChatMessage | None = None
+        self._waiting: Callable[[], None] | None = None
+        for notice in store.notices:
+            self.notes.fail(notice)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.reply or self.slot.load)
+
+    def tick(self) -> None:
+        outcome = self.slot.poll()
+        if outcome == "failed":
+            self._drop_waiting()
+        elif outcome == "loaded" and not self.chat.messages:
+            self.chat.system = self.settings["system"]
+        if reply := self.reply:
+            reply.absorb(self.notes)
+            pause = _RETRY_SAVING_S if self.saver.unsaved else SAVE_EVERY_S
+            if reply.ended:
+                self._finish(reply)
+            elif reply.started and time.monotonic() - reply.saved_at >= pause:
+                self.saver.save(self.chat, reply.message, running=True)
+                reply.saved_at = time.monotonic()
+        if self.slot.model and not self.reply:
+            if waiting := self._waiting:
+                self._waiting = None
+                waiting()
+            elif self.queue:
+                self._send(self.queue.pop(0))
+
+    def submit(self, outgoing: Outgoing) -> None:
+        """Send the draft now, or as soon as the model is free."""
+        if not self.busy:
+            self.notes.clear()
+        self.draft = ""
+        self.queue.append(outgoing)
+        self.keep_draft()
+        self.tick()
+
+    def answer(self, parent: str | None, start: Callable[[], Sequence[DrawnToken]] = tuple) -> None:
+        """Add a reply under `parent` once the model is ready. `start` is asked then for its first tokens."""
+
+        def begin() -> None:
+            tokens = start()
+            self.chat.current = parent
+            self._generate(tokens)
+
+        self.stop_reply()
+        self.notes.clear()
+        self._waiting = begin
+        self.tick()
+
+    def stop(self) -> None:
+        """Stop whatever is going on. Messages that were waiting go back into the draft."""
+        self._drop_waiting()
+        self.stop_reply()
+        if self.slot.load:
+            self.slot.give_up()
+
+    def stop_reply(self) -> None:
+        if reply := self.reply:
+            reply.absorb(self.notes)
+            reply.end("cancelled")
+            self._finish(reply)
+
+    def use_model(self, name: str) -> None:
+        self.stop_reply()
+        self.slot.open(name)
+
+    def change_settings(self, values: Mapping[str, Value]) -> None:
+        reloads = any(key in RELOAD_KEYS and self.settings[key] != value for key, value in values.items())
+        self.settings.change(values)
+        if "system" in values:
+            self.chat.system = str(values["system"])
+            self.saver.save(self.chat)
+        if self.reply:
+            self.reply.control.sampling = self.settings.sampling()
+        if reloads and self.slot.name:
+            self.use_model(self.slot.name)
+
+    def setting(self, key: str) -> Value:
+        """A chat keeps the system prompt that it was held with."""
+        return self.chat.system if key == "system" else self.settings[key]
+
+    def open_chat(self, chat_id: str | None) -> None:
+        """Open a saved chat, or with `None` a new one."""
+        held = {chat.id: chat for chat in (self.chat, *self.saver.unsaved)}
+        chat = (held.get(chat_id) or self.store.load(chat_id)) if chat_id else Chat(system=self.settings["system"])
+        if chat is not self.chat:
+            self._leave_chat()
+            self.worker.keep_state()
+            self.notes.clear()
+            self.chat, self.undo = chat, []
+            self.draft = self.store.memory.draft(chat_id)
+
+    def delete_chat(self, chat_id: str) -> None:
+        if chat_id == self.chat.id:
+            chat = self.chat
+            self.open_chat(None)
+            self.saver.unsaved.pop(chat, None)
+        self.store.delete(chat_id)
+
+    def keep_draft(self) -> None:
+        """Waiting messages are kept with the draft, and come back in it after a restart."""
+        self.store.memory.save_draft(self.chat.id if self.chat.messages else None, self._unsent())
+
+    def save_now(self) -> None:
+        self.keep_draft()
+        if self.reply:
+            self.saver.save(self.chat, self.reply.message, running=True)
+
+    def close(self, wait_s: float) -> bool:
+        self._leave_chat()
+        if self.slot.load:
+            self.slot.load.job.monitor.cancel()
+        return self.worker.close(0 if self.slot.load else wait_s)
+
+    def _leave_chat(self) -> None:
+        self._drop_waiting()
+        self.stop_reply()
+        if self.saver.unsaved:
+            self.saver.save(self.chat)
+        self.keep_draft()
+
+    def _unsent(self) -> str:
+        return "\n\n".join(filter(None, [*(outgoing.text for outgoing in self.queue), self.draft]))
+
+    def _drop_waiting(self) -> None:
+        self.draft, self.queue, self._waiting = self._unsent(), [], None
+
+    def _send(self, outgoing: Outgoing) -> None:
+        was_new = not self.chat.messages
+        message = ChatMessage(parent=self.chat.current, role="user", content=outgoing.text)
+        message.attachments = outgoing.attachments
+        self.saver.save(self.chat, self.chat.add(message))
+        self.keep_draft()
+        if was_new:
+            self.store.memory.save_draft(None, "")
+        self._generate(())
+        self._just_sent = message
+
+    def _generate(self, start: Sequence[DrawnToken]) -> None:
+        assert self.slot.model
+        self._just_sent = None
+        self.reply = Recording(self.worker, self.slot.model, self.settings, self.chat, start)
+
+    def _finish(self, reply: Recording) -> None:
+        self.reply = None
+        failed = reply.generation.ending == "error"
+        if failed:
+            self._drop_waiting()
+        if reply.started or not failed:
+            self.saver.save(self.chat, reply.message)
+            return
+        # The prompt was refused. Left in the chat, a message too long for the context would push out all before it.
+        self.chat.remove(reply.message)
+        if sent := self._just_sent:
+            self.saver.take_back(self.chat, sent)
+            self.draft = "\n\n".join(filter(None, [sent.content, self.draft]))
+            self.keep_draft()
+        elif siblings := self.chat.children(reply.message.parent):
+            self.chat.show(siblings[-1])

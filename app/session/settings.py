@@ -1,0 +1,77 @@
+"""The settings in force for one model: flags, then what the panel remembers, then the config file, then its own."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from chatui.app.config import KEYS, LOAD_KEYS, SAMPLING_KEYS, Config, Settings, layer
+from chatui.app.store.memory import Memory
+from chatui.app.store.records import Value
+from chatui.engines.conversation import Message, Request
+from chatui.engines.errors import ChatuiError
+from chatui.engines.options import LoadOptions, Sampling, check
+
+# A request can name its own template, which spares the reload.
+RELOAD_KEYS = tuple(key for key in LOAD_KEYS if key != "template")
+PRESET_KEYS = (*SAMPLING_KEYS, "system")
+CANDIDATES = 8
+_UNSET: dict[str, Value] = {"system": "", "stop": (), "raw": False, "thinking": None, **asdict(LoadOptions())}
+
+
+class ModelSettings:
+    def __init__(self, config: Config, flags: Mapping[str, object], memory: Memory) -> None:
+        self._config = config
+        self._flags = dict(flags)
+        self._memory = memory
+        self._model: str | None = None
+        self._remembered: dict[str, Value] = {}
+        self.defaults = Sampling()
+
+    def use(self, model: str, defaults: Sampling | None = None) -> None:
+        chosen_before_any_model = self._remembered if self._model is None else {}
+        self._model = model
+        self.defaults = defaults or Sampling()
+        self._remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
+        self._remembered |= chosen_before_any_model
+
+    def __getitem__(self, key: str) -> Any:
+        values = self._layered().values
+        if key in values:
+            return tuple(values[key]) if key == "stop" else values[key]
+        return self.default(key)
+
+    def default(self, key: str) -> Any:
+        return getattr(self.defaults, key) if key in SAMPLING_KEYS else _UNSET[key]
+
+    def change(self, values: Mapping[str, Value]) -> None:
+        """What the user sets in the app replaces a flag for the rest of this launch."""
+        for key, value in values.items():
+            check(key, value)
+        for key, value in values.items():
+            self._flags.pop(key, None)
+            self._remembered[key] = value
+            if value == self.default(key) and key not in self._config.values:
+                del self._remembered[key]
+        if self._model:
+            self._memory.save_settings(self._model, self._remembered)
+
+    def load_options(self) -> LoadOptions:
+        return replace(self._layered().load_options(), template=None)
+
+    def sampling(self) -> Sampling:
+        return self._layered().sampling(self.defaults)
+
+    def request(self, messages: tuple[Message, ...]) -> Request:
+        request = self._layered().request(messages)
+        return replace(request, template=self["template"], top_logprobs=max(request.top_logprobs, CANDIDATES))
+
+    def _layered(self) -> Settings:
+        return layer(self._config, self._flags, self._remembered)
+
+
+def _valid(key: str, value: Value) -> bool:
+    try:
+        check(key, value)
+    except ChatuiError:
+        return False
+    return key in KEYS

@@ -1,0 +1,18 @@
+"""Giving the mouse back to the terminal, for its own selection."""
+
+from textual.app import App
+
+
+class Mouse:
+    def __init__(self, app: App[None]) -> None:
+        self._app = app
+        self.is_free = False
+
+    def toggle(self) -> None:
+        self.is_free = not self.is_free
+        self.apply()
+
+    def apply(self) -> None:
+        # Textual has no public switch for this, and its headless driver has no mouse.
+        switch = "_disable_mouse_support" if self.is_free else "_enable_mouse_support"
+        getattr(self._app._driver, switch, lambda: None)()

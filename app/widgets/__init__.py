@@ -1,0 +1,1 @@
+"""Small widgets that several screens share, and the bars around the chat."""

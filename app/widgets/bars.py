@@ -1,0 +1,95 @@
+"""The one-row bars around the chat: the title, the activity, the status and the keys."""
+
+import time
+from collections.abc import Sequence
+
+from chatui.app import wording
+from chatui.app.commands.keymap import Keymap
+from chatui.app.drawing.rows import BLANK, Row, Span, gauge, joined, spread, width_of
+from chatui.app.safe_text import one_line
+from chatui.app.session.loading import Load
+from chatui.app.session.session import Session
+from chatui.app.store.records import ChatMessage
+from chatui.app.widgets.line import hint_row
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_HINTS = {
+    "idle": "model=model settings=settings chats=chats new=new retry=retry select=select inspect=tokens export=export",
+    "busy": "stop=stop settings=settings inspect=tokens select=select",
+    "thinking": "stop=stop answer=answer_now settings=settings select=select",
+    "log": "edit=edit retry=retry copy=copy continue=continue delete=delete inspect=tokens compare=compare stop=back",
+    "inspector": "next-token=token next-candidate=other branch-here=go_on_from_it next-unsure=unsure stop=close",
+    "panel": "",
+}
+_PANEL_HINTS = (("↑↓", "move", ""), ("←→", "adjust", ""), ("enter", "set", ""), ("bksp", "reset", ""))
+_PAIRS = {"next-token": "previous-token", "next-candidate": "previous-candidate"}
+
+
+def _padded(left: Sequence[Span], right: Sequence[Span], width: int) -> Row:
+    return Span(" "), *spread(left, right, width - 2)
+
+
+def title(session: Session, width: int) -> Row:
+    name = Span(one_line(session.chat.title) or "New chat", "muted", "chats")
+    unsaved = [Span("not saved", "bad bold", "export")] if session.chat in session.saver.unsaved else []
+    return _padded([Span("chatui", "bold", "palette"), Span(" › ", "faint"), name], unsaved, width)
+
+
+def activity(session: Session, width: int) -> Row:
+    spinner = Span(_SPINNER[int(time.monotonic() * 10) % len(_SPINNER)] + " ", "accent")
+    if load := session.slot.load:
+        return _loading(load, spinner, width)
+    if not (reply := session.reply) or reply.job.first_token_at:
+        return BLANK
+    if (progress := reply.progress) and progress.total and progress.done:
+        figures = Span(f" {progress.done:,}/{progress.total:,} tokens", "muted")
+        return spinner, Span(f"{progress.stage} ", "muted"), *gauge(progress.done / progress.total, 16), figures
+    return spinner, Span("Reading the prompt", "muted")
+
+
+def _loading(load: Load, spinner: Span, width: int) -> Row:
+    progress = load.progress
+    left = [spinner, Span(one_line(progress.stage), "muted")]
+    if not progress.total:
+        return spread(left, BLANK, width)
+    figures = f"{progress.done / progress.total:.0%}"
+    if progress.unit == "bytes":
+        figures = f"{wording.size(progress.done)} of {wording.size(progress.total)}"
+        elapsed, moved = time.monotonic() - load.stage_began, progress.done - load.done_at_first
+        if elapsed > 1 and moved > 0:
+            left_s = (progress.total - progress.done) * elapsed / moved
+            figures += f" · {wording.size(moved / elapsed)}/s · {wording.duration(left_s)} left"
+    return spread(left, (*gauge(progress.done / progress.total, width // 6), Span(f" {figures}", "muted")), width)
+
+
+def status(session: Session, branch: Sequence[ChatMessage], width: int) -> Row:
+    slot = session.slot
+    name = Span(wording.model_label(slot.name) if slot.name else "No model", "" if slot.model else "muted", "model")
+    if not slot.model:
+        return _padded([name], BLANK, width)
+    info = slot.model.info
+    precision = info.quant if info.quant != "none" else "bf16" if info.bf16 else "fp32"
+    facts = [info.device, precision, *([info.engine] if info.engine != "native" else [])]
+    made = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
+    used = made[-1].prompt_tokens + made[-1].tokens if made else 0
+    share = used / info.context
+    right: Row = (
+        Span(f"{wording.speed(made[-1].tokens_per_s)}  " if made and made[-1].tokens_per_s else ""),
+        *gauge(share, 8 if width >= 80 else 0, "warn" if share > 0.85 else "accent"),
+        Span(f" {used:,}/{info.context:,}", "muted", "prompt"),
+    )
+    rest = joined([Span(""), *(Span(fact, "muted", "settings") for fact in facts)])
+    label = spread([name], BLANK, min(width_of([name]), max(width - 6 - width_of(rest) - width_of(right), 10)))
+    return _padded([*label, Span(" · ", "faint"), *rest], right, width)
+
+
+def keys(keymap: Keymap, state: str, width: int) -> Row:
+    named = [hint.split("=") for hint in _HINTS[state].split()]
+    hints = [
+        ((keymap.label(_PAIRS[name]) if name in _PAIRS else "") + keymap.label(name, state == "log"), text, name)
+        for name, text in ((name, text.replace("_", " ")) for name, text in named)
+    ]
+    if state == "panel":
+        hints = [*_PANEL_HINTS, (keymap.label("stop"), "back", "stop"), (keymap.label("settings"), "hide", "settings")]
+    right = hint_row([(keymap.label("palette"), "more", "palette")], width)
+    return _padded(hint_row(hints, width - 4 - width_of(right)), right, width)
