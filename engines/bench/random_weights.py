@@ -1,0 +1,78 @@
+"""Random matrices in every layout. Packed planes are drawn directly, so a large model takes seconds."""
+
+import math
+import zlib
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from chatui.kernels.layouts import BLOCK, PANEL, ROW_MULTIPLE, Affine, Array, Dense, Floats, Matrix, Table, round_up
+
+LAYOUTS = ("dense", "int8", "int4", "lut1", "lut2", "lut4", "lut8", "ternary")
+POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix repeat each other.
+
+
+class RandomWeights:
+    """The same weights for the same names. The embedding and head are stored as such checkpoints store them."""
+
+    def __init__(self, layout: str, sixteen_bits: bool = True) -> None:
+        self._layout, self._sixteen_bits = layout, sixteen_bits
+
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        layout = self._layout
+        if ".layers." not in name:
+            layout = "int8" if layout.startswith("int") else "dense"
+        return random_matrix(layout, rows, columns, zlib.crc32(name.encode()), self._sixteen_bits)
+
+    def values(self, name: str, shape: tuple[int, ...]) -> Floats:
+        return np.random.default_rng(zlib.crc32(name.encode())).uniform(0.5, 1.5, shape).astype(np.float32)
+
+
+def random_matrix(layout: str, rows: int, columns: int, seed: int = 0, sixteen_bits: bool = True) -> Matrix:
+    """A product with it keeps activations at about the same size."""
+    spread = columns**-0.5
+    if layout == "dense":
+        return Dense(_draw(_normal_pool(spread, sixteen_bits), (rows, columns), seed))
+    if layout == "ternary":
+        fields = _packed_fields(rows, columns, 2, BLOCK, [], seed)
+        fields["planes"] |= (~fields["planes"] & 0x55555555) << 1  # The code for -2 becomes that for 0.
+        return Affine(**fields, multiplier=spread * 2**0.5, rounds_per_token=True)
+    bits = int(layout[-1])
+    if layout.startswith("lut"):
+        even = np.linspace(-1, 1, 1 << bits, dtype=np.float32)
+        centroids = even * (0.5 + np.abs(even))
+        return Table(**_packed_fields(rows, columns, bits, 64, [spread], seed), centroids=centroids)
+    scale = spread * 12**0.5 / (1 << bits)
+    group, factors = (BLOCK, [scale]) if bits == 8 else (64, [scale, scale / 2])
+    return Affine(**_packed_fields(rows, columns, bits, group, factors, seed))
+
+
+def _packed_fields(rows: int, columns: int, bits: int, group: int, means: list[float], seed: int) -> dict[str, Any]:
+    panels, width = round_up(rows, ROW_MULTIPLE) // PANEL, round_up(columns, group)
+    spreads = np.random.default_rng(seed).uniform(0.75, 1.25, (251, len(means), PANEL))
+    factors = (spreads * np.array(means)[:, None]).astype(np.float16)
+    return {
+        "rows": rows,
+        "columns": columns,
+        "bits": bits,
+        "group": group,
+        "planes": _draw(_bit_pool(), (panels, width // BLOCK, bits, PANEL), seed),
+        "factors": np.resize(factors, (panels, width // group, len(means), PANEL)),
+    }
+
+
+def _draw(pool: Array, shape: tuple[int, ...], seed: int) -> Array:
+    """A copy, never a view: matrices that shared memory would be read from the cache."""
+    return np.resize(np.roll(pool, seed)[: math.prod(shape)], shape)
+
+
+@cache
+def _bit_pool() -> Array:
+    return np.random.default_rng(0).integers(1 << 32, size=POOL_SIZE, dtype=np.uint32)
+
+
+@cache
+def _normal_pool(spread: float, sixteen_bits: bool) -> Array:
+    values = np.random.default_rng(0).standard_normal(POOL_SIZE, np.float32) * np.float32(spread)
+    return Dense(values).with_width(sixteen_bits).values

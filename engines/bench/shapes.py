@@ -1,0 +1,73 @@
+"""Well-known model shapes with random weights, which time like the real models and need no download."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from chatui.engines.bench.random_weights import LAYOUTS, RandomWeights
+from chatui.engines.errors import ChatuiError
+from chatui.engines.monitor import Monitor
+from chatui.engines.native.architecture import read_architecture
+from chatui.engines.native.decoder import take_inventory
+from chatui.engines.native.devices import choose_device
+from chatui.engines.native.engine import NativeEngine
+from chatui.engines.native.loader import build_engine
+from chatui.engines.native.planning import make_plan
+from chatui.engines.options import LoadOptions
+
+
+def _llama(
+    vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, *, tied: bool
+) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "tie_word_embeddings": tied,
+    }
+
+
+# Each is a `config.json`: `transformers.AutoConfig.for_model(**SHAPES[name])` gives the same model there.
+SHAPES = {
+    "tiny": _llama(320, 128, 192, 2, 4, 2, tied=False),
+    "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3, tied=True),
+    "smollm2-360m": _llama(49152, 960, 2560, 32, 15, 5, tied=True),
+    "smollm2-1.7b": _llama(49152, 2048, 8192, 24, 32, 32, tied=True),
+    "llama-3.2-1b": _llama(128256, 2048, 8192, 16, 32, 8, tied=True),
+    "llama-3.2-3b": _llama(128256, 3072, 8192, 28, 24, 8, tied=True),
+    "llama-3-8b": _llama(128256, 4096, 14336, 32, 32, 8, tied=False),
+    "llama-3-70b": _llama(128256, 8192, 28672, 80, 64, 8, tied=False),
+    "1bw-4b": _llama(128256, 3072, 11264, 24, 24, 8, tied=False),
+    "1bw-12b": _llama(128256, 4096, 14336, 48, 32, 8, tied=False),
+    "1bw-30b": _llama(128256, 6144, 21504, 60, 48, 8, tied=False),
+}
+
+
+def shape_config(shape: str) -> dict[str, Any]:
+    if shape.lower() not in SHAPES:
+        raise ChatuiError(f"There is no shape {shape!r}. Choose one of: {', '.join(SHAPES)}.")
+    return dict(SHAPES[shape.lower()])
+
+
+def random_engine(
+    shape: str, options: LoadOptions, layout: str | None = None, monitor: Monitor | None = None
+) -> NativeEngine:
+    """`layout` is one of `LAYOUTS`; without it, `options.quant` decides as it does for a real model."""
+    if layout not in (None, *LAYOUTS):
+        raise ChatuiError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
+    monitor = monitor or Monitor()
+    model = read_architecture(shape_config(shape), Path(shape))
+    device = choose_device(options, monitor)
+    if layout:
+        options = replace(options, quant={"dense": "none", "int8": "int8", "lut8": "int8"}.get(layout, "int4"))
+    plan = make_plan(model, take_inventory(model), device, options, monitor)
+    layout = layout or plan.quant.replace("none", "dense")
+    plan = replace(plan, quant=layout.replace("dense", "none"))
+    return build_engine(model, RandomWeights(layout, device.sixteen_bits), device, plan, f"{shape}-{layout}", monitor)
