@@ -82,7 +82,7 @@ def _parse(document: dict[str, Any]) -> Config:
             raise ChatuiError(f"{key} is set twice. Remove one of them.")
         entries[key] = value
     version = entries.pop("version", VERSION)
-    if version != VERSION:
+    if str(version).strip() != str(VERSION):
         raise ChatuiError(f"its version is {version!r}, and this chatui reads version {VERSION}. Upgrade chatui.")
     tables = {key: value for key, value in entries.items() if isinstance(value, dict) and key not in KEYS}
     return Config({key: _checked(key, value) for key, value in entries.items() if key not in tables}, tables)

@@ -1,6 +1,7 @@
 """What a caller chooses: how a model is loaded, and how its tokens are drawn."""
 
 import re
+import reprlib
 from dataclasses import dataclass, fields
 
 from chatui.engines.errors import ChatuiError
@@ -66,10 +67,12 @@ def check(name: str, value: object) -> None:
     elif name == "stop":
         valid = isinstance(value, list | tuple) and all(isinstance(text, str) and text for text in value)
         allowed = "a list of texts that are not empty"
+    elif name in ("system", "prompt"):  # Bytes of another encoding reach `sys.argv` as lone surrogates.
+        valid, allowed = isinstance(value, str) and not re.search(r"[\ud800-\udfff]", value), "UTF-8 text"
     else:
         valid, allowed = isinstance(value, str), "text"
     if not valid:
-        raise ChatuiError(f"{name} must be {allowed}, not {value!r}.")
+        raise ChatuiError(f"{name} must be {allowed}, not {reprlib.repr(value)}.")
 
 
 @dataclass(frozen=True, kw_only=True)

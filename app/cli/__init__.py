@@ -41,6 +41,15 @@ def app_command(model: str | None, **flags: object) -> None:
     launch(model, given(flags), config)
 
 
+class _NamelessContext(click.Context):
+    @property
+    def command_path(self) -> str:
+        return super().command_path.rstrip()
+
+
+app_command.context_class = _NamelessContext
+
+
 class Commands(click.Group):
     """Opens the app unless the first argument names a subcommand."""
 

@@ -16,7 +16,7 @@ def given(flags: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in flags.items() if value is not None and value != ()}
 
 
-def _validate(_context: click.Context, parameter: click.Parameter, value: object) -> object:
+def validate(_context: click.Context, parameter: click.Parameter, value: object) -> object:
     if value is not None:
         try:
             check(str(parameter.name), value)
@@ -26,7 +26,7 @@ def _validate(_context: click.Context, parameter: click.Parameter, value: object
 
 
 def _flag(name: str, description: str, **details: Any) -> Callable[[Command], Command]:
-    return click.option(name, help=description, default=None, callback=_validate, **details)
+    return click.option(name, help=description, default=None, callback=validate, **details)
 
 
 def _apply(command: Command, *flags: Callable[[Command], Command]) -> Command:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import click
 
-from chatui.app.cli.options import generating_options, given, loading_options
+from chatui.app.cli.options import generating_options, given, loading_options, validate
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Settings, layer, read_config
 from chatui.app.logs import stderr_to_log
@@ -27,7 +27,7 @@ MAX_PIPED_BYTES = 16_000_000
 
 @click.command("run")
 @click.argument("model", required=False)
-@click.option("-p", "--prompt", metavar="TEXT", help="The message. Piped input is added after it.")
+@click.option("-p", "--prompt", metavar="TEXT", callback=validate, help="The message. Piped input is added after it.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streaming.")
 @click.option("--save", is_flag=True, help="Keep the exchange as a chat.")
 @loading_options

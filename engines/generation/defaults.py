@@ -6,7 +6,7 @@ from pathlib import Path
 from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_json_object
 from chatui.engines.monitor import Monitor
-from chatui.engines.options import Sampling
+from chatui.engines.options import RANGES, Sampling
 from chatui.engines.text.tokenizer import Tokenizer
 
 _FILE = "generation_config.json"
@@ -22,6 +22,8 @@ def read_defaults(folder: Path, monitor: Monitor) -> Sampling:
         value = config.get(key)
         if value is None or (key, value) == ("top_k", -1):  # vLLM writes -1 for "off".
             continue
+        if isinstance(value, float) and value.is_integer() and RANGES[name].whole:
+            value = int(value)
         try:
             defaults = replace(defaults, **{name: value})
         except ChatuiError as error:

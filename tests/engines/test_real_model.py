@@ -14,7 +14,9 @@ CODE = "def area(width, height):\n    total = width * height\n    print('The are
 
 def transformers_greedy(folder, ids):
     module = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    output = module.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=64, eos_token_id=None)
+    prompt = torch.tensor([ids])
+    mask = torch.ones_like(prompt)  # Otherwise the end-of-turn tokens are taken for padding.
+    output = module.generate(prompt, attention_mask=mask, do_sample=False, max_new_tokens=64, eos_token_id=None)
     return tuple(output[0, len(ids) :].tolist())
 
 

@@ -122,7 +122,15 @@ def test_a_full_context_is_pointed_out(chatui):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--temperature", "nan"], ["--top-p", "2"], ["--stop", ""], ["--quant", "int3"], ["--nonsense"], ["-p", ""]],
+    [
+        ["--temperature", "nan"],
+        ["--top-p", "2"],
+        ["--stop", ""],
+        ["--quant", "int3"],
+        ["--nonsense"],
+        ["-p", ""],
+        ["-p", "\udcff"],
+    ],
 )
 def test_a_wrong_call_exits_with_2(chatui, arguments):
     status, out, err = chatui("run", "m", "-p", "hi", *arguments)

@@ -12,7 +12,7 @@ from support.tiny_models import write_json
     ("config", "expected", "notices"),
     [
         ({}, Sampling(), 0),
-        ({"temperature": 0.6, "top_k": 20, "max_new_tokens": 9}, Sampling(temperature=0.6, top_k=20, max_tokens=9), 0),
+        ({"temperature": 0.6, "top_k": 2.0, "max_new_tokens": 9}, Sampling(temperature=0.6, top_k=2, max_tokens=9), 0),
         ({"do_sample": False, "temperature": 0.9}, Sampling(temperature=0), 0),
         ({"do_sample": True, "temperature": 0.0, "top_k": -1}, Sampling(temperature=0), 0),
         ({"top_p": 7, "min_p": 0.1}, Sampling(min_p=0.1), 1),
