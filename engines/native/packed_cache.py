@@ -11,12 +11,12 @@ from pathlib import Path
 from chatui.engines.folders import cache_folder
 from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.native.packed_file import VERSION, DamagedEntry, read_about, read_packed, write_packed
-from chatui.kernels.layouts import Affine, Matrix
+from chatui.kernels.layouts import Affine, Matrix, Table
 
 MAX_BYTES = 50_000_000_000
 SPARE_DISK_BYTES = 1_000_000_000
 
-Packer = Callable[[], Iterable[tuple[str, Affine]]]
+Packer = Callable[[], Iterable[tuple[str, Affine | Table]]]
 
 
 @dataclass(frozen=True)

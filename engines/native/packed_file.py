@@ -1,7 +1,6 @@
 """One file of packed matrices: their arrays, aligned; then a JSON index; then the index's length and checksum."""
 
 import json
-import mmap
 import os
 import struct
 import zlib
@@ -11,27 +10,30 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from chatui.kernels.cpu.memory import ALIGNMENT, huge_bytes
-from chatui.kernels.layouts import Affine, Array, Matrix
+from chatui.kernels.cpu.memory import ALIGNMENT, map_file
+from chatui.kernels.layouts import Affine, Array, Matrix, Table
 
 VERSION = 1
 TRAILER = struct.Struct("<QI")
+LAYOUT_FIELDS = ("rows", "columns", "bits", "group", "multiplier", "rounds_per_token")
 
 
 class DamagedEntry(Exception):
     pass
 
 
-def write_packed(file: BinaryIO, about: dict[str, str], matrices: Iterable[tuple[str, Affine]]) -> None:
+def write_packed(file: BinaryIO, about: dict[str, str], matrices: Iterable[tuple[str, Affine | Table]]) -> None:
     def write_array(array: Array) -> dict[str, Any]:
+        array = np.ascontiguousarray(array)
         file.write(bytes(-file.tell() % ALIGNMENT))
         record = {"offset": file.tell(), "shape": array.shape, "checksum": _checksum(array)}
-        file.write(array.data)
+        file.write(array.reshape(-1).data)
         return record
 
     records = {
         name: {
-            "layout": {"rows": matrix.rows, "columns": matrix.columns, "bits": matrix.bits, "group": matrix.group},
+            "layout": {field: getattr(matrix, field) for field in LAYOUT_FIELDS},
+            "centroids": matrix.centroids.tolist() if isinstance(matrix, Table) else None,
             "planes": write_array(matrix.planes),
             "factors": write_array(matrix.factors),
         }
@@ -50,10 +52,7 @@ def read_about(path: Path) -> dict[str, str]:
 def read_packed(path: Path) -> dict[str, Matrix]:
     with path.open("rb") as file:
         index = _read_index(file)
-        if os.environ.get("COPY"):
-            data = huge_bytes(path.stat().st_size); file.seek(0); file.readinto(data.data)
-        else:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        data = map_file(file)
 
     def read_array(record: dict[str, Any], dtype: type[np.generic]) -> Array:
         array: Array = np.ndarray(record["shape"], dtype, data, record["offset"])
@@ -61,14 +60,13 @@ def read_packed(path: Path) -> dict[str, Matrix]:
             raise DamagedEntry
         return array
 
-    return {
-        name: Affine(
-            planes=read_array(record["planes"], np.uint32),
-            factors=read_array(record["factors"], np.float16),
-            **record["layout"],
-        )
-        for name, record in index["matrices"].items()
-    }
+    def read_matrix(record: dict[str, Any]) -> Matrix:
+        planes, factors = read_array(record["planes"], np.uint32), read_array(record["factors"], np.float16)
+        fields = {"planes": planes, "factors": factors, **record["layout"]}
+        centroids = record.get("centroids")
+        return Table(centroids=np.array(centroids, np.float32), **fields) if centroids else Affine(**fields)
+
+    return {name: read_matrix(record) for name, record in index["matrices"].items()}
 
 
 def _read_index(file: BinaryIO) -> dict[str, Any]:

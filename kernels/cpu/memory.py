@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import sys
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,6 +26,13 @@ def huge_bytes(size: int) -> Array:
     """Memory in huge pages where there are any, since a step streams through all the weights."""
     memory = np.frombuffer(_map(size + 2 * HUGE_PAGE, huge=True), np.uint8)
     return memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+
+
+def map_file(file: BinaryIO) -> Array:
+    """A file's bytes, read-only, and shared with every other process that maps them."""
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _advise(memory, huge=True)
+    return np.frombuffer(memory, np.uint8)
 
 
 def is_mapped(array: Array) -> bool:
@@ -64,7 +72,11 @@ def _map(size: int, huge: bool) -> mmap.mmap:
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot map {size} bytes") from error
+    _advise(memory, huge)
+    return memory
+
+
+def _advise(memory: mmap.mmap, huge: bool) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
-    return memory

@@ -165,7 +165,9 @@ class CpuOps:
     ) -> None:
         queries, keys, values = qkv
         heads = decay.shape[1]
-        require(key_heads > 0 == heads % key_heads == keys.shape[1] % key_heads == values.shape[1] % heads, "whole heads")
+        require(
+            key_heads > 0 == heads % key_heads == keys.shape[1] % key_heads == values.shape[1] % heads, "whole heads"
+        )
         self._program.add(
             "delta_rule",
             *self._rows(out, values.shape[1]),

@@ -1,0 +1,59 @@
+"""`chatui cache`: what chatui keeps only to be quick, and how to drop it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import click
+
+from chatui.app import wording
+from chatui.app.config import layer, read_config
+from chatui.app.safe_text import one_line
+from chatui.engines.errors import ChatuiError
+from chatui.engines.folders import cache_folder
+from chatui.engines.native.packed_cache import PackedCache
+
+# Only these are touched, since the user may have pointed `cache_dir` at a folder that holds other things.
+OTHER_CACHES = {"states": "KV caches of chats", "tokenizers": "converted tokenizers", "bench": "files for llama.cpp"}
+
+
+@click.command("cache")
+@click.argument("action", type=click.Choice(["list", "clear"]), default="list")
+@click.argument("model", required=False)
+@click.option("--cache-dir", metavar="FOLDER", help="Folder for packed models and other caches.")
+@click.option("--json", "as_json", is_flag=True, help="List as an array of objects.")
+def cache_command(action: str, model: str | None, cache_dir: str | None, as_json: bool) -> None:
+    """List or clear the cache: all of it, or the packed models whose name contains MODEL.
+
+    Chats and downloaded models are not in it, and all that is cleared is rebuilt when needed.
+    """
+    cache_dir = layer(read_config(), {"cache_dir": cache_dir} if cache_dir else {}).load_options().cache_dir
+    root, packed = cache_folder(cache_dir), PackedCache(cache_dir)
+    items = [
+        {"kind": "packed", "name": entry.model, "quant": entry.quant, "bytes": entry.size, "path": str(entry.path)}
+        for entry in packed.entries()
+        if (model or "").lower() in entry.model.lower()
+    ]
+    for kind, name in () if model else OTHER_CACHES.items():
+        if size := sum(path.stat().st_size for path in (root / kind).rglob("*") if path.is_file()):
+            items.append({"kind": kind, "name": name, "quant": None, "bytes": size, "path": str(root / kind)})
+    if model and not items:
+        raise ChatuiError(f"No cached model has {model!r} in its name. `chatui cache` lists them.")
+    total = wording.size(sum(int(str(item["bytes"])) for item in items))
+
+    if action == "clear":
+        try:
+            for path in (Path(str(item["path"])) for item in items):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            packed.remove_leftovers()
+        except OSError as error:
+            raise ChatuiError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error
+        click.echo(f"Freed {total}.")
+    elif as_json:
+        click.echo(json.dumps(items))
+    else:
+        for item in items:
+            click.echo(
+                f"{wording.size(int(str(item['bytes']))):>8}  {item['quant'] or '':<7} {one_line(str(item['name']))}"
+            )
+        click.echo(f"{total:>8}  in {one_line(str(root))}")

@@ -1,0 +1,60 @@
+"""What the benchmark times: chatui's engines and their peers, all doing the same work."""
+
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from chatui.engines.contract import Wanted
+from chatui.kernels.layouts import Floats
+
+
+class Feedable(Protocol):
+    @property
+    def chunk_tokens(self) -> int: ...
+
+    def feed(self, ids: Sequence[int], wanted: Wanted) -> Floats: ...
+
+    def rewind(self, length: int) -> int: ...
+
+
+class Contender(Protocol):
+    name: str
+
+    def time_prefill(self, ids: Sequence[int]) -> float:
+        """Seconds from an empty cache to the next token's logits."""
+
+    def time_decode(self, prefix: Sequence[int], steps: int) -> float:
+        """Seconds for `steps` greedy tokens after the prefix, whose own time does not count."""
+
+
+class EngineContender:
+    def __init__(self, name: str, engine: Feedable) -> None:
+        self.name, self.engine = name, engine
+        self._held: Sequence[int] = ()
+
+    def time_prefill(self, ids: Sequence[int]) -> float:
+        self.engine.rewind(0)
+        self._held = ()
+        began = time.perf_counter()
+        self._fill(ids)
+        return time.perf_counter() - began
+
+    def time_decode(self, prefix: Sequence[int], steps: int) -> float:
+        self.hold(prefix)
+        token = prefix[-1]
+        began = time.perf_counter()
+        for _ in range(steps):
+            token = int(self.engine.feed([token], "last")[0].argmax())
+        return time.perf_counter() - began
+
+    def hold(self, prefix: Sequence[int]) -> None:
+        """Leave exactly `prefix` in the cache, without processing it again if it is there."""
+        if self._held != prefix or self.engine.rewind(len(prefix)) != len(prefix):
+            self.engine.rewind(0)
+            self._fill(prefix)
+            self._held = prefix
+
+    def _fill(self, ids: Sequence[int]) -> None:
+        chunk = self.engine.chunk_tokens
+        for start in range(0, len(ids), chunk):
+            self.engine.feed(ids[start : start + chunk], "last" if start + chunk >= len(ids) else "none")

@@ -1,0 +1,44 @@
+"""How far a quantized model's predictions are from those of full precision, on text that calibration never sees."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import numpy as np
+
+from chatui.engines.bench.contenders import Feedable
+from chatui.engines.monitor import Monitor, Progress
+from chatui.engines.text.tokenizer import Tokenizer
+from chatui.kernels.layouts import Floats
+
+ROWS_AT_ONCE = 120
+
+
+@dataclass(frozen=True)
+class Quality:
+    tokens: int
+    mean_kl: float
+    same_top_token: float
+
+
+def evaluation_tokens(tokenizer: Tokenizer, context: int) -> list[int]:
+    text = resources.files("chatui.assets").joinpath("evaluation.txt").read_text(encoding="utf-8")
+    return (tokenizer.start_ids + tokenizer.encode(text))[:context]
+
+
+def log_probabilities(engine: Feedable, ids: Sequence[int], monitor: Monitor) -> Iterator[Floats]:
+    engine.rewind(0)
+    for start in range(0, len(ids), ROWS_AT_ONCE):
+        monitor.report(Progress("Comparing predictions", start, len(ids), "tokens"))
+        logits = engine.feed(ids[start : start + ROWS_AT_ONCE], "all")
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        yield shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def compare(truth: Sequence[Floats], engine: Feedable, ids: Sequence[int], monitor: Monitor) -> Quality:
+    """`truth` is `log_probabilities` of the full-precision model."""
+    divergence, agreements = 0.0, 0
+    for expected, found in zip(truth, log_probabilities(engine, ids, monitor), strict=True):
+        divergence += float((np.exp(expected) * (expected - found)).sum(dtype=np.float64))
+        agreements += int((expected.argmax(axis=1) == found.argmax(axis=1)).sum())
+    return Quality(len(ids), divergence / len(ids), agreements / len(ids))

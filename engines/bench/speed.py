@@ -1,0 +1,138 @@
+"""Prefill and decode speed, beside peers and beside the limit that the memory sets."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from chatui.engines.bench.contenders import Contender, EngineContender
+from chatui.engines.bench.rounds import Spread, in_turns
+from chatui.engines.contract import Engine, EngineInfo
+from chatui.engines.errors import ChatuiError
+from chatui.engines.monitor import Monitor
+from chatui.engines.native.engine import NativeEngine
+from chatui.kernels.cpu import instruction_sets
+
+OURS = "chatui"
+_MEMORY = "memory"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    prompt_tokens: int = 512
+    decode_tokens: int = 64
+    depths: tuple[int, ...] = (0,)
+    rounds: int = 5
+
+    @property
+    def context(self) -> int:
+        return max(self.prompt_tokens, max(self.depths) + 1 + self.decode_tokens) + 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    test: str  # prefill or decode
+    tokens: int
+    depth: int
+    tokens_per_s: dict[str, Spread]
+    ratios: dict[str, Spread]  # Ours over each peer's best settings.
+    bandwidth_bytes_per_s: Spread | None = None
+    bandwidth_share: Spread | None = None
+
+
+def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, monitor: Monitor) -> list[Speed]:
+    contenders = [EngineContender(OURS, engine), *peers]
+    ids = _token_ids(engine.info, work)
+    for contender in contenders:  # Pages in the weights, and lets each one build what it builds lazily.
+        contender.time_decode(ids[:8], 2)
+
+    def prefill(contender: Contender) -> float:
+        return work.prompt_tokens / contender.time_prefill(ids[: work.prompt_tokens])
+
+    def decode(contender: Contender, depth: int) -> float:
+        return work.decode_tokens / contender.time_decode(ids[: max(depth, 1)], work.decode_tokens)
+
+    samples = in_turns("Timing prefill", {c.name: partial(prefill, c) for c in contenders}, work.rounds, monitor)
+    speeds = [Speed(test="prefill", tokens=work.prompt_tokens, depth=0, **_compare(samples))]
+    probe = _bandwidth_probe(engine.info) if isinstance(engine, NativeEngine) else None
+    for depth in work.depths:
+        rivals: dict[str, Callable[[], float]] = {_MEMORY: probe} if probe else {}
+        rivals |= {contender.name: partial(decode, contender, depth) for contender in contenders}
+        samples = in_turns(f"Timing decode at depth {depth:,}", rivals, work.rounds, monitor)
+        limit = share = None
+        if (bandwidths := samples.pop(_MEMORY, None)) and isinstance(engine, NativeEngine):
+            step_bytes = engine.step_bytes(depth + work.decode_tokens // 2)
+            limit = Spread.of(bandwidths)
+            share = Spread.of_ratios([rate * step_bytes for rate in samples[OURS]], bandwidths)
+        speeds.append(
+            Speed(
+                test="decode",
+                tokens=work.decode_tokens,
+                depth=depth,
+                bandwidth_bytes_per_s=limit,
+                bandwidth_share=share,
+                **_compare(samples),
+            )
+        )
+    return speeds
+
+
+def profile(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:
+    """For prefill and for decode at each depth, the seconds per token in each operation."""
+    runtime = getattr(getattr(engine, "ops", None), "runtime", None)
+    if runtime is None:
+        raise ChatuiError("--profile times the C kernels, which are not running this model. Leave it out.")
+    ours, ids = EngineContender(OURS, engine), _token_ids(engine.info, work)
+
+    def per_token(run: Callable[[], float], tokens: int) -> dict[str, float]:
+        runtime.start_profile()
+        total = run()
+        seconds = runtime.stop_profile()
+        return {name: value / tokens for name, value in {**seconds, "python": total - sum(seconds.values())}.items()}
+
+    results = {"prefill": per_token(partial(ours.time_prefill, ids[: work.prompt_tokens]), work.prompt_tokens)}
+    for depth in work.depths:
+        ours.hold(prefix := ids[: max(depth, 1)])
+        run = partial(ours.time_decode, prefix, work.decode_tokens)
+        results[f"decode at {depth}"] = per_token(run, work.decode_tokens)
+    return results
+
+
+def _token_ids(info: EngineInfo, work: Workload) -> list[int]:
+    if work.context > info.context:
+        raise ChatuiError(
+            f"The benchmark needs {work.context:,} tokens of context, not {info.context:,}. Raise --context."
+        )
+    return random.Random(0).choices(range(info.vocab_size), k=max(work.context, 8))
+
+
+def _compare(samples: dict[str, list[float]]) -> dict[str, dict[str, Spread]]:
+    # A peer's settings share the first word of their names.
+    by_speed = sorted((name for name in samples if name != OURS), key=lambda name: statistics.median(samples[name]))
+    best = {name.split()[0]: samples[name] for name in by_speed}
+    return {
+        "tokens_per_s": {name: Spread.of(rates) for name, rates in samples.items()},
+        "ratios": {peer: Spread.of_ratios(samples[OURS], rates) for peer, rates in best.items()},
+    }
+
+
+def _bandwidth_probe(info: EngineInfo) -> Callable[[], float] | None:
+    if info.kernels in instruction_sets():
+        from chatui.kernels.cpu.bandwidth import BandwidthProbe
+
+        return BandwidthProbe(info.threads).bytes_per_second
+    if not info.device.startswith("cuda") or "+" in info.device:
+        return None
+    import torch
+
+    memory = torch.ones(1 << 28, device=info.device)
+
+    def read_card() -> float:
+        began = time.perf_counter()
+        torch.stack([memory.sum() for _ in range(16)]).cpu()
+        return 16 * memory.nbytes / (time.perf_counter() - began)
+
+    read_card()
+    return read_card

@@ -1,0 +1,123 @@
+"""The C kernels against their torch references: in this process, under the sanitizers, and for Arm under qemu."""
+
+import ctypes
+import platform
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from chatui.kernels import cpu
+from chatui.kernels.cpu.ops import CpuOps
+from chatui.kernels.cpu.runtime import Runtime
+from chatui.kernels.reference.ops import TorchOps
+from support.kernel_cases import CAPACITY, MATRIX_CASES, OTHER_CASES, assert_close, run_case, variants
+from support.programs import require_programs
+
+SOURCES = Path(cpu.__file__).parent
+SETS = cpu.instruction_sets()
+TOLERANCE = 1e-5  # Both sides round alike, so only the order of float32 sums differs.
+each_case = pytest.mark.parametrize("case", MATRIX_CASES + OTHER_CASES, ids=lambda case: case.__name__)
+
+
+def check(case, make_ops, repeats):
+    for seed, arguments in variants(case, repeats):
+        half = seed % 3 > 0
+        reference = TorchOps(CAPACITY, cache_dtype=torch.float16 if half else None, rounds_activations=True)
+        expected = run_case(case, reference, seed, arguments)
+        assert_close(run_case(case, make_ops(half), seed, arguments), expected, TOLERANCE, f"seed {seed} {arguments}")
+
+
+class ReplayedOps(CpuOps):
+    """Sends each step to `replay.c`, and copies back what it wrote."""
+
+    def __init__(self, command, half_cache):
+        super().__init__(CAPACITY, Runtime(1), half_cache)
+        self.command = command
+
+    def record(self, operations):
+        step = super().record(operations)
+        return SimpleNamespace(run=lambda count, position: self.replay(step, count, position))
+
+    def replay(self, step, count, position):
+        regions = []
+        for start, end in sorted(map(np.lib.array_utils.byte_bounds, step.program.arrays)):
+            if regions and start < regions[-1][1]:
+                regions[-1][1] = max(end, regions[-1][1])
+            else:
+                regions.append([start, end])
+        message = struct.pack("5Q", 3, count, position, len(regions), len(step.code) // 8)
+        message += b"".join(struct.pack("2Q", a, b - a) + ctypes.string_at(a, b - a) for a, b in regions)
+        result = subprocess.run(self.command, input=message + step.code, capture_output=True)
+        assert (result.returncode, result.stderr.decode()) == (0, "")
+        output = result.stdout
+        for start, end in regions:
+            ctypes.memmove(start, output[: end - start], end - start)
+            output = output[end - start :]
+
+
+def build(folder, compiler, *flags):
+    sources = [
+        Path(__file__).with_name("replay.c"),
+        SOURCES / "pool.c",
+        SOURCES / "program.c",
+        *SOURCES.glob("isa/*.c"),
+    ]
+    command = [compiler, "-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}", *flags]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda source: subprocess.run([*command, "-c", source], cwd=folder, check=True), sources))
+    subprocess.run([*command, *folder.glob("*.o"), "-lm", "-o", folder / "replay"], check=True)
+    return folder / "replay"
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    flags = "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+    return build(tmp_path_factory.mktemp("sanitized"), "cc", *flags)
+
+
+@pytest.fixture(scope="module")
+def for_arm(tmp_path_factory):
+    if platform.machine() in ("aarch64", "arm64"):
+        pytest.skip("NEON runs natively here")
+    require_programs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    flags = "-O3", "-static", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"
+    return build(tmp_path_factory.mktemp("arm"), "aarch64-linux-gnu-gcc", *flags)
+
+
+def test_the_extension_was_built():
+    assert SETS[-1:] == ("portable",)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux's list of CPU features")
+def test_every_set_that_the_cpu_has_is_offered():
+    features = Path("/proc/cpuinfo").read_text().split()
+    for feature, name in {"avx2": "avx2", "avx512_vnni": "avx512_vnni", "asimddp": "neon"}.items():
+        assert (name in SETS) == (feature in features)
+
+
+@each_case
+@pytest.mark.parametrize("instruction_set", SETS)
+def test_matches_the_reference(case, instruction_set):
+    runtime = Runtime(3, instruction_set)
+    check(case, lambda half: CpuOps(CAPACITY, runtime, half), repeats=4)
+
+
+@each_case
+@pytest.mark.parametrize("instruction_set", SETS)
+def test_is_clean_under_the_sanitizers(case, instruction_set, sanitized):
+    check(case, lambda half: ReplayedOps([sanitized, instruction_set], half), repeats=1)
+
+
+@each_case
+def test_neon_matches_the_reference(case, for_arm):
+    check(case, lambda half: ReplayedOps(["qemu-aarch64", "-cpu", "neoverse-n1", for_arm, "neon"], half), repeats=2)
+
+
+def test_an_arm_cpu_without_dot_products_is_not_offered_neon(for_arm):
+    assert subprocess.run(["qemu-aarch64", "-cpu", "cortex-a53", for_arm, "neon"], input=b"").returncode == 3
