@@ -49,6 +49,6 @@ class Reporter:
 
 def _describe(progress: Progress) -> str:
     if not progress.total:
-        return f"{progress.stage}..."
+        return f"{progress.stage}..." + (f" {progress.done / 1e6:,.0f} MB" if progress.unit == "bytes" else "")
     amount = f" of {progress.total / 1e6:,.0f} MB" if progress.unit == "bytes" else ""
     return f"{progress.stage}: {progress.done / progress.total:.0%}{amount}"

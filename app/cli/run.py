@@ -1,5 +1,6 @@
 """`chatui run`: one reply, streamed to stdout."""
 
+import gc
 import io
 import json
 import signal
@@ -49,8 +50,11 @@ def run_command(model: str | None, prompt: str | None, as_json: bool, save: bool
 
 def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, as_json: bool, save: bool) -> Reply:
     began = time.perf_counter()
+    # Imports make many objects and no garbage: collecting among them only delays the first token.
+    gc.disable()
     from chatui.engines.loading import load
 
+    gc.enable()
     system = (Message("system", settings.system),) if settings.system else ()
     request = settings.request((*system, Message("user", message)))
     with load(name, settings.load_options(), Monitor(reporter)) as model:

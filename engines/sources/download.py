@@ -51,18 +51,26 @@ def download(repo_id: str, monitor: Monitor, *, with_code: bool = False) -> Path
     constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES  # Progress and cancelling happen between chunks.
     try:
         info = huggingface_hub.HfApi().model_info(repo_id, files_metadata=True, timeout=_ANSWER_TIMEOUT_S)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        names = needed_files(list(sizes), with_code)
+        listed = {file.rfilename: file.size for file in info.siblings or ()}
+        names = needed_files(list(listed), with_code)
         if "config.json" not in names:
             raise ChatuiError(f"{repo_id} has no config.json with safetensors or PyTorch weights. Try another model.")
+        sizes = {name: listed[name] or _asked_size(repo_id, name) for name in names}
         present = next((folder for folder in snapshots(repo_id) if folder.name == info.sha), None)
         _check_space(repo_id, sum(sizes[name] for name in names if not (present and (present / name).exists())))
-        return _fetch(repo_id, {name: sizes[name] for name in names}, monitor)
+        return _fetch(repo_id, sizes, monitor)
     except ChatuiError:
         raise
     except Exception as error:
         monitor.check()
         raise ChatuiError(_explain(repo_id, error)) from error
+
+
+def _asked_size(repo_id: str, name: str) -> int:
+    """Mirrors of the Hub may list files without their sizes."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    return get_hf_file_metadata(hf_hub_url(repo_id, name), timeout=_ANSWER_TIMEOUT_S).size or 0
 
 
 def _fetch(repo_id: str, sizes: Mapping[str, int], monitor: Monitor) -> Path:

@@ -76,7 +76,7 @@ def test_nothing_that_was_removed_from_a_chat_has_any_effect(folder, engine):
         events = generate(model, messages, Sampling(temperature=0, max_tokens=4), top_logprobs=5, ignore_eos=True)
         return dict(next(event.top_logprobs for event in events if hasattr(event, "top_logprobs")))
 
-    options = LoadOptions(engine=engine, quant="none", bf16=False)
+    options = LoadOptions(engine=engine, quant="none", bf16=False, threads=1)
     with load(str(folder), options) as warm:
         for messages in (
             chat("My code word is plum", "Noted", "Nice day", "Yes", "The word?"),

@@ -16,6 +16,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.gated, self.cut = {}, set(), set()
+        self.lists_sizes = True
         self.requests, self.downloads = [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -32,7 +33,10 @@ class _Handler(BaseHTTPRequestHandler):
         if repo not in hub.repos:
             self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
         elif not name:
-            files = [{"rfilename": name, "size": len(data)} for name, data in hub.repos[repo].items()]
+            files = [
+                {"rfilename": name, "size": len(data) if hub.lists_sizes else None}
+                for name, data in hub.repos[repo].items()
+            ]
             self._send(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode(), {})
         elif repo in hub.gated:
             self._send(403 if self.headers["Authorization"] else 401, b"", {"X-Error-Code": "GatedRepo"})

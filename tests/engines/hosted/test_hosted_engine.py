@@ -13,7 +13,8 @@ IDS = list(range(3, 33))
 
 
 def opened(folder, monitor=None, **options):
-    return open_engine(ModelSource("tiny", folder), LoadOptions(**{"device": "cpu", **options}), monitor or Monitor())
+    chosen = LoadOptions(**{"device": "cpu", "threads": 1, **options})
+    return open_engine(ModelSource("tiny", folder), chosen, monitor or Monitor())
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,9 @@ def hub(tmp_path, monkeypatch):
     hub.stop()
 
 
-def test_a_download_fetches_only_what_is_needed_and_reports_bytes(hub):
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_a_download_fetches_only_what_is_needed_and_reports_bytes(hub, lists_sizes):
+    hub.lists_sizes = lists_sizes
     events = []
     source = locate("org/tiny", Monitor(events.append))
     assert {path.name: path.read_bytes() for path in source.path.iterdir()} == NEEDED
