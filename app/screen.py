@@ -64,6 +64,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._costed: object = None
         self._flash_timer: Timer | None = None
         self._draft_timer: Timer | None = None
+        self._idle_timer: Timer | None = None
         self._following = False
 
     def compose(self) -> ComposeResult:
@@ -155,11 +156,14 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def inspect(self, inspection: Inspection | None) -> None:
         log = self.chat_log
         if inspection is not log.inspection:
+            was_at_end = log.inspection is not None and log.inspection.message in log.branch[-1:]
             log.inspection = self.alternatives.inspection = inspection
             log.selected = inspection.message if inspection else None
             self.alternatives.display, self.composer.display = bool(inspection), not inspection
             self.set_focus(self.main_widget)
             log.reveal_cursor()
+            if not inspection and was_at_end:
+                log.follow()
 
     def leave_panel(self) -> None:
         self.panel.display = self.size.width >= PANEL_FITS_FROM
@@ -210,6 +214,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     async def _follow_session(self) -> None:
         """Runs only while something is going on, so an idle app has no timer at all."""
         session, pacer, synced = self.session, Pacer(), 0.0
+        if self._idle_timer:
+            self._idle_timer.stop()
         while session.busy:
             await asyncio.sleep(pacer.pause())
             before = session.reply, session.slot.load
@@ -225,6 +231,13 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 self.chat_log.redraw()
                 self._activity.redraw()
         self._following = False
+        if minutes := session.settings["idle_minutes"]:
+            self._idle_timer = self.set_timer(60 * minutes, self._rest)
+
+    def _rest(self) -> None:
+        if not self.session.busy:
+            self.session.slot.unload()
+            self.sync()
 
     def _sync_draft(self) -> None:
         if self.session.draft != self._draft:

@@ -34,7 +34,9 @@ def _readiness(session: Session) -> str:
     if not session.slot.name:
         return "No model is loaded."
     label = wording.model_label(session.slot.name)
-    return f"{label} is ready." if session.slot.model else f"You can write while {label} loads."
+    if session.slot.load:
+        return f"You can write while {label} loads."
+    return f"{label} is ready." if session.slot.model else f"{label} loads with your next message."
 
 
 def memory_edge(left_out: int, width: int) -> list[Row]:

@@ -120,10 +120,10 @@ def click_candidate(screen: ChatScreen, index: str) -> None:
 @group.command("branch-here", "Go on from the chosen alternative, as a branch", "enter", scope="inspector")
 def branch_here(screen: ChatScreen, _: str) -> None:
     session, inspection, chosen = screen.session, _inspection(screen), screen.alternatives.chosen
-    message, model = inspection.message, session.slot.model
+    message = inspection.message
     if chosen is None or message.generation is None:
         raise Unavailable("The model did not draw this token, so it has no alternatives.")
-    if not model or model.name != message.generation.model:
+    if session.slot.name != message.generation.model:
         raise Unavailable(f"These are tokens of {wording.speaker(message)}. Load that model to go on from one.")
     swapped = DrawnToken(chosen.id, chosen.text, chosen.logprob, inspection.token.candidates)
     start = [*inspection.tokens[: inspection.position], swapped]

@@ -31,6 +31,12 @@ def model(screen: ChatScreen, name: str) -> None:
         screen.app.push_screen(ModelPicker(screen.session.use_model, screen.session.store.memory.recent_models()))
 
 
+@group.command("unload", "Free the model's memory until the next message")
+def unload(screen: ChatScreen, _: str) -> None:
+    screen.session.stop()
+    screen.session.slot.unload()
+
+
 @group.command("settings", "Show or hide the settings", "ctrl+s f2")
 def settings(screen: ChatScreen, _: str) -> None:
     panel = screen.panel

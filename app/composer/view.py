@@ -7,7 +7,7 @@ from chatui.app.widgets.editing import Editor
 
 class Composer(Editor):
     def __init__(self, text: str, earlier_prompts: Callable[[], list[str]]) -> None:
-        super().__init__(text, placeholder="Write a message   / commands   @ files")
+        super().__init__(text, placeholder="Write a message, /command or @file")
         self._earlier_prompts = earlier_prompts
         self._history: list[str] = []
         self._place = 0

@@ -19,7 +19,6 @@ class Span(NamedTuple):
 Row = tuple[Span, ...]
 BLANK: Row = ()
 DOT = Span(" · ", "faint")
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 def width_of(row: Iterable[Span]) -> int:
@@ -63,8 +62,7 @@ def centred(row: Sequence[Span], width: int) -> Row:
 
 def bar(share: float, width: int) -> str:
     """A bar that fills `share` of `width` cells; anything above zero shows."""
-    whole, part = divmod(max(share > 0, round(min(share, 1) * width * 8)), 8)
-    return ("█" * whole + _EIGHTHS[part])[:width].ljust(width)
+    return ("▇" * round(min(share, 1) * width) or "▏" * (share > 0)).ljust(width)
 
 
 def gauge(share: float, width: int, ink: str = "accent") -> Row:

@@ -81,7 +81,7 @@ class SettingsPanel(Canvas, can_focus=True):
         self._keys = [key for key, _ in lines]
         cursor = self.cursor if self.screen.focused is self else None
         return [
-            (Span("│", "faint"), *inked((Span(" ❯", "accent bold"), *row, Span(" ")), "on-tint"))
+            (Span("│", "faint"), *inked((Span("❯ ", "accent bold"), *row, Span(" ")), "on-tint"))
             if key == cursor
             else (Span("│  ", "faint"), *row)
             for key, row in lines

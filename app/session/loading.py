@@ -40,9 +40,19 @@ class ModelSlot:
             self.load.job.monitor.cancel()
         path = user_path(name)
         self.name = str(path.resolve()) if name.strip() and os.path.isdir(path) else name.strip()  # noqa: PTH112
-        self._settings.use(self.name, self.model.defaults if self.model and self.model.name == self.name else None)
+        self._settings.use(self.name)
         self.model = None
         self.load = Load(self._worker.load(self.name, self._settings.load_options()))
+
+    def unload(self) -> None:
+        """Free the model's memory. It keeps its name, and `wake` loads it again."""
+        if self.model:
+            self.model = None
+            self._worker.unload()
+
+    def wake(self) -> None:
+        if self.name and not (self.model or self.load):
+            self.open(self.name)
 
     def give_up(self) -> None:
         """End the load. The model that was there before comes back, with the settings that it had."""

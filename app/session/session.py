@@ -72,6 +72,7 @@ class Session:
         self.draft = ""
         self.queue.append(outgoing)
         self.keep_draft()
+        self.slot.wake()
         self.tick()
 
     def answer(self, parent: str | None, start: Callable[[], Sequence[DrawnToken]] = tuple) -> None:
@@ -85,6 +86,7 @@ class Session:
         self.stop_reply()
         self.notes.clear()
         self._waiting = begin
+        self.slot.wake()
         self.tick()
 
     def stop(self) -> None:

@@ -15,7 +15,14 @@ from chatui.engines.options import LoadOptions, Sampling, check
 RELOAD_KEYS = tuple(key for key in LOAD_KEYS if key != "template")
 PRESET_KEYS = (*SAMPLING_KEYS, "system")
 CANDIDATES = 8
-_UNSET: dict[str, Value] = {"system": "", "stop": (), "raw": False, "thinking": None, **asdict(LoadOptions())}
+_UNSET: dict[str, Value] = {
+    "system": "",
+    "stop": (),
+    "raw": False,
+    "thinking": None,
+    "idle_minutes": None,
+    **asdict(LoadOptions()),
+}
 
 
 class ModelSettings:
@@ -29,8 +36,8 @@ class ModelSettings:
 
     def use(self, model: str, defaults: Sampling | None = None) -> None:
         chosen_before_any_model = self._remembered if self._model is None else {}
+        self.defaults = defaults or (self.defaults if model == self._model else Sampling())
         self._model = model
-        self.defaults = defaults or Sampling()
         self._remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
         self._remembered |= chosen_before_any_model
 

@@ -85,9 +85,12 @@ class Worker:
         """Put what the model has read on disk, so that the chat resumes at once."""
         self._submit(lambda _: self._model.save_state() if self._model else None)
 
+    def unload(self) -> None:
+        self._submit(lambda _: self._unload())
+
     def close(self, wait_s: float) -> bool:
         """Answers whether the thread has ended. It cannot be stopped inside an import or a library's own loading."""
-        self._submit(lambda _: self._unload())
+        self.unload()
         self._jobs.put(None)
         self._thread.join(wait_s)
         return not self._thread.is_alive()

@@ -5,7 +5,7 @@ import secrets
 import time
 from typing import Literal, NamedTuple
 
-from msgspec import Struct, field
+from msgspec import DecodeError, Struct, field, json
 
 Value = str | float | int | bool | tuple[str, ...] | None
 Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
@@ -77,6 +77,14 @@ class ChatMessage(Struct, kw_only=True, eq=False):
         """What the model reads: the attached files, then the message."""
         files = (f"{attachment.name}:\n{fenced(attachment.text)}" for attachment in self.attachments)
         return "\n\n".join([*files, self.content])
+
+
+def intact_message(record: str | bytes) -> ChatMessage | None:
+    """For reading across chats, where one damaged message must not hide the rest."""
+    try:
+        return json.decode(record, type=ChatMessage)
+    except DecodeError:
+        return None
 
 
 def fenced(text: str) -> str:

@@ -5,9 +5,7 @@ import sqlite3
 import unicodedata
 from typing import NamedTuple
 
-import msgspec
-
-from chatui.app.store.records import ChatMessage
+from chatui.app.store.records import ChatMessage, intact_message
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Thai, Lao, Khmer, kana, Han and Hangul put no space after each word, so each character counts as one.
@@ -62,8 +60,8 @@ def find(connection: sqlite3.Connection, query: str, limit: int) -> list[Hit]:
     )
     hits = []
     for chat_id, title, updated, record in rows:
-        message = msgspec.json.decode(record, type=ChatMessage)
-        hits.append(Hit(chat_id, title, updated, message.id, *_excerpt(_text(message), fold(words[0]))))
+        if message := intact_message(record):
+            hits.append(Hit(chat_id, title, updated, message.id, *_excerpt(_text(message), fold(words[0]))))
     return hits
 
 

@@ -13,7 +13,7 @@ from chatui.app.store import search
 from chatui.app.store.chat import Chat
 from chatui.app.store.database import Database, StoreError
 from chatui.app.store.memory import Memory
-from chatui.app.store.records import ChatMessage, DrawnToken, Generation
+from chatui.app.store.records import ChatMessage, DrawnToken, Generation, intact_message
 from chatui.engines.conversation import Reply
 from chatui.engines.errors import ChatuiError
 from chatui.engines.folders import data_folder
@@ -148,7 +148,7 @@ class Store:
         """What the user sent lately, newest first and without repeats."""
         with self._database.reading() as connection:
             records = connection.execute("SELECT record FROM messages ORDER BY number DESC LIMIT ?", (2 * limit,))
-            messages = [_MESSAGE.decode(record) for (record,) in records]
+            messages = [message for (record,) in records if (message := intact_message(record))]
         return list(dict.fromkeys(sent.content for sent in messages if sent.role == "user" and not sent.copy_of))
 
     def search(self, query: str, limit: int = 50) -> list[search.Hit]:
@@ -164,7 +164,8 @@ class Store:
                 return
         with self._database.writing() as connection:
             for number, record in connection.execute(pending).fetchall():
-                search.index(connection, number, _MESSAGE.decode(record))
+                if message := intact_message(record):
+                    search.index(connection, number, message)
             connection.execute("UPDATE messages SET searchable = 1 WHERE NOT searchable")
 
 

@@ -13,16 +13,20 @@ from chatui.app.store.records import ChatMessage
 from chatui.app.widgets.line import hint_row
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+# For each state of the screen, the commands in the footer and their words there, the most needed first.
 _HINTS = {
-    "idle": "model=model settings=settings chats=chats new=new retry=retry select=select inspect=tokens export=export",
-    "busy": "stop=stop settings=settings inspect=tokens select=select",
-    "thinking": "stop=stop answer=answer_now settings=settings select=select",
-    "log": "edit=edit retry=retry copy=copy continue=continue delete=delete inspect=tokens compare=compare stop=back",
-    "inspector": "next-token=token next-candidate=other branch-here=go_on_from_it next-unsure=unsure stop=close",
-    "panel": "",
+    "idle": {name: name for name in ("model", "settings", "chats", "new")}
+    | {"inspect": "tokens", "select": "select", "retry": "retry", "export": "export", "help": "help"},
+    "busy": {"stop": "stop", "settings": "settings", "inspect": "tokens", "select": "select"},
+    "thinking": {"stop": "stop", "answer": "answer now", "settings": "settings", "select": "select"},
+    "log": {name: name for name in ("edit", "retry", "copy", "delete")}
+    | {"inspect": "tokens", "next-branch": "branch", "stop": "back", "compare": "compare", "continue": "continue"},
+    "inspector": {"next-token": "token", "next-candidate": "alternative", "branch-here": "go on from it"}
+    | {"next-unsure": "unsure", "stop": "close"},
+    "panel": {"stop": "back", "settings": "hide"},
 }
 _PANEL_HINTS = (("↑↓", "move", ""), ("←→", "adjust", ""), ("enter", "set", ""), ("bksp", "reset", ""))
-_PAIRS = {"next-token": "previous-token", "next-candidate": "previous-candidate"}
+_PAIRS = {"next-token": "previous-token", "next-candidate": "previous-candidate", "next-branch": "previous-branch"}
 
 
 def _padded(left: Sequence[Span], right: Sequence[Span], width: int) -> Row:
@@ -66,7 +70,7 @@ def status(session: Session, branch: Sequence[ChatMessage], width: int) -> Row:
     slot = session.slot
     name = Span(wording.model_label(slot.name) if slot.name else "No model", "" if slot.model else "muted", "model")
     if not slot.model:
-        return _padded([name], BLANK, width)
+        return _padded(joined([name, Span("unloaded" if slot.name and not slot.load else "", "muted")]), BLANK, width)
     info = slot.model.info
     precision = info.quant if info.quant != "none" else "bf16" if info.bf16 else "fp32"
     facts = [info.device, precision, *([info.engine] if info.engine != "native" else [])]
@@ -84,12 +88,9 @@ def status(session: Session, branch: Sequence[ChatMessage], width: int) -> Row:
 
 
 def keys(keymap: Keymap, state: str, width: int) -> Row:
-    named = [hint.split("=") for hint in _HINTS[state].split()]
-    hints = [
-        ((keymap.label(_PAIRS[name]) if name in _PAIRS else "") + keymap.label(name, state == "log"), text, name)
-        for name, text in ((name, text.replace("_", " ")) for name, text in named)
-    ]
-    if state == "panel":
-        hints = [*_PANEL_HINTS, (keymap.label("stop"), "back", "stop"), (keymap.label("settings"), "hide", "settings")]
+    def label(name: str) -> str:
+        return "".join(keymap.label(one, state == "log") for one in (_PAIRS.get(name), name) if one)
+
+    hints = [*_PANEL_HINTS * (state == "panel"), *((label(name), text, name) for name, text in _HINTS[state].items())]
     right = hint_row([(keymap.label("palette"), "more", "palette")], width)
     return _padded(hint_row(hints, width - 4 - width_of(right)), right, width)

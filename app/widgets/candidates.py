@@ -1,5 +1,7 @@
 """A token's likeliest alternatives, as bars."""
 
+from itertools import pairwise
+
 from chatui.app.chatlog.tokens import HEATS, Inspection, chance, percent, token_label
 from chatui.app.drawing.canvas import Canvas
 from chatui.app.drawing.rows import BLANK, Row, Span, bar, inked, joined, spread
@@ -47,7 +49,7 @@ class Alternatives(Canvas):
             return []
         token, candidates = inspection.token, self._candidates()
         place = Span(f"Token {inspection.position + 1:,} of {len(inspection.tokens):,}", "bold")
-        legend = [Span("sure ", "muted"), *(Span("ab", ink) for _, ink in HEATS[1:]), Span(" unsure", "muted")]
+        legend = [Span(f" <{below:.0%} ", ink) for (below, _), (_, ink) in pairwise(HEATS)]
         rows = [spread(joined([place, Span(f"id {token.id}", "muted")]), legend, width)]
         first = max(self._index - (height - 2), 0)
         for index, candidate in enumerate(candidates[first:], first):
