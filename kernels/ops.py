@@ -107,10 +107,10 @@ class Ops(Protocol):
         """Copy the last token's row to the first row."""
 
     def route(self, choice: Buffer, logits: Buffer, normalize: bool) -> None:
-        """choice = the k best experts' numbers, best first, then their softmax weights: among those k if `normalize`."""
+        """choice = the k best experts, best first, then their softmax weights: among those k if `normalize`."""
 
     def expert_linear(self, out: Buffer, x: Buffer, matrix: DeviceMatrix, choice: Buffer, experts: int) -> None:
-        """For each of the k chosen, a product with that expert's rows. `x` is one input for all k, or k side by side."""
+        """A product with each chosen expert's rows. `x` is one input for all k, or k inputs side by side."""
 
     def combine(self, out: Buffer, x: Buffer, choice: Buffer) -> None:
         """The weighted sum of the k results that stand side by side in `x`."""

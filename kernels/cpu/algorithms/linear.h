@@ -34,13 +34,21 @@ KERNEL void multiply_rows(const void *argument, int64_t task) {
   multiply_dense(matrix->format, panels, first, end, product->pairs, product->count);
 }
 
+// Large tasks stream better, and small ones share out more evenly.
+INLINE int64_t rows_for_a_task(const Runtime *runtime, const Product *products, int64_t count) {
+  enum { TASKS_PER_THREAD = 8, MOST_BYTES = 1 << 16 };
+  const Matrix *matrix = products[0].matrix;
+  if (!is_packed(matrix))
+    return DENSE_PANELS * PANEL;
+  int64_t rows = 0, most = MOST_BYTES / (matrix->blocks * matrix->bits * 4) / products[0].count;
+  for (int64_t i = 0; i < count; i++)
+    rows += products[i].rows;
+  return ROUND_UP(MAX(1, MIN(most, rows / (TASKS_PER_THREAD * pool_threads(runtime->pool)))), 2 * PANEL);
+}
+
 // The products' matrices share one format and one width.
 KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
-  enum { BYTES_PER_TASK = 16384 };
-  const Matrix *matrix = products[0].matrix;
-  int64_t rows_per_task = DENSE_PANELS * PANEL, tasks = 0;
-  if (is_packed(matrix))
-    rows_per_task = ROUND_UP(DIVIDE_UP(BYTES_PER_TASK, matrix->blocks * matrix->bits * 4), 2 * PANEL);
+  int64_t rows_per_task = rows_for_a_task(runtime, products, count), tasks = 0;
   for (int64_t i = 0; i < count; i++) {
     products[i].first_task = tasks;
     tasks += DIVIDE_UP(products[i].rows, rows_per_task);

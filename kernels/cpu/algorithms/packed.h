@@ -10,7 +10,7 @@ enum {
   PACKED_VECTORS = PACKED_PANELS * PANEL_VECTORS,
   // A tile keeps both integer and float sums. Where registers are few the float ones spill, once in eight steps.
   PACKED_TOKENS = LANES == 16 ? 6 : MIN(4, ACCUMULATORS / PANEL_VECTORS),
-  FETCH_DISTANCE = 3072,
+  FETCH_DISTANCE = 4096,
 };
 
 INLINE vu bit_field(const uint8_t *planes, int quad, int bits) {
@@ -81,7 +81,7 @@ typedef struct {
   bool fetches_all;
 } TileJob;
 
-INLINE void packed_tile(const TileJob *job, int bits, bool is_table, int panels, int tokens) {
+INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_halves, int panels, int tokens) {
   static const uint16_t ones[PANEL] = {0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00,
                                        0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00, 0x3c00};
   const Matrix *matrix = job->matrix;
@@ -89,7 +89,7 @@ INLINE void packed_tile(const TileJob *job, int bits, bool is_table, int panels,
   const int64_t blocks = matrix->blocks, groups = group_count(matrix);
   const int64_t scale_step = matrix->scales ? scales_per_group(matrix) : 0;
   const int group_shift = matrix->group == 64;
-  const bool has_halves = !is_table && matrix->group == 16, fetches_all = tokens == 1 || job->fetches_all;
+  const bool fetches_all = tokens == 1 || job->fetches_all;
   const uint8_t *ahead = job->ahead, *centroids = matrix->centroids;
 
   Tile tile;
@@ -136,6 +136,14 @@ INLINE void packed_tile(const TileJob *job, int bits, bool is_table, int panels,
   }
   for (int t = 0; t < MIN(tokens, job->count) && !is_whole; t++)
     copy_floats(job->pairs[t].y + job->out_at, results[t], job->rows_left);
+}
+
+// Chosen out here: with a branch in the loop, compilers hoist both sides' loads and run out of registers.
+INLINE void packed_tile(const TileJob *job, int bits, bool is_table, int panels, int tokens) {
+  if (!is_table && job->matrix->group == 16)
+    grouped_tile(job, bits, is_table, true, panels, tokens);
+  else
+    grouped_tile(job, bits, is_table, false, panels, tokens);
 }
 
 // Each width gets a tile for one token, for a few and for many.
