@@ -1,8 +1,8 @@
-"""Reads safetensors files into numpy. The library of that name needs torch for bfloat16, and takes seconds to import."""
+"""Reads safetensors files into numpy. Their library needs torch for bfloat16, which takes seconds to import."""
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from chatui.engines.files import damaged
 from chatui.kernels.layouts import Array
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+FLOAT_TYPES: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 TYPES: dict[str, type[np.generic]] = {
     **FLOAT_TYPES,
     **{"F64": np.float64, "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8},
@@ -28,6 +28,11 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int
+
+    def rows(self, part: slice) -> "StoredTensor":
+        row_bytes = math.prod(self.shape[1:]) * np.dtype(TYPES.get(self.dtype, np.uint8)).itemsize
+        shape = (part.stop - part.start, *self.shape[1:])
+        return replace(self, shape=shape, offset=self.offset + part.start * row_bytes)
 
     def read(self) -> Array:
         if self.dtype not in TYPES:

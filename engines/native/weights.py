@@ -1,13 +1,8 @@
-"""Where a decoder's tensors come from. They go by their Hugging Face names, whatever the file calls them."""
+"""Where a decoder's tensors come from. They go by Llama's Hugging Face names, whatever the file calls them."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Protocol
 
-from chatui.engines.files import damaged
-from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
-from chatui.engines.sources.folder import weight_files
-from chatui.kernels.layouts import Dense, Floats, Matrix, widen
+from chatui.kernels.layouts import Dense, Floats, Matrix
 
 Shape = tuple[int, ...]
 
@@ -17,26 +12,6 @@ class Weights(Protocol):
 
     def values(self, name: str, shape: Shape) -> Floats:
         """A norm's weight, a bias or the like."""
-
-
-class FolderWeights:
-    """A folder of safetensors files."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, weight_files(folder)
-        self.tensors = {name: tensor for path in self.files for name, tensor in list_tensors(path).items()}
-
-    def check(self, shapes: Mapping[str, Shape]) -> None:
-        faults = [fault for name, shape in shapes.items() if (fault := _fault(name, self.tensors.get(name), shape))]
-        if faults:
-            more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-            raise damaged(self.folder, f"its weights do not match config.json: {'; '.join(faults[:5])}{more}")
-
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        return Dense(self.tensors[name].read())
-
-    def values(self, name: str, shape: Shape) -> Floats:
-        return widen(self.tensors[name].read())
 
 
 class Overlay:
@@ -52,9 +27,12 @@ class Overlay:
         return matrix.with_width(self._sixteen_bits) if isinstance(matrix, Dense) else matrix
 
 
-def _fault(name: str, tensor: StoredTensor | None, shape: Shape) -> str | None:
-    if tensor is None:
-        return f"{name} is missing"
-    if tensor.shape != shape:
-        return f"{name} is {list(tensor.shape)}, not {list(shape)}"
-    return None if tensor.dtype in FLOAT_TYPES else f"{name} holds {tensor.dtype}, not floats"
+class Expanded:
+    """Other weights, with their quantized matrices as floats."""
+
+    def __init__(self, base: Weights) -> None:
+        self._base, self.values = base, base.values
+
+    def matrix(self, name: str, rows: int, columns: int) -> Dense:
+        matrix = self._base.matrix(name, rows, columns)
+        return matrix if isinstance(matrix, Dense) else Dense(matrix.expand())

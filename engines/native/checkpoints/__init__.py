@@ -1,0 +1,13 @@
+"""Opening the files of a model for the native engine. Only their headers are read until a tensor is asked for."""
+
+from pathlib import Path
+
+from chatui.engines.native.checkpoints.checkpoint import Checkpoint
+from chatui.engines.native.checkpoints.folder import open_folder
+
+__all__ = ["Checkpoint", "open_checkpoint"]
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """From a folder or a GGUF file. Raises `Unsupported` with every obstacle, or `ChatuiError` for damage."""
+    return open_folder(path)

@@ -1,0 +1,36 @@
+"""Brings a checkpoint's matrices to the precision that a load or `chatui quantize` asks for."""
+
+from collections.abc import Iterator
+
+from chatui.engines.contract import ModelSource
+from chatui.engines.monitor import Monitor, Progress
+from chatui.engines.native.checkpoints import Checkpoint
+from chatui.engines.native.planning import precision_of
+from chatui.engines.native.weights import Expanded
+from chatui.engines.options import LoadOptions
+from chatui.kernels.layouts import Affine, Dense, Table
+from chatui.kernels.rounding import round_to_int8
+
+
+def packed_matrices(
+    source: ModelSource, checkpoint: Checkpoint, quant: str, options: LoadOptions, monitor: Monitor
+) -> Iterator[tuple[str, Affine | Table]]:
+    """The matrices that are not dense at this precision, one at a time."""
+    inventory, floats = checkpoint.inventory, Expanded(checkpoint)
+    if quant == inventory.stored_quant:
+        for done, name in enumerate(inventory.packed_bytes):
+            monitor.report(Progress("Repacking (first load only)", done, len(inventory.packed_bytes)))
+            if not isinstance(stored := checkpoint.entries[name].read(), Dense):
+                yield name, stored
+        return
+    remaining = {name: shape for name, shape in inventory.matrices.items() if precision_of(name, quant) != "none"}
+    if quant == "int4":
+        from chatui.engines.native.calibration import calibrate, calibration_tokens
+
+        for name, fitted in calibrate(checkpoint.model, floats, calibration_tokens(source, options), options, monitor):
+            if precision_of(name, quant) == "int4":
+                del remaining[name]
+                yield name, fitted
+    for done, (name, shape) in enumerate(remaining.items()):
+        monitor.report(Progress("Quantizing to int8 (first load only)", done, len(remaining)))
+        yield name, round_to_int8(floats.matrix(name, *shape))
