@@ -1,8 +1,9 @@
 """What goes into a reply, how it is steered while it runs, and the events that come out."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from chatui.engines.errors import ChatuiError
 from chatui.engines.monitor import Notice, Progress
 from chatui.engines.options import Sampling, check
 
@@ -93,6 +94,11 @@ class SamplingChanged:
     sampling: Sampling
 
 
+class Usage(NamedTuple):
+    prompt_tokens: int
+    tokens: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     """The last event of every generation that did not raise. `token_ids` leaves out the end token."""
@@ -106,6 +112,20 @@ class Reply:
     token_ids: tuple[int, ...]
     prefill_s: float
     decode_s: float
+    usage: Usage | None = None
+    """A server's own counts, as it does not give every id."""
+
+    @property
+    def counts(self) -> Usage:
+        return self.usage or Usage(len(self.prompt_token_ids), len(self.token_ids))
+
+
+class BrokenReply(ChatuiError):
+    """A server's stream failed part of the way. `reply` holds what had come."""
+
+    def __init__(self, text: str, reply: Reply) -> None:
+        super().__init__(text)
+        self.reply = reply
 
 
 Event = Started | Progress | Notice | Token | Text | SamplingChanged | Reply
