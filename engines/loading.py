@@ -1,8 +1,13 @@
 """From a model's name to a `Model`: find it, read its tokenizer and template, and pick its engine."""
 
+from dataclasses import replace
+
 from chatui.engines.contract import Engine, ModelSource
 from chatui.engines.errors import ChatuiError
 from chatui.engines.folders import cache_folder
+from chatui.engines.formats.gguf.container import read_gguf
+from chatui.engines.formats.gguf.ollama import read_preset
+from chatui.engines.formats.gguf.vocabulary import split_notice
 from chatui.engines.generation.defaults import read_defaults, read_end_ids
 from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
@@ -14,16 +19,22 @@ from chatui.engines.text.tokenizer_files import read_tokenizer
 
 
 def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:
-    """Load a folder or a Hub id. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
+    """Load a folder, a file or a Hub id. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
     options, monitor = options or LoadOptions(), monitor or Monitor()
     # Whatever is quick to get wrong comes before the download and the weights.
     chosen_template = named_template(options.template) if options.template else None
     source = locate(name, monitor, with_code=options.trust_remote_code)
+    if source.path.is_file():
+        _check_gguf(source, options, monitor)
+    preset = read_preset(source)
     monitor.report(Progress("Reading the tokenizer"))
     tokenizer = read_tokenizer(source.path, options)
     template = chosen_template or model_template(source.path, tokenizer, monitor)
-    defaults, end_ids = read_defaults(source.path, monitor), read_end_ids(source.path, tokenizer)
-    engine, reason = _open_engine(source, options, monitor)
+    defaults, end_ids = read_defaults(source.path, monitor, preset.sampling), read_end_ids(source.path, tokenizer)
+    end_ids |= {tokenizer.controls[stop] for stop in preset.stops if stop in tokenizer.controls}
+    template.system = preset.system
+    template.stops = tuple(stop for stop in preset.stops if stop not in tokenizer.controls)
+    engine, reason = _open_engine(source, replace(options, context=options.context or preset.context), monitor)
     return Model(
         name=source.name,
         engine=engine,
@@ -34,6 +45,18 @@ def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None 
         defaults=defaults,
         states_folder=cache_folder(options.cache_dir) / "states",
     )
+
+
+def _check_gguf(source: ModelSource, options: LoadOptions, monitor: Monitor) -> None:
+    if options.engine == "transformers":
+        raise ChatuiError("GGUF files run only on the native engine. Use --engine native, or the model's safetensors.")
+    if obstacles := native.obstacles(source):
+        raise ChatuiError(
+            f"The native engine cannot run {source.name}: {'; '.join(obstacles)}. "
+            "Use the model's safetensors, which the transformers engine runs, or serve this file with llama-server."
+        )
+    if notice := split_notice(read_gguf(source.path)):
+        monitor.notice(notice)
 
 
 def _open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> tuple[Engine, str]:

@@ -29,8 +29,12 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(TYPES.get(self.dtype, np.uint8)).itemsize
+
     def rows(self, part: slice) -> "StoredTensor":
-        row_bytes = math.prod(self.shape[1:]) * np.dtype(TYPES.get(self.dtype, np.uint8)).itemsize
+        row_bytes = replace(self, shape=self.shape[1:]).nbytes
         shape = (part.stop - part.start, *self.shape[1:])
         return replace(self, shape=shape, offset=self.offset + part.start * row_bytes)
 

@@ -60,7 +60,7 @@ class Head:
 
 class Decoder:
     def __init__(self, parts: Parts, model: Architecture) -> None:
-        self.embedding = Embedding(parts, model)
+        self.model, self.embedding = model, Embedding(parts, model)
         self.hidden = self.embedding.hidden
         self.layers = [Layer(parts, model, index) for index in range(model.layers)]
         self.head = Head(parts, model, self.embedding)

@@ -40,6 +40,7 @@ class Workshop:
         """`placed` is called after each matrix, for progress."""
         self.ops, self.context = ops, context
         self.weight_bytes = 0
+        self.matrix_bytes: dict[str, int] = {}
         self.caches: list[KvCache] = []
         self.states: list[Buffer] = []
         self.switching_angles: dict[Rope, Buffer] = {}
@@ -51,6 +52,7 @@ class Workshop:
     def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
         matrix = self._weights.matrix(name, rows, columns)
         self.weight_bytes += matrix.nbytes
+        self.matrix_bytes[name] = matrix.nbytes
         if self._placed:
             self._placed()
         return self.ops.matrix(matrix)

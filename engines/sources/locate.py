@@ -7,6 +7,7 @@ from chatui.engines.contract import ModelSource
 from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_json_object
 from chatui.engines.folders import user_path
+from chatui.engines.formats.gguf.files import gguf_in, is_gguf, shards
 from chatui.engines.monitor import Monitor
 from chatui.engines.sources.folder import is_complete, missing_files
 from chatui.engines.sources.hub_cache import snapshots
@@ -45,10 +46,16 @@ def _lacks_code(folder: Path) -> bool:
 
 
 def _local(path: Path) -> ModelSource:
-    if path.is_file() and path.suffix not in _FOLDER_MEMBERS:
-        raise ChatuiError(f"{path} is not a model that chatui reads. Give a folder with config.json and safetensors.")
-    # A file stands for its folder. Its own link is not followed: in the Hub cache that leads to a nameless blob.
+    # A file's own link is not followed: in the Hub cache that leads to a nameless blob.
     folder = (path.parent if path.is_file() else path).resolve()
+    if is_gguf(path):
+        first = shards(folder / path.name)[0]
+        file = first if first.exists() else folder / path.name
+        return ModelSource(str(file), file)
+    if path.is_file() and path.suffix not in _FOLDER_MEMBERS:
+        raise ChatuiError(f"{path} is not a model that chatui reads. Give a GGUF file, or a folder with config.json.")
     if missing := missing_files(folder):
+        if best := gguf_in(folder):
+            return ModelSource(str(best), best)
         raise ChatuiError(f"{folder} is not a complete model: it lacks {', '.join(missing)}. Check the path.")
     return ModelSource(str(folder), folder)

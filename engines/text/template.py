@@ -1,6 +1,8 @@
 """Chat templates: the model's own, a built-in one, or the user's file."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -18,6 +20,11 @@ _BUILT_IN_FOLDER = Path(__file__).parents[2] / "assets" / "templates"
 _MARKERS = {
     "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     "chatml": ("<|im_start|>", "<|im_end|>"),
+    "gemma": ("<start_of_turn>", "<end_of_turn>"),
+    "gemma4": ("<|turn>", "<turn|>"),
+    "phi3": ("<|user|>", "<|assistant|>", "<|end|>"),
+    "granite": ("<|start_of_role|>", "<|end_of_role|>"),
+    "mistral": ("[INST]", "[/INST]"),
 }
 _ADVICE = f"Choose another with --template: {', '.join(TEMPLATES)} or a file."
 
@@ -27,6 +34,11 @@ class TemplateRefused(ChatuiError):
 
 
 class ChatTemplate:
+    system = ""
+    """The system prompt of chats that have none."""
+    stops: tuple[str, ...] = ()
+    """Texts that end a reply, besides the end tokens."""
+
     def __init__(self, source: str, name: str, *, built_in: bool = False) -> None:
         self.source = source
         self.name = name
@@ -45,6 +57,15 @@ class ChatTemplate:
         return "enable_thinking" in self.source
 
     def render(self, messages: Sequence[Message], named_tokens: Mapping[str, str], thinking: bool | None = None) -> str:
+        if self.system and not self.is_plain and messages and messages[0].role != "system":
+            with suppress(TemplateRefused):
+                text = self._render([Message("system", self.system), *messages], named_tokens, thinking)
+                if self.system in text:
+                    return text
+            messages = [replace(messages[0], content=f"{self.system}\n\n{messages[0].content}"), *messages[1:]]
+        return self._render(messages, named_tokens, thinking)
+
+    def _render(self, messages: Sequence[Message], named_tokens: Mapping[str, str], thinking: bool | None) -> str:
         variables = {
             **named_tokens,
             "messages": [_as_variable(message) for message in messages],
@@ -80,17 +101,37 @@ def named_template(name: str) -> ChatTemplate:
     return template
 
 
-def model_template(folder: Path, tokenizer: Tokenizer, monitor: Monitor) -> ChatTemplate:
-    """The model's own template, or the best stand-in, of which the user is told."""
-    for path in (folder / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")):
-        if path.exists() and (template := _from_file(path)):
-            return template
-    for name, markers in _MARKERS.items():
-        if all(marker in tokenizer.controls for marker in markers):
-            monitor.notice(f"This model has no chat template. Using {name}, whose markers are in its vocabulary.")
-            return named_template(name)
+def model_template(path: Path, tokenizer: Tokenizer, monitor: Monitor) -> ChatTemplate:
+    """The own template of a folder or GGUF file, or the best stand-in, of which the user is told."""
+    own, usual = _from_gguf(path) if path.is_file() else (_from_folder(path), None)
+    if own:
+        return own
+    marked = [name for name, markers in _MARKERS.items() if all(marker in tokenizer.controls for marker in markers)]
+    if marked:
+        name = usual if usual in marked else marked[0]
+        monitor.notice(f"This model has no chat template. Using {name}, whose markers are in its vocabulary.")
+        return named_template(name)
+    if usual:
+        monitor.notice(f"This file has no chat template. Using {usual}, as is usual in its family. {_ADVICE}")
+        return named_template(usual)
     monitor.notice("This model has no chat template, so it continues your text instead of answering it.")
     return named_template("plain")
+
+
+def _from_folder(folder: Path) -> ChatTemplate | None:
+    paths = (folder / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"))
+    return next((template for path in paths if path.exists() and (template := _from_file(path))), None)
+
+
+def _from_gguf(path: Path) -> tuple[ChatTemplate | None, str | None]:
+    """Its own template, and its family's: a folder without one is a base model, but GGUF files often just lack it."""
+    from chatui.engines.formats.gguf.container import read_gguf
+    from chatui.engines.formats.gguf.settings import chat_template
+    from chatui.engines.native.checkpoints.gguf_config import gguf_family
+
+    header = read_gguf(path)
+    source, family = chat_template(header), gguf_family(header)
+    return ChatTemplate(source, f"in {path}") if source else None, family.template if family else None
 
 
 def _from_file(path: Path) -> ChatTemplate | None:

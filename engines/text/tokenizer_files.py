@@ -1,6 +1,7 @@
-"""Reading a tokenizer from a model's folder."""
+"""Reading a tokenizer from a model's folder or GGUF file."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ import tokenizers
 from chatui.engines.errors import ChatuiError, summary
 from chatui.engines.files import damaged, read_json_object, read_text, replacing
 from chatui.engines.folders import cache_folder
+from chatui.engines.formats.gguf.container import read_gguf
+from chatui.engines.formats.gguf.settings import named_tokens
+from chatui.engines.formats.gguf.vocabulary import build_tokenizer
 from chatui.engines.options import LoadOptions
 from chatui.engines.sources.folder import TOKENIZER_FILES, has_tokenizer
 from chatui.engines.text.tokenizer import Tokenizer
@@ -21,6 +25,9 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def read_tokenizer(folder: Path, options: LoadOptions) -> Tokenizer:
     """Prefer tokenizer.json, which the model was trained with: AutoTokenizer can split text differently."""
+    if folder.is_file():
+        header = read_gguf(folder)
+        return Tokenizer(_cached([header.files[0]], lambda: build_tokenizer(header), options), named_tokens(header))
     settings = {key: value for name in _SETTINGS_FILES for key, value in read_json_object(folder / name).items()}
     path = folder / "tokenizer.json"
     backend = _parse(path) if path.exists() else _converted(folder, options)
@@ -52,16 +59,28 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, declared: Any) -> None:
 
 
 def _converted(folder: Path, options: LoadOptions) -> tokenizers.Tokenizer:
-    """Let transformers convert an older format once, and keep the result."""
     if not has_tokenizer(folder):
         raise ChatuiError(f"{folder} has no tokenizer. Copy tokenizer.json there from the model it was trained from.")
     sources = [folder / name for name in (*TOKENIZER_FILES, *_SETTINGS_FILES, "merges.txt", "added_tokens.json")]
+    return _cached(sources, lambda: _convert_with_transformers(folder, options), options)
+
+
+def _cached(
+    sources: list[Path], convert: Callable[[], tokenizers.Tokenizer], options: LoadOptions
+) -> tokenizers.Tokenizer:
+    """Convert another format once, and keep the result."""
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in sources if path.exists()]
     key = hashlib.sha256(repr((CACHE_VERSION, stamps)).encode()).hexdigest()[:32]
     cached = cache_folder(options.cache_dir) / "tokenizers" / f"{key}.json"
     with suppress(ChatuiError):
         return _parse(cached)
+    backend = convert()
+    with suppress(OSError), replacing(cached) as file:  # Without the cache, the next load is only slower.
+        file.write(backend.to_str().encode())
+    return backend
 
+
+def _convert_with_transformers(folder: Path, options: LoadOptions) -> tokenizers.Tokenizer:
     from transformers import AutoTokenizer
 
     try:
@@ -74,6 +93,4 @@ def _converted(folder: Path, options: LoadOptions) -> tokenizers.Tokenizer:
         raise ChatuiError(f"Cannot read the tokenizer in {folder} ({reason}). Put a tokenizer.json there.") from error
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise ChatuiError(f"The tokenizer in {folder} has no vocabulary. Put the model's tokenizer.json there.")
-    with suppress(OSError), replacing(cached) as file:  # Without the cache, the next load is only slower.
-        file.write(backend.to_str().encode())
     return backend

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from chatui.engines.native.checkpoints.checkpoint import Checkpoint
 from chatui.engines.native.checkpoints.folder import open_folder
+from chatui.engines.native.checkpoints.gguf_file import open_gguf
 
 __all__ = ["Checkpoint", "open_checkpoint"]
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """From a folder or a GGUF file. Raises `Unsupported` with every obstacle, or `ChatuiError` for damage."""
-    return open_folder(path)
+    return open_gguf(path) if path.is_file() else open_folder(path)

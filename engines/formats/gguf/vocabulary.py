@@ -1,0 +1,97 @@
+"""Builds a tokenizer from a GGUF file's vocabulary, which gives the ids that llama.cpp gives."""
+
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from chatui.engines.errors import ChatuiError, summary
+from chatui.engines.files import damaged
+from chatui.engines.formats.gguf.container import Header
+from chatui.engines.formats.gguf.settings import CONTROL, UNKNOWN, USER_DEFINED, token_id, token_list, token_types
+from chatui.engines.formats.gguf.splits import LLAMA3_KINDS, SPLITS, TEKKEN_KINDS
+
+
+def build_tokenizer(header: Header) -> tokenizers.Tokenizer:
+    path, metadata = header.files[0], header.metadata
+    kind, pre = (str(metadata.get(f"tokenizer.ggml.{key}", "default")) for key in ("model", "pre"))
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise ChatuiError(
+            f"{path} has a tokenizer of the kind {kind!r:.40}, which chatui does not read. Try another model."
+        )
+    tokens, types = token_list(header), token_types(header)
+    ids = {token: index for index, token in enumerate(tokens)}
+    try:
+        backend = _byte_level(metadata, ids, pre) if kind == "gpt2" else _sentence_pieces(metadata, tokens, ids, kind)
+    except Exception as error:  # The library raises nothing narrower.
+        raise damaged(path, f"its vocabulary is not valid: {summary(error)}") from error
+    # Phi-3 was trained without the white space that its template puts after control tokens.
+    trims = metadata.get("general.architecture") == "phi3" and kind == "llama"
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(
+                token,
+                special=role != USER_DEFINED,
+                normalized=False,
+                rstrip=trims and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for token, role in zip(tokens, types, strict=True)
+            if role in (UNKNOWN, CONTROL, USER_DEFINED)
+        ]
+    )
+    start = token_id(header, "bos")
+    by_default = kind != "gpt2" or pre in (*LLAMA3_KINDS, *TEKKEN_KINDS)
+    if start is not None and (kind == "gemma4" or bool(metadata.get("tokenizer.ggml.add_bos_token", by_default))):
+        special = {"id": "start", "ids": [start], "tokens": [tokens[start]]}
+        backend.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[special])
+    return backend
+
+
+def split_notice(header: Header) -> str | None:
+    kind, pre = (str(header.metadata.get(f"tokenizer.ggml.{key}", "default")) for key in ("model", "pre"))
+    if kind != "gpt2" or (pre in SPLITS and pre != "default"):
+        return None
+    return (
+        f"This file names no way of splitting text that chatui knows ({pre:.40}), so a generic one is used. "
+        "Replies may be worse, above all with numbers; a newer file of the model may do better."
+    )
+
+
+def _byte_level(metadata: dict[str, Any], ids: dict[str, int], pre: str) -> tokenizers.Tokenizer:
+    whole_words = pre in (*LLAMA3_KINDS, *TEKKEN_KINDS)
+    backend = tokenizers.Tokenizer(models.BPE(ids, _merges(metadata, ids), ignore_merges=whole_words))
+    splits = [pre_tokenizers.Split(tokenizers.Regex(rule), "isolated") for rule in SPLITS.get(pre, SPLITS["default"])]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentence_pieces(
+    metadata: dict[str, Any], tokens: list[str], ids: dict[str, int], kind: str
+) -> tokenizers.Tokenizer:
+    merges = _merges(metadata, ids) if kind == "gemma4" else _merges_by_score(metadata, tokens, ids)
+    unknown = "<unk>" if "<unk>" in ids else None
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    prefixed = bool(metadata.get("tokenizer.ggml.add_space_prefix", kind == "llama"))
+    backend.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * prefixed, normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * prefixed)
+    return backend
+
+
+def _merges(metadata: dict[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
+    cuts = ((merge, merge.find(" ", 1)) for merge in metadata.get("tokenizer.ggml.merges", ()))
+    pairs = ((merge[:cut], merge[cut + 1 :]) for merge, cut in cuts)
+    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+
+
+def _merges_by_score(metadata: dict[str, Any], tokens: list[str], ids: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever two neighbours make the token with the best score."""
+    scores = [float(score) for score in metadata.get("tokenizer.ggml.scores", [0] * len(tokens))]
+    ranked = (tokens[index] for index in sorted(range(len(tokens)), key=lambda index: -scores[index]))
+    return [
+        (token[:cut], token[cut:])
+        for token in ranked
+        for cut in range(min(len(token) - 1, 256), 0, -1)
+        if token[:cut] in ids and token[cut:] in ids
+    ]
