@@ -1,0 +1,1 @@
+"""Seeded, oddly sized uses of every operation. A case runs on any `Ops`, and gives arrays to compare."""

@@ -1,0 +1,107 @@
+"""What a case is built from: random sizes, buffers and matrices."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from chatui.kernels.layouts import (
+    AFFINE_BITS,
+    GROUPS,
+    TABLE_BITS,
+    Affine,
+    Array,
+    Dense,
+    Floats,
+    Matrix,
+    Table,
+    to_bfloat16,
+    widen,
+)
+from chatui.kernels.ops import Buffer, Constant, DeviceMatrix, Ops
+
+CAPACITY = 61
+FORMATS = [
+    *("float32", "float16", "bfloat16", "ternary"),
+    *(f"affine{bits}-{group}{offset}" for bits in AFFINE_BITS for group in GROUPS for offset in ("", "-offset")),
+    *(f"table{bits}-{group}" for bits in TABLE_BITS for group in (32, 64)),
+]
+
+Choice = TypeVar("Choice")
+
+
+def normal(rng: np.random.Generator, *shape: int) -> Floats:
+    return rng.standard_normal(shape, np.float32)
+
+
+def random_matrix(rng: np.random.Generator, form: str, rows: int, columns: int) -> Matrix:
+    if "float" in form:
+        values = normal(rng, rows, columns)
+        return Dense(to_bfloat16(values) if form == "bfloat16" else values.astype(form))
+    if form == "ternary":
+        codes = rng.integers(1, 4, (rows, columns), np.uint8)
+        return Affine.pack(codes, None, bits=2, group=64, multiplier=0.37, rounds_per_token=True)
+    kind, size, *offset = form.split("-")
+    bits, group = int(kind[-1]), int(size)
+    codes = rng.integers(0, 1 << bits, (rows, columns), np.uint8)
+    scales, offsets = normal(rng, 2, rows, -(-columns // group))
+    if kind.startswith("affine"):
+        return Affine.pack(codes, scales / (1 << bits), offsets if offset else None, bits=bits, group=group)
+    # Already whole numbers, so that a device that rounds centroids to int8 changes nothing.
+    centroids = np.sort([*rng.integers(-127, 127, (1 << bits) - 1), 127]).astype(np.float32)
+    return Table.pack(codes, scales, bits=bits, group=group, centroids=centroids, multiplier=1 / 64)
+
+
+class Bench:
+    """Hands out buffers between guard columns and above guard rows, and collects all that a case could have written.
+
+    With `short_inputs`, the buffers start with values that 16 bits hold exactly.
+    """
+
+    def __init__(self, ops: Ops, seed: int, count: int | None = None, short_inputs: bool = False) -> None:
+        self.ops, self.rng, self._short_inputs = ops, np.random.default_rng(seed), short_inputs
+        self.count = count or self.pick(1, 1, 2, 3, 4, 5, 7, 13, 50, ops.capacity - 1)
+        self.watched: list[tuple[Buffer, int]] = []
+
+    def size(self, low: int, high: int) -> int:
+        return int(self.rng.integers(low, high + 1))
+
+    def pick(self, *choices: Choice) -> Choice:
+        return choices[self.rng.integers(len(choices))]
+
+    def buffer(self, width: int, scale: float = 1.0, guard: int = 3) -> Buffer:
+        whole = self.ops.buffer(width + 2 * guard)
+        self.refill(whole, scale)
+        self.watched.append((whole, self.ops.capacity))
+        return whole[:, guard : guard + width]
+
+    def refill(self, buffer: Buffer, scale: float = 1.0) -> None:
+        values = normal(self.rng, self.ops.capacity, buffer.shape[1]) * np.float32(scale)
+        self.ops.write(buffer, widen(to_bfloat16(values)) if self._short_inputs else values)
+
+    def float_buffer(self, values: Array) -> Buffer:
+        buffer = self.ops.float_buffer(*values.shape)
+        self.ops.write(buffer, values.astype(np.float32))
+        self.watched.append((buffer, len(values)))
+        return buffer
+
+    def constant(self, *shape: int) -> Constant:
+        return self.ops.constant(normal(self.rng, *shape))
+
+    def matrix(self, form: str, rows: int, columns: int) -> DeviceMatrix:
+        return self.ops.matrix(random_matrix(self.rng, form, rows, columns))
+
+    def run(self, operations: Callable[..., object], position: int = 0, count: int | None = None) -> None:
+        def step() -> None:
+            operations()
+
+        self.ops.record(step).run(count or self.count, position)
+
+    def results(self) -> list[Floats]:
+        return [self.ops.read(buffer, rows).copy() for buffer, rows in self.watched]
+
+
+def largest_error(found: list[Floats], expected: list[Floats]) -> float:
+    """Relative to each array's largest value, as a sum's rounding follows its terms and not its result. NaN is infinite."""
+    errors = [np.abs(ours - truth).max() / np.abs(truth).max() for ours, truth in zip(found, expected, strict=True)]
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())

@@ -1,0 +1,132 @@
+"""Attention: for a short step, split over the cache and then merged; for prefill, torch's SDPA."""
+
+from dataclasses import dataclass
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from chatui.kernels.cuda.launch import SHORT_STEP, Launch, jit, power_of_two, tiles
+
+MOST_SPLITS = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The padded sizes are powers of two that the tensor cores take."""
+
+    group: int  # The query heads that share a KV head, and so one pass over its entries.
+    padded_group: int
+    size: int
+    padded_size: int
+    positions: int  # Taken at once.
+    splits: int
+    window: int
+
+
+@jit
+def attend_kernel(
+    partials: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    strides: tl.tuple,
+    position: tl.tensor,
+    scale: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    """The grid never changes: each program works out its share of the cache from the position."""
+    split, kv_head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    end = tl.load(position) + token + 1
+    begin = tl.maximum(end - SHAPE.window, 0) if SHAPE.window else 0
+    share = tl.cdiv(end - begin, SHAPE.splits * SHAPE.positions) * SHAPE.positions
+    begin += split * share
+    end = tl.minimum(end, begin + share)
+    member, index = tl.arange(0, SHAPE.padded_group), tl.arange(0, SHAPE.padded_size)[None, :]
+    head, is_head = kv_head * SHAPE.group + member, member < SHAPE.group
+    inside = is_head[:, None] & (index < SHAPE.size)
+    query = tl.load(queries + token * strides[0] + head[:, None] * SHAPE.size + index, inside, 0)
+    cache += kv_head.to(tl.int64) * strides[2]
+    peak = tl.full(member.shape, float("-inf"), tl.float32)
+    total = tl.zeros(member.shape, tl.float32)
+    mixed = tl.zeros(query.shape, tl.float32)
+    for start in range(begin, end, SHAPE.positions):
+        at = start + tl.arange(0, SHAPE.positions)
+        entries, visible = cache + at[:, None] * SHAPE.size + index, (at < end)[:, None] & (index < SHAPE.size)
+        keys, values = tl.load(entries, visible, 0), tl.load(entries + strides[1], visible, 0)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.where((at < end)[None, :], scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+        total, peak = total * fade + tl.sum(weights, 1), higher
+    record = partials + ((token * tl.num_programs(1) * SHAPE.group + head) * SHAPE.splits + split) * (
+        SHAPE.padded_size + 4
+    )
+    tl.store(record[:, None] + index, mixed, is_head[:, None])
+    tl.store(record + SHAPE.padded_size, peak, is_head)
+    tl.store(record + SHAPE.padded_size + 1, total, is_head)
+
+
+@jit
+def merge_kernel(out: tl.tensor, out_stride: tl.tensor, partials: tl.tensor, SHAPE: tl.constexpr) -> None:
+    head, token = tl.program_id(0), tl.program_id(1)
+    split, index = tl.arange(0, SHAPE.splits), tl.arange(0, SHAPE.padded_size)
+    record = partials + ((token * tl.num_programs(0) + head) * SHAPE.splits + split) * (SHAPE.padded_size + 4)
+    parts, totals = tl.load(record[:, None] + index[None, :]), tl.load(record + SHAPE.padded_size + 1)
+    peaks = tl.load(record + SHAPE.padded_size)
+    weights = tl.exp(peaks - tl.max(peaks, 0))
+    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(totals * weights, 0)
+    tl.store(out + token * out_stride + head * SHAPE.size + index, mixed, index < SHAPE.size)
+
+
+def split_shape(queries: Tensor, cache: Tensor, window: int, processors: int) -> Shape:
+    _, kv_heads, context, size = cache.shape
+    group, padded_size = queries.shape[1] // (kv_heads * size), power_of_two(size, least=16)
+    positions = power_of_two(16384 // (padded_size * cache.element_size()), least=16, most=64)
+    splits = power_of_two(min(tiles(processors, kv_heads), tiles(window or context, positions)), most=MOST_SPLITS)
+    return Shape(group, power_of_two(group, least=16), size, padded_size, positions, splits, window)
+
+
+def partial_values(queries: Tensor, shape: Shape) -> int:
+    """Each split of a head leaves its sum of values, its highest score and its sum of weights, padded to 16 bytes."""
+    return SHORT_STEP * (queries.shape[1] // shape.size) * shape.splits * (shape.padded_size + 4)
+
+
+def attend(
+    out: Tensor,
+    queries: Tensor,
+    cache: Tensor,
+    scale: float,
+    shape: Shape,
+    partials: Tensor,
+    position: Tensor,
+    count: int,
+) -> list[Launch]:
+    kv_heads, strides = cache.shape[1], (queries.stride(0), cache.stride(0), cache.stride(1))
+    arguments = partials, queries, cache, strides, position, float(scale), shape
+    stages = 2 if shape.padded_size * cache.element_size() <= 1024 else 1
+    return [
+        Launch(attend_kernel, (shape.splits, kv_heads, count), *arguments, num_stages=stages),
+        Launch(merge_kernel, (kv_heads * shape.group, count), out, out.stride(0), partials, shape),
+    ]
+
+
+def attend_prefill(out: Tensor, queries: Tensor, cache: Tensor, scale: float, window: int, end: int) -> None:
+    """`out` and `queries` are the step's rows, the last of which is at position `end - 1`."""
+    from torch.nn.attention.bias import causal_lower_right
+
+    count, (_, kv_heads, _, size) = len(queries), cache.shape
+    start = max(0, end - count - window + 1) if window else 0
+    # A KV head for each item of the batch, shared by its query heads: every fused backend takes that.
+    by_head = queries.unflatten(1, (kv_heads, -1, size)).permute(1, 2, 0, 3)
+    keys, values = cache[:, :, None, start:end].expand(-1, -1, by_head.shape[1], -1, -1)
+    visible: Tensor
+    if window and end > window:
+        positions = torch.arange(start, end, device=cache.device)
+        distance = positions[-count:, None] - positions
+        visible = (distance >= 0) & (distance < window)
+    else:
+        visible = causal_lower_right(count, end)  # Not a real mask, which would rule out flash attention.
+    mixed = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale)
+    out.unflatten(1, (kv_heads, -1, size)).copy_(mixed.permute(2, 0, 1, 3))

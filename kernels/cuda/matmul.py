@@ -1,0 +1,121 @@
+"""A matrix times several vectors on the tensor cores, for drafts and prefill.
+
+The weights are the left operand, which the tensor cores can take from the registers where they were unpacked.
+"""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+from torch import Tensor
+
+from chatui.kernels.cuda.launch import SHORT_STEP, Launch, jit, jit_for_any_count, power_of_two, tiles
+from chatui.kernels.cuda.matrices import CudaMatrix, Format
+from chatui.kernels.cuda.unpack import weight_tile
+
+MEDIUM_STEP = 128
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    tokens: int
+    depth: int
+    warps: int
+
+
+@jit
+def _multiply_tile(
+    outs: tl.tensor,
+    inputs: tl.tensor,
+    present: tl.tensor,
+    matrix: tl.tuple,
+    first: tl.tensor,
+    height: tl.tensor,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    """This program's share of the `height` rows from `first`, times each of the `inputs` that is `present`."""
+    wanted = tl.program_id(1) * TILING.rows + tl.arange(0, TILING.rows)
+    # The last tile repeats rows that exist, so that no load needs a mask. Packed rows exist in whole panels.
+    row = first + wanted % (height if FORMAT.bits == 0 else (height + 15) // 16 * 16)
+    sums = tl.zeros((wanted.shape[0], present.shape[0]), tl.float32)
+    for step in range((FORMAT.columns + TILING.depth - 1) // TILING.depth):
+        column = step * TILING.depth + tl.arange(0, TILING.depth)[:, None]
+        x = tl.load(inputs[None, :] + column, present[None, :] & (column < FORMAT.columns), 0)
+        weights = weight_tile(matrix, row, step * TILING.depth, FORMAT, TILING.depth)
+        sums = tl.dot(weights.to(x.dtype), x, sums, input_precision="ieee")
+    tl.store(outs[None, :] + wanted[:, None], sums * matrix[3], present[None, :] & (wanted < height)[:, None])
+
+
+@jit_for_any_count
+def matmul_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    strides: tl.tuple,
+    matrix: tl.tuple,
+    count: tl.tensor,
+    height: tl.tensor,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    """Neighbouring programs take the same weights, which then come from the L2 cache."""
+    token = tl.program_id(0) * TILING.tokens + tl.arange(0, TILING.tokens)
+    _multiply_tile(out + token * strides[0], x + token * strides[1], token < count, matrix, 0, height, FORMAT, TILING)
+
+
+@jit
+def expert_matmul_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    queues: tl.tensor,
+    strides: tl.tuple,
+    matrix: tl.tuple,
+    height: tl.tensor,
+    CHOSEN: tl.constexpr,
+    X_STEP: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    start, expert = tl.program_id(0) * TILING.tokens, tl.program_id(2)
+    queue = queues + expert * strides[2]
+    length = tl.load(queue)
+    if start < length:
+        place = start + tl.arange(0, TILING.tokens)
+        slot = tl.load(queue + 1 + place, place < length, 0)
+        token, rank = slot // CHOSEN, slot % CHOSEN
+        outs, inputs = out + token * strides[0] + rank * height, x + token * strides[1] + rank * X_STEP
+        _multiply_tile(outs, inputs, place < length, matrix, expert * height, height, FORMAT, TILING)
+
+
+def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, processors: int, count: int) -> Launch:
+    form = matrix.format
+    if count <= SHORT_STEP:  # Bound by memory: many small programs, each with much in flight.
+        tiling = _fitted(x, form, Tiling(64 if matrix.rows >= 128 * processors else 32, SHORT_STEP, 256, 4))
+    else:
+        tiling = _fitted(x, form, Tiling(64, 64, 128, 4) if count <= MEDIUM_STEP else Tiling(128, 128, 64, 8))
+    grid = tiles(count, tiling.tokens), tiles(matrix.rows, tiling.rows)
+    arguments = out, x, (out.stride(0), x.stride(0)), matrix.parts, count, matrix.rows, form, tiling
+    return Launch(matmul_kernel, grid, *arguments, num_warps=tiling.warps, num_stages=_stages(x, form))
+
+
+def expert_matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, queues: Tensor, count: int) -> Launch:
+    """`queues` is what `experts.enqueue` wrote."""
+    form, height = matrix.format, matrix.rows // len(queues)
+    tiling = _fitted(x, form, Tiling(64, 64, 64, 4))
+    buffers = out, x, queues, (out.stride(0), x.stride(0), queues.stride(0)), matrix.parts
+    constants = height, out.shape[1] // height, 0 if x.shape[1] == form.columns else form.columns, form, tiling
+    grid = tiles(count, tiling.tokens), tiles(height, tiling.rows), len(queues)
+    return Launch(expert_matmul_kernel, grid, *buffers, *constants, num_warps=tiling.warps, num_stages=_stages(x, form))
+
+
+def _fitted(x: Tensor, form: Format, tiling: Tiling) -> Tiling:
+    if x.element_size() == 4:  # No tensor cores, and twice the bytes: only small tiles fit.
+        return Tiling(32, min(tiling.tokens, 32), 64, 4)
+    return Tiling(tiling.rows, tiling.tokens, power_of_two(form.columns, least=64, most=tiling.depth), tiling.warps)
+
+
+def _stages(x: Tensor, form: Format) -> int:
+    """As many as fit the 99 KiB of shared memory that a program gets on a desktop card."""
+    if form.has_table and form.bits > 1:
+        return 1  # A pipeline would copy every centroid that is looked up through shared memory.
+    return 3 if x.element_size() == 2 else 2

@@ -1,0 +1,51 @@
+"""Matrices on the card. Packed ones keep the panels of `chatui.kernels.layouts`, so loading them is one copy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chatui.kernels.layouts import Dense, Floats, Matrix, Table
+from chatui.kernels.reference.matrices import to_tensor
+
+
+@dataclass(frozen=True)
+class Format:
+    """All that a kernel is compiled for. Matrices of one format can share a launch."""
+
+    columns: int
+    width: int = 0  # With the padding.
+    bits: int = 0  # 0 for dense.
+    group: int = 0
+    factors: int = 0
+    has_table: bool = False
+    rounds_per_token: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class CudaMatrix:
+    format: Format
+    rows: int
+    # The weights, factors, centroids and multiplier. What a format lacks points at the weights, and is never read.
+    parts: tuple[Tensor, Tensor, Tensor, float]
+
+
+def place_matrix(matrix: Matrix, device: str, dtype: torch.dtype) -> CudaMatrix:
+    if isinstance(matrix, Dense):
+        values = to_tensor(matrix.values).to(device).to(dtype).contiguous()
+        return CudaMatrix(Format(matrix.columns), matrix.rows, (values, values, values, 1.0))
+    planes = to_tensor(matrix.planes.view(np.int32)).to(device).contiguous()
+    factors = to_tensor(matrix.factors).to(device).contiguous() if matrix.factors.size else planes
+    has_table = isinstance(matrix, Table)
+    centroids = _place_table(matrix.levels, device) if has_table else planes
+    count = matrix.factors.shape[2]
+    form = Format(matrix.columns, matrix.width, matrix.bits, matrix.group, count, has_table, matrix.rounds_per_token)
+    return CudaMatrix(form, matrix.rows, (planes, factors, centroids, float(matrix.multiplier)))
+
+
+def _place_table(centroids: Floats, device: str) -> Tensor:
+    """Aligned to its own size, which `unpack.look_up` relies on."""
+    room = torch.zeros(2 * len(centroids) + 4, dtype=torch.float32, device=device)
+    start = -room.data_ptr() % (4 * len(centroids)) // 4
+    return room[start : start + len(centroids)].copy_(to_tensor(centroids))

@@ -1,0 +1,104 @@
+"""The layers that carry a state from token to token. A program keeps its share of it in registers for the whole step."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+from torch import Tensor
+
+from chatui.kernels.cuda.launch import Launch, jit_for_any_count, power_of_two, tiles
+from chatui.kernels.cuda.rowwise import activate
+from chatui.kernels.ops import Activation
+
+CHANNELS = 32
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    group: int  # The value heads that share a key head.
+    key_size: int
+    padded_key_size: int
+    value_size: int
+    value_tile: int
+
+
+@jit_for_any_count
+def convolve_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    strides: tl.tuple,
+    taps: tl.tensor,
+    history: tl.tensor,
+    count: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The last inputs are a ring, in which input i of (history, then x) has slot i mod TAPS."""
+    slot, channel = tl.arange(0, SLOTS)[:, None], tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    inside = channel < WIDTH
+    ring = tl.load(history + slot * WIDTH + channel, inside & (slot < TAPS - 1), 0)
+    for token in range(count):
+        tap = (slot + TAPS - token % TAPS) % TAPS
+        value = tl.load(x + token * strides[1] + channel, inside, 0).to(tl.float32)
+        ring = tl.where((tap == TAPS - 1) & (slot < TAPS), value, ring)
+        total = tl.sum(ring * tl.load(taps + tap * WIDTH + channel, inside, 0), 0, keep_dims=True)
+        tl.store(out + token * strides[0] + channel, activate(total, ACTIVATION), inside)
+    age = (slot + TAPS - count % TAPS) % TAPS
+    tl.debug_barrier()  # Other threads read the rows that this one writes.
+    tl.store(history + age * WIDTH + channel, ring, inside & (slot < TAPS) & (age < TAPS - 1))
+
+
+@jit_for_any_count
+def delta_rule_kernel(
+    buffers: tl.tuple,
+    strides: tl.tuple,
+    rate: tl.tensor,
+    decay_bias: tl.tensor,
+    state: tl.tensor,
+    count: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    out, queries, keys, values, decay, strength = buffers
+    head, row = tl.program_id(0), tl.arange(0, SHAPE.padded_key_size)[:, None]
+    column = tl.program_id(1) * SHAPE.value_tile + tl.arange(0, SHAPE.value_tile)[None, :]
+    is_row, is_column = row < SHAPE.key_size, column < SHAPE.value_size
+    key_at, value_at = head // SHAPE.group * SHAPE.key_size + row, head * SHAPE.value_size + column
+    cells = state + (head * SHAPE.key_size + row) * SHAPE.value_size + column
+    memory = tl.load(cells, is_row & is_column, 0)
+    head_rate, head_bias = tl.load(rate + head), tl.load(decay_bias + head)
+    for token in range(count):
+        query = tl.load(queries + token * strides[1] + key_at, is_row, 0).to(tl.float32)
+        key = tl.load(keys + token * strides[2] + key_at, is_row, 0).to(tl.float32)
+        value = tl.load(values + token * strides[3] + value_at, is_column, 0).to(tl.float32)
+        step = tl.load(decay + token * strides[4] + head).to(tl.float32) + head_bias
+        learning = tl.sigmoid(tl.load(strength + token * strides[5] + head).to(tl.float32))
+        query *= tl.rsqrt(tl.sum(query * query, 0, keep_dims=True) + 1e-6) * SHAPE.key_size**-0.5
+        key *= tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + 1e-6)
+        softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
+        memory *= tl.exp(head_rate * softplus)
+        memory += key * ((value - tl.sum(memory * key, 0, keep_dims=True)) * learning)
+        tl.store(out + token * strides[0] + value_at, tl.sum(memory * query, 0, keep_dims=True), is_column)
+    tl.store(cells, memory, is_row & is_column)
+
+
+def convolve(out: Tensor, x: Tensor, taps: Tensor, history: Tensor, activation: Activation, count: int) -> Launch:
+    length, width = taps.shape
+    arguments = out, x, (out.stride(0), x.stride(0)), taps, history, count
+    constants = activation, width, length, power_of_two(length), CHANNELS
+    # One warp and no prefetch, so that `out` may be `x`.
+    return Launch(convolve_kernel, (tiles(width, CHANNELS),), *arguments, *constants, num_warps=1, num_stages=1)
+
+
+def delta_rule(
+    buffers: tuple[Tensor, ...], rate: Tensor, decay_bias: Tensor, state: Tensor, key_heads: int, count: int
+) -> Launch:
+    """`buffers` are the output, the queries, keys and values, the decay and the strength."""
+    heads, value_size = len(rate), state.shape[1]
+    key_size = len(state) // heads
+    # A warp has a narrow tile to itself: its sums need no barrier, and there are programs enough to fill the card.
+    tile = power_of_two(value_size, most=max(8, 1024 // power_of_two(key_size)))
+    shape = DeltaShape(heads // key_heads, key_size, power_of_two(key_size), value_size, tile)
+    arguments = buffers, tuple(buffer.stride(0) for buffer in buffers), rate, decay_bias, state, count, shape
+    return Launch(delta_rule_kernel, (heads, tiles(value_size, shape.value_tile)), *arguments, num_warps=1)

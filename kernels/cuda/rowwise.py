@@ -1,0 +1,118 @@
+"""The operations on each token's row by itself."""
+
+from typing import Literal
+
+import triton.language as tl
+from torch import Tensor
+
+from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
+from chatui.kernels.ops import Activation
+
+Formula = Activation | Literal["add", "scale", "softcap"]
+
+
+@jit
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        x *= tl.sigmoid(x)
+    elif KIND == "gelu":  # (1 + tanh(z)) / 2 is sigmoid(2z).
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == "sigmoid":
+        x = tl.sigmoid(x)
+    return x
+
+
+@jit
+def elementwise_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    strides: tl.tuple,
+    number: tl.tensor,
+    FORMULA: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = column < WIDTH
+    a = tl.load(x + token * strides[1] + column, inside, 0).to(tl.float32)
+    b = tl.load(y + token * strides[2] + column, inside, 0).to(tl.float32)
+    if FORMULA == "add":
+        result = a + b * number
+    elif FORMULA == "scale":
+        result = a * number
+    elif FORMULA == "softcap":
+        result = number * (2 * tl.sigmoid(2 * a / number) - 1)
+    else:
+        result = activate(a, FORMULA) * b
+    tl.store(out + token * strides[0] + column, result, inside)
+
+
+@jit
+def norm_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    addend: tl.tensor,
+    strides: tl.tuple,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    factor: tl.tensor,
+    ADDS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token, index = tl.program_id(0), tl.arange(0, TILE)
+    column, inside = tl.program_id(1) * SIZE + index, index < SIZE
+    weights = tl.load(weight + index, inside, 0)
+    values = tl.load(x + token * strides[1] + column, inside, 0).to(tl.float32)
+    if ADDS:
+        values += tl.load(addend + token * strides[2] + column, inside, 0).to(tl.float32) * factor
+        tl.store(x + token * strides[1] + column, values, inside)
+        values = values.to(x.dtype.element_ty).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values, 0) / SIZE + epsilon)
+    tl.store(out + token * strides[0] + column, values * scale * weights, inside)
+
+
+@jit
+def round_kernel(out: tl.tensor, x: tl.tensor, strides: tl.tuple, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+    token, index = tl.program_id(0), tl.arange(0, TILE)
+    column, inside = tl.program_id(1) * SIZE + index, index < SIZE
+    values = tl.load(x + token * strides[1] + column, inside, 0).to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(values), 0), 1e-5)
+    levels = values * tl.div_rn(127.0, largest)
+    nearest = tl.floor(levels + 0.5)
+    nearest -= tl.where(nearest - levels == 0.5, nearest.to(tl.int32) & 1, 0)  # Halves go to the even neighbour.
+    tl.store(out + token * strides[0] + column, nearest * (largest / 127), inside)
+
+
+def elementwise(formula: Formula, out: Tensor, x: Tensor, y: Tensor, number: float, count: int) -> Launch:
+    """out = x + y * number, x * number, softcap(x, number) or activation(x) * y"""
+    width = out.shape[1]
+    tile = power_of_two(width, least=128, most=1024)
+    arguments = out, x, y, _strides(out, x, y), float(number), formula, width, tile
+    return Launch(elementwise_kernel, (count, tiles(width, tile)), *arguments)
+
+
+def norm(
+    out: Tensor, x: Tensor, weight: Tensor, epsilon: float, addend: Tensor | None, factor: float, count: int
+) -> Launch:
+    """With an addend, x += addend * factor comes first."""
+    size, other = len(weight), x if addend is None else addend
+    tile = power_of_two(size, least=32)
+    arguments = out, x, other, _strides(out, x, other), weight, float(epsilon), float(factor), addend is not None
+    warps = power_of_two(tile // 256, most=16)
+    return Launch(norm_kernel, (count, x.shape[1] // size), *arguments, size, tile, num_warps=warps)
+
+
+def round_to_int8(out: Tensor, x: Tensor, size: int, count: int) -> Launch:
+    """The values that each run of `size` columns has after a trip through int8."""
+    tile = power_of_two(size, least=32)
+    grid, warps = (count, x.shape[1] // size), power_of_two(tile // 256, most=16)
+    return Launch(round_kernel, grid, out, x, _strides(out, x), size, tile, num_warps=warps)
+
+
+def _strides(*buffers: Tensor) -> tuple[int, ...]:
+    """A constant is one row for all tokens."""
+    return tuple(buffer.stride(0) if buffer.dim() == 2 else 0 for buffer in buffers)
