@@ -9,7 +9,7 @@ IS_RECENT := import sys, ensurepip; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.14; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: run test lint clean
+.PHONY: run test lint screenshots clean
 
 run: $(VENV)/installed
 	@$(BIN)/chatui $(ARGS)
@@ -45,6 +45,9 @@ $(VENV)/installed: pyproject.toml $(C_FILES) $(C_HEADERS) | $(BIN)/pip
 $(VENV)/installed-dev: pyproject.toml $(C_FILES) $(C_HEADERS) | $(BIN)/pip
 	$(BIN)/pip install --disable-pip-version-check '$(TORCH)' --editable '.[dev]'
 	@touch $@ $(VENV)/installed
+
+screenshots: $(VENV)/installed
+	$(BIN)/python -P assets/screenshots/make.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info kernels/cpu/*.so

@@ -9,8 +9,9 @@ from typing import Any
 import click
 import psutil
 
+from chatui.app.benchmark import PARTS, measure_app
 from chatui.app.cli.bench_report import Report, describe
-from chatui.app.cli.bench_startup import measure_startup, peak_memory
+from chatui.app.cli.bench_startup import as_flags, measure_startup, peak_memory
 from chatui.app.cli.options import given, loading_options
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
@@ -62,6 +63,8 @@ class Job:
     "--random-weights", type=click.Choice(list(SHAPES), case_sensitive=False), help="A shape instead of MODEL."
 )
 @click.option("--layout", type=click.Choice(list(LAYOUTS)), help="How the random weights are stored.")
+@click.option("--app", is_flag=True, help="Measure the app instead, in a pseudo-terminal.")
+@click.option("--part", multiple=True, type=click.Choice(list(PARTS)), help="Only this part of --app. Repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @loading_options
 def bench_command(
@@ -73,6 +76,7 @@ def bench_command(
         **{key: flags.pop(key) for key in ("prompt_tokens", "decode_tokens", "rounds")},
     )
     parts = {key: flags.pop(key) for key in ("against", "gguf", "quality", "speculation", "profile")}
+    app, app_parts = flags.pop("app"), flags.pop("part")
     if bool(model) == bool(random_weights):
         raise click.UsageError("Name a MODEL, or a shape with --random-weights.")
     if random_weights and (parts["quality"] or parts["speculation"] or "llama.cpp" in parts["against"]):
@@ -80,6 +84,11 @@ def bench_command(
     if (layout and not random_weights) or (parts["gguf"] and "llama.cpp" not in parts["against"]):
         raise click.UsageError("--layout goes with --random-weights, and --gguf with --against llama.cpp.")
     options = layer(read_config(), given(flags)).load_options()
+    if app or app_parts:
+        if not model or any(parts.values()):
+            raise click.UsageError("--app takes a MODEL and the loading flags only.")
+        _bench_app(model, options, app_parts or tuple(PARTS), as_json)
+        return
     with stderr_to_log() as stderr:
         reporter = Reporter(stderr)
         job = Job(work=work, options=options, monitor=Monitor(reporter), **parts)
@@ -88,6 +97,15 @@ def bench_command(
         finally:
             reporter.wipe()
     click.echo(json.dumps(asdict(report)) if as_json else visible("\n".join(describe(report))))
+
+
+def _bench_app(model: str, options: LoadOptions, parts: tuple[str, ...], as_json: bool) -> None:
+    figures = measure_app(model, flags=as_flags(options), parts=parts)
+    if as_json:
+        click.echo(json.dumps({"model": model, "figures": [figure._asdict() for figure in figures]}))
+        return
+    for figure in figures:
+        click.echo(f"{figure.name}: {figure.value:.1f} {figure.unit} ({figure.note})")
 
 
 def _bench_shape(shape: str, layout: str | None, job: Job) -> Report:

@@ -34,7 +34,7 @@ def peak_memory(process: psutil.Process) -> int:
 
 
 def measure_startup(model: str, options: LoadOptions, rounds: int, monitor: Monitor) -> Startup:
-    command = [sys.executable, "-P", "-c", "from chatui.app.cli import main; main()", "run", model, *_flags(options)]
+    command = [sys.executable, "-P", "-c", "from chatui.app.cli import main; main()", "run", model, *as_flags(options)]
     command += ["-p", "Tell me a story.", "--max-tokens", str(REPLY_TOKENS), "--ignore-eos", "--temperature", "0"]
     waits, peak = [], 0
     for number in range(rounds):
@@ -51,7 +51,7 @@ def measure_startup(model: str, options: LoadOptions, rounds: int, monitor: Moni
     return Startup(Spread.of(waits), peak)
 
 
-def _flags(options: LoadOptions) -> list[str]:
+def as_flags(options: LoadOptions) -> list[str]:
     flags = []
     for field in fields(options):
         value, flag = getattr(options, field.name), field.name.replace("_", "-")

@@ -1,6 +1,7 @@
 """The engine contract over a decoder's recorded steps."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from chatui.engines.errors import ChatuiError
 from chatui.engines.native.decoder import Decoder
 from chatui.engines.native.parts import Workshop
 from chatui.engines.native.state_copies import StateCopies
+from chatui.engines.native.traffic import step_bytes
 from chatui.kernels.layouts import Floats
 
 LOGIT_ROWS = 12
@@ -22,6 +24,7 @@ class NativeEngine:
         ops = self.ops = workshop.ops
         self.info, self.state_key, self.chunk_tokens = info, state_key, ops.capacity
         self.draft_tokens = 0 if workshop.states else LOGIT_ROWS - 1
+        self.step_bytes = partial(step_bytes, decoder.model, workshop.matrix_bytes, info.bf16)
         self._ids: list[int] = []
         self._caches = workshop.caches
         self._copies = StateCopies(ops, workshop.states) if workshop.states else None
