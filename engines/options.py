@@ -40,14 +40,19 @@ RANGES = {
     "top_logprobs": Range(0, 1000, whole=True),
     "threads": Range(1, 1024, whole=True),
     "context": Range(16, 10_000_000, whole=True),
+    "gpu_layers": Range(0, 10_000, whole=True),
+    "idle_minutes": Range(0, 100_000),
 }
 CHOICES = {
     "quant": ("auto", "none", "int8", "int4"),
-    "engine": ("auto", "native", "transformers"),
+    "engine": ("auto", "native", "transformers", "checkpoint", "remote"),
 }
-TEMPLATES = ("chatml", "llama3", "plain")
-SWITCHES = ("thinking", "bf16", "trust_remote_code", "raw", "ignore_eos", "speculate")
-_OPTIONAL = ("thinking", "seed", "max_tokens", "threads", "context", "bf16", "template", "cache_dir")
+TEMPLATES = ("chatml", "llama3", "mistral", "gemma", "gemma4", "phi3", "granite", "olmo", "bitnet", "plain")
+SWITCHES = ("thinking", "bf16", "trust_remote_code", "raw", "ignore_eos", "speculate", "compile", "ignore_memory")
+_OPTIONAL = (
+    *("thinking", "seed", "max_tokens", "idle_minutes"),
+    *("threads", "context", "gpu_layers", "bf16", "template", "cache_dir", "code", "tokenizer", "config", "base"),
+)
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:\d{1,3})?")
 
 
@@ -88,6 +93,13 @@ class LoadOptions:
     template: str | None = None
     trust_remote_code: bool = False
     cache_dir: str | None = None
+    gpu_layers: int | None = None
+    ignore_memory: bool = False
+    compile: bool = False
+    code: str | None = None
+    tokenizer: str | None = None
+    config: str | None = None
+    base: str | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from chatui.app.cli.options import generating_options, given, loading_options
+from chatui.app.cli.options import app_options, generating_options, given, loading_options
 from chatui.app.config import read_config
 from chatui.app.logs import describe_unexpected, log_exception
 from chatui.app.safe_text import visible
@@ -20,7 +20,9 @@ COMMANDS = {
     "chats": ("chats", "List or search saved chats."),
     "export": ("chats", "Write a saved chat as a file."),
     "import": ("chats", "Add an exported chat to the saved chats."),
+    "quantize": ("quantize", "Write a model as a quantized checkpoint."),
     "bench": ("bench", "Measure a model's speed."),
+    "doctor": ("doctor", "Report this machine's devices, and check the kernels on them."),
     "cache": ("cache", "Show or clear the cache of packed models."),
 }
 HELP_FLAGS = ["-h", "--help"]
@@ -30,6 +32,7 @@ FAILED, INTERRUPTED = 1, 130
 @click.command("", hidden=True)
 @click.argument("model", required=False)
 @loading_options
+@app_options
 @generating_options
 def app_command(model: str | None, **flags: object) -> None:
     """Open the app. MODEL is a Hub id or a path; without it, the last one used."""

@@ -45,9 +45,32 @@ def loading_options(command: Command) -> Command:
         _flag("--context", "Context length in tokens. Default: at most 8192.", type=int, metavar="N"),
         _flag("--engine", "What runs the model.", type=str.lower, metavar="|".join(CHOICES["engine"])),
         _flag("--template", f"Chat template: {', '.join(TEMPLATES)} or a Jinja file.", metavar="NAME|FILE"),
+        _flag(
+            "--gpu-layers",
+            "Layers on the CUDA card; the CPU runs the rest. Default: all that fit.",
+            type=int,
+            metavar="N",
+        ),
+        _flag("--ignore-memory", "Load a model even if it seems too large for the free memory.", is_flag=True),
+        _flag(
+            "--compile/--no-compile", "Use torch.compile in the transformers and checkpoint engines: a slower start."
+        ),
+        _flag(
+            "--code",
+            "The Python file or package that defines a checkpoint's model. It will run.",
+            metavar="FILE[:CLASS]",
+        ),
+        _flag("--tokenizer", "Use this tokenizer instead of the model's own.", metavar="bytes|FILE|HUB_ID|CLASS"),
+        _flag("--config", "The settings that a checkpoint's model is built with.", metavar="FILE|JSON"),
+        _flag("--base", "The model that a LoRA adapter was trained on.", metavar="MODEL"),
         _flag("--trust-remote-code", "Allow Python code that comes with the model to run.", is_flag=True),
         _flag("--cache-dir", "Folder for packed models and other caches.", metavar="FOLDER"),
     )
+
+
+def app_options(command: Command) -> Command:
+    idle = "Unload the model after this long without use; 0 is never."
+    return _apply(command, _flag("--idle-minutes", idle, type=float, metavar="X"))
 
 
 def generating_options(command: Command) -> Command:
