@@ -6,6 +6,8 @@ of GPTQ). Errors travel only within a segment of columns, which keeps the cost l
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -34,6 +36,18 @@ class Segment:
     feedback: Tensor  # [i, j]: how much of the i-th rounded column's error the j-th takes on
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The fit is many small operations. torch's threads meet after each, which crawls on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def study_inputs(inputs: Tensor) -> list[Segment]:
     """What the fit needs to know of `inputs[tokens, columns]`."""
     width = round_up(inputs.shape[1], GROUP)
@@ -54,6 +68,7 @@ def _study(inputs: Tensor, columns: slice) -> Segment:
     return Segment(columns, importance, order, upper / upper.diagonal())
 
 
+@_one_thread()
 def fit_int4(weights: Tensor, segments: list[Segment]) -> Affine:
     rows, columns = weights.shape
     width = round_up(columns, GROUP)
