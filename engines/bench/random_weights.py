@@ -9,7 +9,9 @@ import numpy as np
 
 from chatui.kernels.layouts import BLOCK, PANEL, ROW_MULTIPLE, Affine, Array, Dense, Floats, Matrix, Table, round_up
 
-LAYOUTS = ("dense", "int8", "int4", "lut1", "lut2", "lut4", "lut8", "ternary")
+# The layouts that only checkpoints bring, with their bits per weight.
+STORED_BITS = {"lut1": 1.25, "lut2": 2.25, "lut4": 4.25, "lut8": 8.25, "ternary": 2}
+LAYOUTS = ("dense", "int8", "int4", *STORED_BITS)
 POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix repeat each other.
 
 

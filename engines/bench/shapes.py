@@ -4,15 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from chatui.engines.bench.random_weights import LAYOUTS, RandomWeights
+from chatui.engines.bench.random_weights import LAYOUTS, STORED_BITS, RandomWeights
 from chatui.engines.errors import ChatuiError
 from chatui.engines.monitor import Monitor
 from chatui.engines.native.architecture import read_architecture
 from chatui.engines.native.decoder import take_inventory
-from chatui.engines.native.devices import choose_device
 from chatui.engines.native.engine import NativeEngine
-from chatui.engines.native.loader import build_engine
-from chatui.engines.native.planning import make_plan
+from chatui.engines.native.starting import start_engine
 from chatui.engines.options import LoadOptions
 
 
@@ -62,12 +60,19 @@ def random_engine(
     """`layout` is one of `LAYOUTS`; without it, `options.quant` decides as it does for a real model."""
     if layout not in (None, *LAYOUTS):
         raise ChatuiError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
-    monitor = monitor or Monitor()
     model = read_architecture(shape_config(shape), Path(shape))
-    device = choose_device(options, monitor)
-    if layout:
-        options = replace(options, quant={"dense": "none", "int8": "int8", "lut8": "int8"}.get(layout, "int4"))
-    plan = make_plan(model, take_inventory(model), device, options, monitor)
-    layout = layout or plan.quant.replace("none", "dense")
-    plan = replace(plan, quant=layout.replace("dense", "none"))
-    return build_engine(model, RandomWeights(layout, device.sixteen_bits), device, plan, f"{shape}-{layout}", monitor)
+    inventory = take_inventory(model)
+    if layout in STORED_BITS:
+        inventory.stored_quant, options = layout, replace(options, quant="auto")
+        inventory.packed_bytes = {
+            name: int(rows * columns * STORED_BITS[layout] / 8)
+            for name, (rows, columns) in inventory.matrices.items()
+            if ".layers." in name
+        }
+    elif layout:
+        options = replace(options, quant=layout.replace("dense", "none"))
+
+    def make_weights(quant: str, sixteen_bits: bool) -> tuple[RandomWeights, str]:
+        return RandomWeights(quant.replace("none", "dense"), sixteen_bits), f"{shape}-{quant}"
+
+    return start_engine(shape, model, inventory, make_weights, options, monitor or Monitor())

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from chatui.engines.contract import EngineInfo, Wanted
 from chatui.engines.errors import ChatuiError
 from chatui.engines.native.decoder import Decoder
+from chatui.engines.native.devices.memory import is_out_of_memory, release
 from chatui.engines.native.parts import Workshop
 from chatui.engines.native.state_copies import StateCopies
 from chatui.engines.native.traffic import step_bytes
+from chatui.kernels.cuda import KernelFailure
 from chatui.kernels.layouts import Floats
 
 LOGIT_ROWS = 12
@@ -58,6 +60,22 @@ class NativeEngine:
                 f"The tokenizer gave token {max(ids)}, but the model knows only {self.info.vocab_size}. "
                 "Use the tokenizer that the model was trained with."
             )
+        try:
+            return self.compute(ids, wanted)
+        except (MemoryError, RuntimeError, KernelFailure) as error:
+            if is_out_of_memory(error):
+                raise ChatuiError(
+                    f"{self.info.device} ran out of memory at {self.length + len(ids):,} tokens. Close other programs "
+                    "that use it and try again, or load the model with a smaller --context or --quant int4."
+                ) from error
+            if isinstance(error, KernelFailure):
+                raise ChatuiError(
+                    f"A Triton kernel failed ({error}). Start again with CHATUI_KERNELS=torch."
+                ) from error
+            raise
+
+    def compute(self, ids: Sequence[int], wanted: Wanted) -> Floats:
+        """`feed` without its checks, and with the device's own errors."""
         if wanted == "all" or (wanted == "last" and len(ids) == 1):
             return self._decode(ids)
         # Until logits are wanted, a prompt may yet turn out long.
@@ -97,6 +115,7 @@ class NativeEngine:
     def close(self) -> None:
         self._steps, self._caches, self._switching_angles, self._copies, self._logits = {}, [], {}, None, None
         self.ops.close()
+        release(self.info.device)
 
     def _prefill(self, ids: Sequence[int]) -> None:
         for start in range(0, len(ids), self.chunk_tokens):

@@ -102,6 +102,6 @@ class Bench:
 
 
 def largest_error(found: list[Floats], expected: list[Floats]) -> float:
-    """Relative to each array's largest value, as a sum's rounding follows its terms and not its result. NaN is infinite."""
+    """Relative to each array's largest value, as a sum's rounding follows its terms and not its result."""
     errors = [np.abs(ours - truth).max() / np.abs(truth).max() for ours, truth in zip(found, expected, strict=True)]
     return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())

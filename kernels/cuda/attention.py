@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from chatui.kernels.cuda.launch import SHORT_STEP, Launch, jit, power_of_two, tiles
+from chatui.kernels.cuda import SHORT_STEP
+from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
 
 MOST_SPLITS = 64
 

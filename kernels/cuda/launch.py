@@ -5,9 +5,7 @@ from typing import Any
 
 import triton
 
-# The most tokens of a step that runs on our kernels alone, and so can be a graph: a token and its drafts.
-SHORT_STEP = 16
-WARP = 32
+from chatui.kernels.cuda import KernelFailure
 
 Action = Callable[[], object]
 Kernel = Any
@@ -15,10 +13,6 @@ Kernel = Any
 jit: Callable[[Callable[..., Any]], Kernel] = triton.jit
 # Triton would compile again for a count of 1 and for multiples of 16, in the middle of a chat.
 jit_for_any_count: Callable[[Callable[..., Any]], Kernel] = triton.jit(do_not_specialize=["count"])
-
-
-class KernelFailure(Exception):
-    """A kernel did not compile or start."""
 
 
 class Launch:

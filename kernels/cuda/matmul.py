@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import triton.language as tl
 from torch import Tensor
 
-from chatui.kernels.cuda.launch import SHORT_STEP, Launch, jit, jit_for_any_count, power_of_two, tiles
+from chatui.kernels.cuda import MEDIUM_STEP, SHORT_STEP
+from chatui.kernels.cuda.launch import Launch, jit, jit_for_any_count, power_of_two, tiles
 from chatui.kernels.cuda.matrices import CudaMatrix, Format
 from chatui.kernels.cuda.unpack import weight_tile
-
-MEDIUM_STEP = 128
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from chatui.kernels.cuda import attention, experts, products, recurrent, rotary, rowwise, unpack
-from chatui.kernels.cuda.launch import SHORT_STEP, Action
+from chatui.kernels.cuda import LONG_STEP, SHORT_STEP, attention, experts, products, recurrent, rotary, rowwise, unpack
+from chatui.kernels.cuda.launch import Action
 from chatui.kernels.cuda.matrices import CudaMatrix, place_matrix
 from chatui.kernels.cuda.steps import Capture, Stage, TritonStep, capture_graph
 from chatui.kernels.layouts import PANEL, Floats, Matrix
@@ -96,7 +96,7 @@ class TritonOps:
                 self.capture = None
                 cause = "".join(str(error).splitlines()[:1])
                 self._notice(
-                    f"A CUDA graph could not be captured ({cause}), so each kernel is launched by itself, which is slower."
+                    f"A CUDA graph could not be captured ({cause}), so kernels start one by one, which is slower."
                 )
         return actions
 
@@ -125,7 +125,7 @@ class TritonOps:
     def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]]) -> None:
         for kind in dict.fromkeys((matrix.format, out.dtype) for out, matrix in projections):
             alike = [(out, matrix) for out, matrix in projections if (matrix.format, out.dtype) == kind]
-            needs_slab = kind[0].bits and self.capacity >= products.LONG_STEP
+            needs_slab = kind[0].bits and self.capacity >= LONG_STEP
             slab = self._shared("slab", (products.SLAB_WEIGHTS if needs_slab else 0,), self.dtype)
             self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.processors)
 

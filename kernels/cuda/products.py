@@ -6,16 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from chatui.kernels.cuda import experts, unpack
-from chatui.kernels.cuda.launch import SHORT_STEP, Action, tiles
+from chatui.kernels.cuda import LONG_STEP, SHORT_STEP, experts, unpack
+from chatui.kernels.cuda.launch import Action, tiles
 from chatui.kernels.cuda.matmul import expert_matmul, matmul
 from chatui.kernels.cuda.matrices import CudaMatrix
 from chatui.kernels.cuda.matvec import expert_matvec, matvec
 from chatui.kernels.layouts import round_up
 
-# From this many tokens on, unpacking a slab of rows once for cuBLAS is a small part of the work: it moves 2.5 bytes
-# for a weight that then takes 1,024 operations or more.
-LONG_STEP = 512
 SLAB_WEIGHTS = 32 << 20
 SLAB_ROW_MULTIPLE = 128
 

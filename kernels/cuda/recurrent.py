@@ -1,4 +1,4 @@
-"""The layers that carry a state from token to token. A program keeps its share of it in registers for the whole step."""
+"""The layers that carry a state from token to token. A program keeps its share in registers throughout a step."""
 
 from dataclasses import dataclass
 

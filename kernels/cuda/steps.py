@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from chatui.kernels.cuda.launch import SHORT_STEP, Action
+from chatui.kernels.cuda import SHORT_STEP
+from chatui.kernels.cuda.launch import Action
 
 if TYPE_CHECKING:
     from chatui.kernels.cuda.ops import TritonOps

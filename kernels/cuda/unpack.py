@@ -48,7 +48,7 @@ def _joined_weights(
     END: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """Columns `FIRST:END:STEP` of each word. A join stays within a thread, where a broadcast would spread a word over many."""
+    """Columns `FIRST:END:STEP` of each word. A join stays in one thread; a broadcast would take many."""
     if STEP == END:
         weights = _weight(loaded, centroids, FIRST, FORMAT)
     else:

@@ -1,0 +1,1 @@
+"""Apple GPUs: the torch references, with torch's own packed product for quantized weights."""

@@ -1,0 +1,129 @@
+"""Matrices that an Apple GPU multiplies without expanding them at every token.
+
+torch has two packed products there. That for int8 takes one scale for a whole row, which no layout of ours has. That
+for int4 takes groups, so it serves for 8 bits too: a code is two nibbles, and the two products add up to the same.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from chatui.kernels.layouts import BLOCK, ROW_MULTIPLE, Affine, Codes, Dense, Floats, Matrix, Packed, round_up
+from chatui.kernels.reference.matrices import round_to_int8, to_tensor
+
+TILE_ROWS = 8  # The first axis of a packed tensor counts these.
+EXPANDED_WEIGHTS = 1 << 24
+
+
+def stays_packed(matrix: Matrix) -> bool:
+    return isinstance(matrix, Affine) and matrix.group >= BLOCK
+
+
+@dataclass(frozen=True)
+class Floating:
+    values: Tensor
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.values)
+
+    def take(self, first: int, end: int) -> "Floating":
+        return Floating(self.values[first:end])
+
+    def pick(self, number: Tensor, among: int) -> "Floating":
+        return Floating(self.values.unflatten(0, (among, -1)).index_select(0, number)[0])
+
+
+@dataclass(frozen=True)
+class Nibbles:
+    """weight = (nibble - 8) * scale + zero"""
+
+    packed: Tensor
+    group: int
+    factors: Tensor  # [groups, rows, (scale, zero)]
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if missing := len(self.factors) * self.group - x.shape[1]:
+            x = functional.pad(x, (0, missing))
+        return torch._weight_int4pack_mm(x.contiguous(), self.packed, self.group, self.factors)
+
+    def take(self, first: int, end: int) -> "Nibbles":
+        tiles = self.packed[first // TILE_ROWS : end // TILE_ROWS]
+        return Nibbles(tiles, self.group, self.factors[:, first:end].contiguous())
+
+    def pick(self, number: Tensor, among: int) -> "Nibbles":
+        tiles = self.packed.unflatten(0, (among, -1)).index_select(0, number)[0]
+        factors = self.factors.unflatten(1, (among, -1)).index_select(1, number)[:, 0]
+        return Nibbles(tiles, self.group, factors.contiguous())
+
+
+class MpsMatrix:
+    """The sum of its terms."""
+
+    def __init__(self, matrix: Matrix, device: str, dtype: torch.dtype) -> None:
+        self.rows, self.columns, self._device = matrix.rows, matrix.columns, device
+        self._rounds_per_token = isinstance(matrix, Packed) and matrix.rounds_per_token
+        self._terms: list[Floating] | list[Nibbles]
+        self._table: Tensor | Matrix = matrix  # Mapped from its file, so only the rows that are looked up take memory.
+        if isinstance(matrix, Affine) and stays_packed(matrix):
+            self._terms = _as_nibbles(matrix, device, dtype)
+        else:
+            self._table = _expanded(matrix, device, dtype)
+            self._terms = [Floating(self._table)]
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """`ids` are on the host."""
+        if isinstance(self._table, Tensor):
+            return self._table[ids.to(self._device)]
+        return to_tensor(self._table.take_rows(ids.numpy()).expand()).to(self._device)
+
+    def multiply(self, x: Tensor, first: int, end: int) -> Tensor:
+        is_whole = end - first == self.rows
+        terms = self._terms if is_whole else [term.take(first, end) for term in self._terms]
+        return self._product(x, *terms)[:, : end - first]
+
+    def multiply_expert(self, x: Tensor, number: Tensor, experts: int) -> Tensor:
+        """Copies that expert's rows, as they are stored, so that the host need not learn its number."""
+        return self._product(x, *(term.pick(number, experts) for term in self._terms))
+
+    def _product(self, x: Tensor, first: Floating | Nibbles, second: Floating | Nibbles | None = None) -> Tensor:
+        if self._rounds_per_token:
+            x = round_to_int8(x, per_token=True)
+        return first.multiply(x) if second is None else first.multiply(x) + second.multiply(x)
+
+
+def _expanded(matrix: Matrix, device: str, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix, Dense):
+        return to_tensor(matrix.values).to(dtype).to(device)
+    values = torch.empty((matrix.rows, matrix.columns), dtype=dtype, device=device)
+    step = round_up(-(-EXPANDED_WEIGHTS // matrix.columns), ROW_MULTIPLE)
+    for start in range(0, matrix.rows, step):
+        rows = slice(start, start + step)
+        values[rows] = to_tensor(matrix.take_rows(rows).expand()).to(dtype).to(device)
+    return values
+
+
+def _as_nibbles(matrix: Affine, device: str, dtype: torch.dtype) -> list[Nibbles]:
+    height, groups = round_up(matrix.rows, ROW_MULTIPLE), matrix.width // matrix.group
+
+    def padded(stored: np.typing.NDArray[np.float16] | None, otherwise: float) -> Floats:
+        values = np.full((height, groups), otherwise, np.float32)
+        if stored is not None:
+            values[: stored.shape[0], : stored.shape[1]] = stored
+        return values * np.float32(matrix.multiplier)
+
+    def term(nibbles: Codes, scale: Floats, zero: Floats) -> Nibbles:
+        pairs = to_tensor(nibbles[:, ::2] << 4 | nibbles[:, 1::2]).contiguous().to(device)
+        inner_tiles = next(count for count in (8, 4, 2) if matrix.width % (16 * count) == 0)
+        factors = to_tensor(np.stack([scale.T, zero.T], axis=-1)).to(dtype).contiguous().to(device)
+        return Nibbles(torch._convert_weight_to_int4pack(pairs, inner_tiles), matrix.group, factors)
+
+    codes = np.pad(matrix.codes(), ((0, height - matrix.rows), (0, matrix.width - matrix.columns)))
+    scales, offsets = padded(matrix.scales(), 1), padded(matrix.offsets(), 0)
+    # Centred, so that no zero is large: its rounding to 16 bits would shift every weight of its group.
+    if matrix.bits <= 4:
+        return [term(codes + (8 - (1 << matrix.bits - 1)), scales, offsets)]
+    high = (codes >> 4) + (8 - (1 << matrix.bits - 5))
+    return [term(high, 16 * scales, offsets), term(codes & 15, scales, 8 * scales)]
