@@ -1,7 +1,8 @@
-"""Reads safetensors files into numpy. Their library needs torch for bfloat16, which takes seconds to import."""
+"""Safetensors files as numpy arrays. Their library needs torch for bfloat16, which takes seconds to import."""
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from chatui.engines.files import damaged
 from chatui.kernels.layouts import Array
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+SHARD_BYTES = 1_000_000_000
 FLOAT_TYPES: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 TYPES: dict[str, type[np.generic]] = {
     **FLOAT_TYPES,
@@ -81,3 +83,46 @@ def _checked(path: Path, name: str, entry: dict[str, Any], data_start: int, file
     if dtype in TYPES and end - start != math.prod(shape) * np.dtype(TYPES[dtype]).itemsize:
         raise damaged(path, f"the size of {name} does not match its shape")
     return StoredTensor(path, name, dtype, shape, data_start + start)
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Array]]) -> None:
+    """Writes `model.safetensors`, or shards and their index. Only one shard is in memory at a time."""
+    shards: list[list[str]] = []
+    held: dict[str, Array] = {}
+    total = 0
+
+    def flush() -> None:
+        write_tensors(folder / f"{len(shards)}.safetensors", held)
+        shards.append(list(held))
+        held.clear()
+
+    for name, values in tensors:
+        if held and sum(each.nbytes for each in held.values()) + values.nbytes > SHARD_BYTES:
+            flush()
+        held[name] = values
+        total += values.nbytes
+    flush()
+    places: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        (folder / f"{number}.safetensors").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: dict[str, Array]) -> None:
+    type_names = {np.dtype(kind): name for name, kind in TYPES.items()}
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # That keeps every tensor aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, values in ordered:
+        start, end = end, end + values.nbytes
+        header[name] = {"dtype": type_names[values.dtype], "shape": values.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, values in ordered:
+            file.write(np.ascontiguousarray(values).data)

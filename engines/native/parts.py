@@ -112,8 +112,12 @@ class Inventory:
     _cache_owners: set[int | None] = field(default_factory=set)
 
     @property
+    def shapes(self) -> dict[str, Shape]:
+        return {**self.matrices, **self.constants}
+
+    @property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for shape in (*self.matrices.values(), *self.constants.values()))
+        return sum(map(math.prod, self.shapes.values()))
 
     def matrix(self, name: str, rows: int, columns: int) -> None:
         self.matrices[name] = rows, columns

@@ -9,6 +9,6 @@ from chatui.engines.native.checkpoints.gguf_file import open_gguf
 __all__ = ["Checkpoint", "open_checkpoint"]
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, adapter: Path | None = None) -> Checkpoint:
     """From a folder or a GGUF file. Raises `Unsupported` with every obstacle, or `ChatuiError` for damage."""
-    return open_gguf(path) if path.is_file() else open_folder(path)
+    return open_gguf(path) if path.is_file() else open_folder(path, adapter)

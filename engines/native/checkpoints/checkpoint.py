@@ -1,6 +1,7 @@
 """A model on disk that the native engine can run: its architecture, and its tensors checked against that."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from chatui.engines.files import damaged
@@ -27,12 +28,15 @@ class Checkpoint:
         *,
         quant: str | None = None,
         notices: tuple[str, ...] = (),
+        restore: Callable[[dict[str, Entry], Architecture], None] | None = None,
     ) -> None:
+        """`restore` undoes a format's own changes to the tensors, once they are regrouped."""
         self.path, self.files, self.model, self.notices = path, files, model, notices
         inventory = self.inventory = take_inventory(model)
-        shapes: dict[str, Shape] = {**inventory.matrices, **inventory.constants}
-        self.entries = regroup(entries, model, shapes)
-        self._check(shapes)
+        self.entries = regroup(entries, model, inventory.shapes)
+        if restore:
+            restore(self.entries, model)
+        self._check(inventory.shapes)
         inventory.packed_bytes = {
             name: size for name in inventory.matrices if (size := self.entries[name].packed_bytes)
         }

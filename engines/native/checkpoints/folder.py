@@ -9,12 +9,14 @@ import numpy as np
 from chatui.engines.files import read_json_object
 from chatui.engines.formats.bitnet import take_ternary_entries
 from chatui.engines.formats.entries import Entry, flattened
-from chatui.engines.formats.packed_folder import take_packed_entries
-from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
+from chatui.engines.formats.packed_folder import PACKED, take_packed_entries
+from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
 from chatui.engines.native.architecture import Unsupported, survey
 from chatui.engines.native.checkpoints.checkpoint import Checkpoint
 from chatui.engines.native.decoder import EMBEDDING, HEAD
 from chatui.engines.native.families import FAMILIES
+from chatui.engines.research.adapter_folder import adapter_files
+from chatui.engines.research.tensors import trained_tensors
 from chatui.engines.sources.folder import weight_files
 from chatui.kernels.layouts import Dense, widen
 
@@ -26,7 +28,7 @@ _RENAMES = {
 }
 
 
-def open_folder(folder: Path) -> Checkpoint:
+def open_folder(folder: Path, adapter: Path | None = None) -> Checkpoint:
     config, files = folder / "config.json", weight_files(folder)
     model, obstacles = survey(read_json_object(config), config)
     if any(path.suffix != ".safetensors" for path in files):
@@ -35,11 +37,10 @@ def open_folder(folder: Path) -> Checkpoint:
         raise Unsupported(obstacles)
     renames = [(re.compile(old), new) for old, new in {**_RENAMES, **FAMILIES[model.family].renames}.items()]
     tensors = {}
-    for path in files:
-        for name, tensor in list_tensors(path).items():
-            for pattern, replacement in renames:
-                name = pattern.sub(replacement, name)
-            tensors[name] = tensor
+    for name, tensor in trained_tensors(files, adapter).items():
+        for pattern, replacement in renames:
+            name = pattern.sub(replacement, name)
+        tensors[name] = tensor
     if model.tied and _has_own_head(tensors):
         model = replace(model, tied=False)
     quant: str | None
@@ -48,9 +49,9 @@ def open_folder(folder: Path) -> Checkpoint:
     else:
         quant, entries = take_packed_entries(folder, tensors)
     entries |= {name: _plain_entry(tensor) for name, tensor in tensors.items()}
-    if quant and EMBEDDING in entries:  # The config of a LUT checkpoint leaves the added tokens out.
+    if (quant or adapter) and EMBEDDING in entries:  # The config leaves their added tokens out.
         model = replace(model, vocabulary=entries[EMBEDDING].shape[0] or model.vocabulary)
-    return Checkpoint(folder, files, model, entries, quant=quant)
+    return Checkpoint(folder, [*files, *(adapter_files(adapter) if adapter else ())], model, entries, quant=quant)
 
 
 def _plain_entry(tensor: StoredTensor) -> Entry:
@@ -61,6 +62,8 @@ def _plain_entry(tensor: StoredTensor) -> Entry:
 
 def _has_own_head(tensors: dict[str, StoredTensor]) -> bool:
     """Fine-tuning can untie a head and leave the config as it was. A head that is only a copy is not loaded."""
+    if HEAD.removesuffix(".weight") + PACKED in tensors:
+        return True
     if HEAD not in tensors or EMBEDDING not in tensors or tensors[HEAD].shape != tensors[EMBEDDING].shape:
         return False
     if len(tensors[HEAD].shape) != 2:

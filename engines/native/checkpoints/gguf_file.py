@@ -31,13 +31,17 @@ def open_gguf(path: Path) -> Checkpoint:
     rope_tensors = {name: stored[name].read().expand().tolist() for name in ROPE_TENSORS if name in stored}
     model = gguf_architecture(header, rope_tensors)
     entries = {our_name(name, model): entry for name, entry in stored.items()}
+    quant, notices = _quant_name(header), _notices(header)
+    return Checkpoint(path, list(header.files), model, entries, quant=quant, notices=notices, restore=_restore)
+
+
+def _restore(entries: dict[str, Entry], model: Architecture) -> None:
     _restore_values(entries, model)
     for index, spec in enumerate(model.layer_specs):
         if isinstance(spec.mixer, AttentionSpec) and model.family in _INTERLEAVED:
             _restore_pairs(entries, f"model.layers.{index}.self_attn", spec.mixer)
         elif isinstance(spec.mixer, DeltaNetSpec):
             _restore_value_heads(entries, f"model.layers.{index}.linear_attn", spec.mixer)
-    return Checkpoint(path, list(header.files), model, entries, quant=_quant_name(header), notices=_notices(header))
 
 
 def _entry(tensor: Tensor) -> Entry:

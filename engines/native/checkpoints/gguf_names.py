@@ -33,6 +33,8 @@ _IN_LAYERS = {
     "ffn_gate_inp": "mlp.gate",
     **{f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj", "out_proj")},
     "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+    "ssm_beta_alpha": "linear_attn.in_proj_b_a",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
     "ssm_conv1d": "linear_attn.conv1d",

@@ -32,6 +32,9 @@ def regroup(stored: dict[str, Entry], model: Architecture, shapes: Mapping[str, 
         split(f"{mlp}.gate_up_proj", [f"{mlp}.gate_proj", f"{mlp}.up_proj"])
         if isinstance(spec.mixer, AttentionSpec) and spec.mixer.output_gate:
             split(f"{attention}.q_proj", [f"{attention}.q_proj", f"{attention}.g_proj"], spec.mixer.heads)
+        linear = f"model.layers.{index}.linear_attn.in_proj"
+        split(f"{linear}_qkv_z", [f"{linear}_qkv", f"{linear}_z"])
+        split(f"{linear}_b_a", [f"{linear}_b", f"{linear}_a"])
         if spec.experts:
             experts, count = f"{mlp}.experts", spec.experts.count
             split(f"{experts}.gate_up_proj", [f"{experts}.gate_proj", f"{experts}.up_proj"], count)
