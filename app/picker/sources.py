@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from chatui.app import wording
 from chatui.app.safe_text import one_line
-from chatui.app.text_files import user_path
+from chatui.engines.folders import user_path
 from chatui.app.widgets.choices import Choice
 from chatui.engines.sources.local import models_on_disk
 

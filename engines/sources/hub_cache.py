@@ -19,13 +19,22 @@ def repo_id_of(repo_folder: Path) -> str:
     return repo_folder.name.removeprefix(REPO_PREFIX).replace("--", "/")
 
 
+def repo_folder(repo_id: str) -> Path:
+    return hub_cache_folder() / (REPO_PREFIX + repo_id.replace("/", "--"))
+
+
 def snapshots(repo_id: str) -> list[Path]:
+    return snapshots_in(repo_folder(repo_id))
+
+
+def snapshots_in(repo: Path) -> list[Path]:
     """The cached revisions of a repository: that of `main` first, then the newest."""
-    repo = hub_cache_folder() / (REPO_PREFIX + repo_id.replace("/", "--"))
     try:
+        found = [folder for folder in (repo / "snapshots").iterdir() if folder.is_dir()]
+        if len(found) < 2:
+            return found
         reference = repo / "refs" / "main"
         main = reference.read_text(errors="replace").strip() if reference.exists() else None
-        found = [folder for folder in (repo / "snapshots").iterdir() if folder.is_dir()]
         return sorted(found, key=lambda folder: (folder.name != main, -folder.stat().st_mtime))
     except OSError:
         return []

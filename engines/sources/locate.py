@@ -1,21 +1,16 @@
 """From the name that a user gives to a model on disk."""
 
-import re
 from pathlib import Path
 
 from chatui.engines.contract import ModelSource
 from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object
 from chatui.engines.folders import user_path
 from chatui.engines.formats.gguf.files import gguf_in, is_gguf, shards
 from chatui.engines.monitor import Monitor
-from chatui.engines.sources.folder import is_complete, missing_files
-from chatui.engines.sources.hub_cache import snapshots
+from chatui.engines.sources.folder import missing_files
+from chatui.engines.sources.names import find_named
 
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_HUB_URL = re.compile(r"https?://(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)/?(?:tree/main/?)?")
 _FOLDER_MEMBERS = (".safetensors", ".json", ".bin")
-_FILE_SUFFIXES = (*_FOLDER_MEMBERS, ".gguf", ".pt", ".pth")
 
 
 def locate(name: str, monitor: Monitor | None = None, *, with_code: bool = False) -> ModelSource:
@@ -23,26 +18,13 @@ def locate(name: str, monitor: Monitor | None = None, *, with_code: bool = False
     name = name.strip()
     if not name:
         raise ChatuiError("No model was named. Give a folder or a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
-    if url := _HUB_URL.fullmatch(name):
-        name = url[1]
     try:
         path = user_path(name).absolute()
         if path.exists():
             return _local(path)
     except OSError as error:
         raise ChatuiError(f"Cannot open {name}: {error.strerror}. Check the path and its permissions.") from error
-    if not _HUB_ID.fullmatch(name) or path.suffix in _FILE_SUFFIXES:
-        raise ChatuiError(f"There is no file or folder at {name}. Check the path, or give a Hub id (OWNER/NAME).")
-    folder = next(filter(is_complete, snapshots(name)), None)
-    if folder is None or (with_code and _lacks_code(folder)):
-        from chatui.engines.sources.download import download
-
-        folder = download(name, monitor or Monitor(), with_code=with_code)
-    return ModelSource(name, folder)
-
-
-def _lacks_code(folder: Path) -> bool:
-    return "auto_map" in read_json_object(folder / "config.json") and not any(folder.glob("*.py"))
+    return find_named(name, monitor or Monitor(), with_code=with_code)
 
 
 def _local(path: Path) -> ModelSource:

@@ -1,0 +1,28 @@
+"""What stands in for the tokenizer of a model that has its own on the server."""
+
+import tokenizers
+
+from chatui.engines.remote.payload import estimated_tokens
+from chatui.engines.text.tokenizer import Tokenizer
+
+
+class ServerPieces(Tokenizer):
+    """Knows the tokens that the server has sent. Those that came without an id get negative ones."""
+
+    def __init__(self) -> None:
+        super().__init__(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
+        self._texts: dict[int, str] = {}
+        self._stand_ins: dict[str, int] = {}
+
+    def learn(self, text: str, token: int | None = None) -> int:
+        if token is None:
+            token = self._stand_ins.setdefault(text, -1 - len(self._stand_ins))
+        self._texts[token] = text
+        return token
+
+    def piece(self, token: int) -> str:
+        return self._texts.get(token, "")
+
+    def encode(self, text: str) -> list[int]:
+        """Good only for its length, which is an estimate."""
+        return [0] * estimated_tokens(text)

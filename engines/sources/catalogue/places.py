@@ -1,0 +1,126 @@
+"""Where each program keeps its models. Those folders are only read."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_json_object, read_text
+from chatui.engines.folders import user_path
+from chatui.engines.formats.gguf.files import gguf_models
+from chatui.engines.sources import ollama as ollama_files
+from chatui.engines.sources.catalogue.entries import LocalModel, holds_model, looked_at
+from chatui.engines.sources.hub.needed import tag_for
+from chatui.engines.sources.hub_cache import REPO_PREFIX, hub_cache_folder, repo_id_of, snapshots_in
+
+HUGGING_FACE, OLLAMA, LM_STUDIO, LLAMA_CPP, OWN = "Hugging Face", "Ollama", "LM Studio", "llama.cpp", "Your folders"
+MAX_DEPTH = 4
+MAX_FOLDERS = 3000
+"""In one root, so that a root as wide as a home folder does not hold the list up."""
+_UNFINISHED = re.compile(r"(?:downloading_)?(.*\.gguf)\.(?:part|downloadInProgress)", re.IGNORECASE)
+
+
+def hugging_face() -> Iterator[LocalModel]:
+    return _hub_layout(hub_cache_folder(), HUGGING_FACE)
+
+
+def ollama() -> Iterator[LocalModel]:
+    for name, manifest in ollama_files.manifests():
+        model = LocalModel(ollama_files.PREFIX + name, name, manifest, OLLAMA)
+        try:
+            if (weights := ollama_files.weights_of(manifest)) and (found := looked_at(replace(model, path=weights))):
+                yield found
+        except (ChatuiError, OSError) as error:
+            yield replace(model, fault=str(error))
+
+
+def lm_studio() -> Iterator[LocalModel]:
+    homes = [os.environ.get("LMSTUDIO_HOME", ""), "~/.cache/lm-studio", "~/.lmstudio"]
+    with suppress(ChatuiError):
+        homes.insert(1, read_text(user_path("~/.lmstudio-home-pointer")))
+    home = next((user_path(home) for home in homes if home.strip() and any(_listing(user_path(home)))), None)
+    if home is None:
+        return iter(())
+    root = home / "models"
+    with suppress(ChatuiError, OSError):
+        root = user_path(str(read_json_object(home / "settings.json").get("downloadsFolder") or root))
+    return _walk(root, LM_STUDIO)
+
+
+def llama_cpp() -> Iterator[LocalModel]:
+    caches = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}
+    cache = caches.get(sys.platform) or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _walk(user_path(os.environ.get("LLAMA_CACHE") or f"{cache}/llama.cpp"), LLAMA_CPP)
+
+
+def own(folders: Iterable[Path]) -> Iterator[LocalModel]:
+    for folder in folders:
+        if folder.suffix.lower() != ".gguf":
+            yield from _walk(folder, OWN)
+        elif any(_listing(folder.parent)) and (found := looked_at(LocalModel(str(folder), folder.stem, folder, OWN))):
+            yield from [found] if found.size else []
+
+
+def _hub_layout(cache: Path, place: str) -> Iterator[LocalModel]:
+    """Only the cache that chatui downloads into is known by Hub ids; any other's models are known by their paths."""
+    for name in _listing(cache)[0]:
+        if name.startswith(REPO_PREFIX):
+            best: dict[str, LocalModel] = {}
+            for revision in snapshots_in(cache / name):
+                for model in _in_revision(repo_id_of(cache / name), revision, place):
+                    if model.name not in best or (model.complete and not best[model.name].complete):
+                        best[model.name] = model
+            for model in best.values():
+                yield model if place == HUGGING_FACE else replace(model, name=str(model.path))
+
+
+def _in_revision(repo_id: str, revision: Path, place: str) -> Iterator[LocalModel]:
+    folders, files = _listing(revision)
+    names = [*files, *(f"{folder}/{name}" for folder in folders for name in _listing(revision / folder)[1])]
+    found = [looked_at(LocalModel(repo_id, repo_id, revision, place), files)] if holds_model(files) else []
+    ggufs = gguf_models(names)
+    if ggufs and found and not (found[0] and found[0].size):
+        found = []  # A config beside GGUF files is no unfinished model.
+    for name in ggufs:
+        label = f"{repo_id}:{tag_for(name, ggufs)}"
+        found.append(looked_at(LocalModel(label, label, revision / name, place)))
+    return filter(None, found)
+
+
+def _walk(root: Path, place: str) -> Iterator[LocalModel]:
+    queue, seen = [(Path(os.path.realpath(root)), 0)], set()
+    for folder, depth in queue:
+        if folder in seen or len(seen) >= MAX_FOLDERS:
+            continue
+        seen.add(folder)
+        folders, files = _listing(folder)
+        if any(name.startswith(REPO_PREFIX) for name in folders):
+            yield from _hub_layout(folder, place)
+        label = folder.name if depth < 2 else f"{folder.parent.name}/{folder.name}"
+        found = [looked_at(LocalModel(str(folder), label, folder, place), files)] if holds_model(files) else []
+        found = [model for model in found if model and (model.size or model.fault)]
+        unfinished = [match[1] for match in map(_UNFINISHED.fullmatch, files) if match]
+        for path in (folder / name for name in gguf_models([*files, *unfinished])):
+            found.append(looked_at(LocalModel(str(path), re.sub(r"-0+1-of-\d+$", "", path.stem), path, place)))
+        yield from filter(None, found)
+        if depth < MAX_DEPTH:
+            inner = (folder / name for name in folders if not name.startswith((".", REPO_PREFIX)))
+            queue += [(Path(os.path.realpath(path)) if path.is_symlink() else path, depth + 1) for path in inner]
+
+
+def _listing(folder: Path) -> tuple[list[str], list[str]]:
+    """The folders and the files in a folder; nothing if it cannot be read."""
+    folders: list[str] = []
+    files: list[str] = []
+    with suppress(OSError, ValueError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                if entry.is_dir():
+                    folders.append(entry.name)
+                elif entry.is_file():
+                    files.append(entry.name)
+    return folders, files

@@ -1,0 +1,60 @@
+"""The tables of config.toml that say where models are: `[models]` and `[endpoints.NAME]`."""
+
+import tomllib
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_text, replacing
+from chatui.engines.folders import config_folder
+
+
+def config_file() -> Path:
+    return config_folder() / "config.toml"
+
+
+def misconfigured(fault: str) -> ChatuiError:
+    return ChatuiError(f"{config_file()}: {fault}")
+
+
+def read_table(name: str) -> dict[str, Any]:
+    document = _parsed(_text())
+    table = document.get(_spelling(name, document), {})
+    if not isinstance(table, dict):
+        raise misconfigured(f"{name} must be a table, under a line such as [{name}].")
+    return table
+
+
+@contextmanager
+def editing_table(name: str) -> Iterator[MutableMapping[str, Any]]:
+    """Changes are written back, with the user's comments and layout kept."""
+    import tomlkit
+
+    read_table(name)
+    document = tomlkit.parse(_text())
+    name = _spelling(name, document)
+    yield document.setdefault(name, tomlkit.table())
+    if not document[name]:
+        del document[name]
+    try:
+        with replacing(config_file().resolve()) as file:  # The file may be a link into the user's dotfiles.
+            file.write(tomlkit.dumps(document).encode(errors="replace"))
+    except OSError as error:
+        raise ChatuiError(f"Cannot write {config_file()}: {error.strerror}. Check its permissions.") from error
+
+
+def _text() -> str:
+    return read_text(config_file()) if config_file().exists() else ""
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise misconfigured(f"it is not valid TOML ({error}). Correct it, or move the file away.") from error
+
+
+def _spelling(name: str, document: MutableMapping[str, Any]) -> str:
+    return next((key for key in document if key.strip().lower() == name), name)

@@ -1,0 +1,114 @@
+"""What the Hub tells about its repositories, before any download."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from chatui.engines.monitor import Monitor
+from chatui.engines.sources.hub import calling
+from chatui.engines.sources.hub.calling import call_hub
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
+
+MAX_RESULTS = 20
+# GGUF repositories often name no task, and many chat models also read images.
+_CHAT_TASKS = ("text-generation", "image-text-to-text", "any-to-any")
+
+
+@dataclass(frozen=True)
+class Repo:
+    """A search leaves `files` empty. A size or a count that the Hub does not tell is 0."""
+
+    id: str
+    downloads: int = 0
+    licence: str = ""
+    gated: bool = False
+    is_gguf: bool = False
+    parameters: int = 0
+    has_gguf_template: bool | None = None
+    commit: str = ""
+    files: dict[str, int] = field(default_factory=dict)
+
+
+def search(query: str, monitor: Monitor) -> list[Repo]:
+    """Models that can chat, the most downloaded first."""
+
+    def ask() -> list[Repo]:
+        from huggingface_hub import HfApi
+
+        found = HfApi().list_models(
+            search=query,
+            sort="downloads",
+            limit=3 * MAX_RESULTS,
+            expand=["downloads", "gated", "tags", "pipeline_tag", "safetensors"],
+        )
+        return [_repo(info.id, info) for info in found if _can_chat(info)][:MAX_RESULTS]
+
+    return call_hub("", ask, monitor)
+
+
+def look_up(repo_id: str, monitor: Monitor) -> Repo:
+    def ask() -> Repo:
+        from huggingface_hub import HfApi
+
+        return _repo(repo_id, HfApi().model_info(repo_id, files_metadata=True, timeout=calling.ANSWER_TIMEOUT_S))
+
+    return call_hub(repo_id, ask, monitor)
+
+
+def with_sizes(repo: Repo, names: list[str], monitor: Monitor) -> Repo:
+    """Mirrors of the Hub may list files without their sizes."""
+
+    def ask(name: str) -> int:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        return get_hf_file_metadata(hf_hub_url(repo.id, name), timeout=calling.ANSWER_TIMEOUT_S).size or 0
+
+    unsized = [name for name in names if not repo.files[name]]
+    sizes = call_hub(repo.id, lambda: {name: ask(name) for name in unsized}, monitor, patient=True) if unsized else {}
+    return replace(repo, files=repo.files | sizes)
+
+
+def read_start(repo_id: str, name: str, size: int, monitor: Monitor) -> bytes:
+    """The first bytes of a file. Nothing enters the cache, where it would look like an unfinished download."""
+
+    def ask() -> bytes:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        headers, data = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}, b""
+        with get_session().stream(
+            "GET", hf_hub_url(repo_id, name), headers=headers, follow_redirects=True, timeout=calling.ANSWER_TIMEOUT_S
+        ) as response:
+            if response.is_error:
+                response.read()
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                if len(data := data + chunk) >= size:  # A mirror may ignore the range.
+                    break
+        return data[:size]
+
+    return call_hub(repo_id, ask, monitor)
+
+
+def _can_chat(info: ModelInfo) -> bool:
+    tags = info.tags or ()
+    is_readable = "gguf" in tags or "mlx" not in tags
+    return is_readable and (info.pipeline_tag in _CHAT_TASKS or (not info.pipeline_tag and "gguf" in tags))
+
+
+def _repo(repo_id: str, info: ModelInfo) -> Repo:
+    tags, gguf = [str(tag) for tag in info.tags or ()], info.gguf or {}
+    return Repo(
+        id=repo_id,
+        downloads=info.downloads or 0,
+        licence=next((tag.removeprefix("license:") for tag in tags if tag.startswith("license:")), ""),
+        gated=bool(info.gated),
+        is_gguf="gguf" in tags,
+        parameters=info.safetensors.total if info.safetensors else gguf.get("total") or 0,
+        has_gguf_template=bool(gguf.get("chat_template")) if gguf else None,
+        commit=info.sha or "",
+        files={file.rfilename: file.size or 0 for file in info.siblings or ()},
+    )
