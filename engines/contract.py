@@ -20,6 +20,8 @@ class ModelSource:
 
     name: str
     path: Path
+    adapter: Path | None = None
+    """The folder of a LoRA adapter to merge into it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from chatui.engines.contract import Engine, ModelSource
 from chatui.engines.errors import ChatuiError
+from chatui.engines.fit.guard import check_before_download, check_before_load
 from chatui.engines.folders import cache_folder
 from chatui.engines.formats.gguf.container import read_gguf
 from chatui.engines.formats.gguf.ollama import read_preset
@@ -13,23 +14,34 @@ from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.native import loader as native
 from chatui.engines.options import LoadOptions
-from chatui.engines.sources.locate import locate
+from chatui.engines.remote.opening import is_remote, open_remote
+from chatui.engines.research.resolving import resolve
+from chatui.engines.research.series import is_checkpoint_file
 from chatui.engines.text.template import model_template, named_template
 from chatui.engines.text.tokenizer_files import read_tokenizer
 
 
 def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:
-    """Load a folder, a file or a Hub id. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
+    """Load a folder, a file, a Hub id or URL#MODEL. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
     options, monitor = options or LoadOptions(), monitor or Monitor()
+    if is_remote(name, options):
+        return open_remote(name, options, monitor)
     # Whatever is quick to get wrong comes before the download and the weights.
-    chosen_template = named_template(options.template) if options.template else None
-    source = locate(name, monitor, with_code=options.trust_remote_code)
+    if options.template:
+        named_template(options.template)
+    check_before_download(name, options, monitor)
+    source, options = resolve(name, options, monitor)
+    if options.code or (source.path.is_file() and is_checkpoint_file(source.path)):
+        from chatui.engines.checkpoint.loader import load_checkpoint
+
+        return load_checkpoint(source, options, monitor)
     if source.path.is_file():
         _check_gguf(source, options, monitor)
+    check_before_load(source, options)
     preset = read_preset(source)
     monitor.report(Progress("Reading the tokenizer"))
     tokenizer = read_tokenizer(source.path, options)
-    template = chosen_template or model_template(source.path, tokenizer, monitor)
+    template = named_template(options.template) if options.template else model_template(source.path, tokenizer, monitor)
     defaults, end_ids = read_defaults(source.path, monitor, preset.sampling), read_end_ids(source.path, tokenizer)
     end_ids |= {tokenizer.controls[stop] for stop in preset.stops if stop in tokenizer.controls}
     template.system = preset.system

@@ -1,6 +1,5 @@
 """A transformers model behind the engine contract."""
 
-import gc
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from chatui.engines.contract import EngineInfo, Wanted
 from chatui.engines.errors import ChatuiError
+from chatui.engines.hosted.forward import Forward
+from chatui.engines.hosted.placement import release_memory
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _PROBE = (3, 4, 5, 6, 7, 8)
@@ -26,11 +27,12 @@ class HostedEngine:
     # torch rounds a batch differently from single tokens, so checking drafts could change a reply.
     draft_tokens = 0
 
-    def __init__(self, module: Any, info: EngineInfo) -> None:
+    def __init__(self, forward: Forward, info: EngineInfo) -> None:
         self.info = info
         self.chunk_tokens = 128 if info.device == "cpu" else 1024
-        self._module = module
-        parameters = inspect.signature(module.forward).parameters
+        self._forward = forward
+        self._device = info.device.partition(",")[0]  # accelerate moves the ids on from the first card.
+        parameters = inspect.signature(forward.module.forward).parameters
         # An unknown keyword would be dropped silently, and its name differs between versions.
         self._cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
         self._can_limit_logits = "logits_to_keep" in parameters
@@ -45,7 +47,9 @@ class HostedEngine:
             # Some recurrent models, such as Mamba, silently ignore their state when given several tokens.
             self.feed(_PROBE[:-2], "none")
             error = np.abs(self.feed(_PROBE[-2:], "last") - whole).max() / np.abs(whole).max()
-            self._can_add_chunks = self._cache is not None and bool(error < (2e-2 if info.bf16 else 1e-4))
+            self._can_add_chunks = self._cache is not None and bool(
+                error < (2e-2 if info.bf16 or info.quant != "none" else 1e-4)
+            )
             self.rewind(0)
 
     @torch.inference_mode()
@@ -61,7 +65,7 @@ class HostedEngine:
             arguments |= {self._cache_keyword: self._cache, "use_cache": True}
         new_ids = self._ids if self._cache is None else list(ids)
         try:
-            output = self._module(input_ids=torch.tensor([new_ids], device=self._module.device), **arguments)
+            output = self._forward(torch.tensor([new_ids], device=self._device), **arguments)
         except torch.OutOfMemoryError as error:
             raise ChatuiError(f"{self.info.device} is out of memory. Try a shorter chat or context.") from error
         self._cache = output.get(self._cache_keyword) if self._cache_keyword else None
@@ -80,9 +84,6 @@ class HostedEngine:
         return len(self._ids)
 
     def close(self) -> None:
-        self._module = self._cache = None
-        gc.collect()
-        if self.info.device.startswith("cuda"):
-            torch.cuda.empty_cache()
-        elif self.info.device == "mps":
-            torch.mps.empty_cache()
+        self._cache = None
+        self._forward.close()
+        release_memory(self._device)

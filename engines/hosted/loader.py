@@ -1,158 +1,100 @@
-"""Loading a model with transformers."""
+"""From a model on disk to the transformers engine."""
 
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import math
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
-from tqdm import tqdm
 
 from chatui.engines.contract import Engine, EngineInfo, ModelSource
-from chatui.engines.errors import Cancelled, ChatuiError, summary
-from chatui.engines.files import damaged, read_json_object
+from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_json_object
 from chatui.engines.hosted.engine import HostedEngine
+from chatui.engines.hosted.foreign import check_method, stored_method
+from chatui.engines.hosted.forward import Forward
+from chatui.engines.hosted.modules import STAGE, ModuleLoader
+from chatui.engines.hosted.placement import Placement, choose_context, choose_placement
 from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.options import LoadOptions
-from chatui.engines.resources import available_memory, compute_threads
+from chatui.engines.research.adapter_folder import adapter_files
+from chatui.engines.research.tensors import read_tensors, trained_tensors
 from chatui.engines.sources.folder import weight_files
-
-DEFAULT_CONTEXT = 8192
-_STAGE = "Loading weights"
-_NAMES_SHOWN = 8
 
 
 def open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> Engine:
-    monitor.report(Progress(_STAGE))
-    device = choose_device(options.device)
-    _check_model_type(source, options)
-    bf16 = _choose_bf16(options, device, _count_parameters(source), monitor)
-    if options.quant not in ("auto", "none"):
-        monitor.notice(f"The transformers engine does not quantize, so this model does not run as {options.quant}.")
-    threads = compute_threads(options.threads)
-    torch.set_num_threads(threads)
-    module = _load_module(source, options, device, bf16, monitor)
+    """`source.path` is a folder, or a file of weights beside a config."""
+    monitor.report(Progress(STAGE))
+    folder = source.path if source.path.is_dir() else source.path.parent
+    files = weight_files(folder) if source.path.is_dir() else [source.path]
+    method = _check_config(source.name, folder, options)
+    if method:
+        if options.quant != "auto":
+            monitor.notice(f"This model is already quantized ({method}), so --quant {options.quant} does not apply.")
+        options = replace(options, quant="none")
+    tensors = trained_tensors(
+        files, source.adapter
+    )  # Also finds a damaged file, whose name transformers would not tell.
+    placement = choose_placement(options, sum(math.prod(t.shape) for t in tensors.values()), monitor, can_spread=True)
+    if method and placement.home.is_card and ":" not in options.device:
+        placement = replace(placement, spreads=True)  # Its size in memory is known only to its own library.
+    loader = ModuleLoader(source.name, folder, placement, options.trust_remote_code, monitor)
+    is_plain = files[0].suffix == ".safetensors" and not source.adapter and tensors.keys() == read_tensors(files).keys()
+    module = (
+        loader.from_folder() if method or (is_plain and placement.quant == "none") else loader.from_tensors(tensors)
+    )
     config = module.config.get_text_config()
+    context = choose_context(options.context, getattr(config, "max_position_embeddings", None), monitor)
+    forward = Forward(module)
+    if placement.quant != "none":
+        from chatui.engines.hosted.packing import Packing
+
+        origins = [*files, *(adapter_files(source.adapter) if source.adapter else ())]
+        packing = Packing(source, options, placement, monitor, origins, None, config.vocab_size, context)
+        packing.apply(forward, loader.readers, partial(loader.settle, module), partial(_run, module, placement.device))
     info = EngineInfo(
         engine="transformers",
-        device=device if device != "cuda" else str(module.device),
-        kernels="torch",
-        quant="none",
-        bf16=bf16,
-        weight_bytes=sum(weight.nbytes for weight in module.parameters()),
-        context=_choose_context(options.context, getattr(config, "max_position_embeddings", None), monitor),
+        device=_devices_used(module, placement, monitor),
+        kernels=forward.kernels,
+        quant=method or placement.quant,
+        bf16=placement.bf16,
+        weight_bytes=forward.weight_bytes,
+        context=context,
         vocab_size=config.vocab_size,
-        threads=threads,
+        threads=placement.home.threads,
     )
     monitor.check()
-    return HostedEngine(module, info)
+    engine = HostedEngine(forward, info)
+    if options.compile:
+        forward.compile(engine, monitor, steps_only=True)
+    return engine
 
 
-def choose_device(requested: str) -> str:
-    gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
-    if requested == "auto":
-        return "cuda" if gpus else "mps" if has_mps else "cpu"
-    present = ["cpu", *["mps"] * has_mps, *(f"cuda:{index}" for index in range(gpus))]
-    if requested not in present and not (requested == "cuda" and gpus):
-        raise ChatuiError(f"There is no device {requested} here. Use --device with one of: {', '.join(present)}.")
-    return requested
-
-
-def _check_model_type(source: ModelSource, options: LoadOptions) -> None:
-    config = read_json_object(source.path / "config.json")
+def _check_config(name: str, folder: Path, options: LoadOptions) -> str | None:
+    """Refuses what cannot run here, and answers with the method that the weights are quantized by."""
+    config = read_json_object(folder / "config.json")
+    if method := stored_method(config):
+        check_method(method, name)
     kind = str(config.get("model_type"))
     if kind in transformers.CONFIG_MAPPING or ("auto_map" in config and options.trust_remote_code):
-        return
+        return method
     if "auto_map" in config:
-        raise ChatuiError(f"{source.name} needs its own Python code to run. If you trust it, use --trust-remote-code.")
+        raise ChatuiError(f"{name} needs its own Python code to run. If you trust it, use --trust-remote-code.")
     raise ChatuiError(
-        f"transformers {transformers.__version__} does not know the model type {kind!r} of {source.name}. "
-        "Check its config.json, or upgrade transformers."
+        f"transformers {transformers.__version__} does not know the model type {kind!r} of {name}. "
+        "Check its config.json, upgrade transformers, or name the model's code with --code."
     )
 
 
-def _count_parameters(source: ModelSource) -> int:
-    """Reading the headers also finds a damaged file, whose name transformers would not tell."""
-    count = 0
-    for path in weight_files(source.path):
-        if path.suffix != ".safetensors":
-            continue
-        try:
-            with safe_open(path, "pt") as file:
-                count += sum(torch.Size(file.get_slice(name).get_shape()).numel() for name in file.keys())  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise damaged(path, summary(error)) from error
-    return count
+def _run(module: Any, device: str, rows: list[list[int]]) -> None:
+    module(torch.tensor(rows, device=device), use_cache=False)
 
 
-def _choose_bf16(options: LoadOptions, device: str, parameters: int, monitor: Monitor) -> bool:
-    if options.bf16 is not None:
-        return options.bf16
-    if device != "cpu":
-        return device == "mps" or torch.cuda.is_bf16_supported()
-    if parameters * torch.float32.itemsize < 0.8 * available_memory():
-        return False  # Most CPUs compute float32 faster.
-    monitor.notice("The weights do not fit in memory as float32, so they are kept as bfloat16.")
-    return True
-
-
-def _choose_context(requested: int | None, trained: int | None, monitor: Monitor) -> int:
-    context = requested or DEFAULT_CONTEXT
-    if not trained or not 0 < trained < context:
-        return context
-    if requested:
-        monitor.notice(f"This model's context holds at most {trained:,} tokens, so {requested:,} was lowered to that.")
-    return trained
-
-
-def _load_module(source: ModelSource, options: LoadOptions, device: str, bf16: bool, monitor: Monitor) -> Any:
-    try:
-        with _progress_to(monitor):
-            module, report = transformers.AutoModelForCausalLM.from_pretrained(
-                source.path,
-                dtype=torch.bfloat16 if bf16 else torch.float32,
-                device_map="auto" if device == "cuda" else device,  # "auto" spreads a model over several GPUs.
-                local_files_only=True,
-                trust_remote_code=options.trust_remote_code,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # They are refused below, by name.
-            )
-    except (Cancelled, MemoryError):
-        raise
-    except Exception as error:
-        raise ChatuiError(
-            f"transformers cannot load {source.name}: {summary(error)}. "
-            "Check that it is a text-generation model and that its files are whole."
-        ) from error
-    # transformers fills these with random numbers, and the model would talk nonsense.
-    if faulty := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
-        more = f" and {len(faulty) - _NAMES_SHOWN} more" if len(faulty) > _NAMES_SHOWN else ""
-        raise ChatuiError(
-            f"These weights of {source.name} are missing or have the wrong shape: {', '.join(faulty[:_NAMES_SHOWN])}"
-            f"{more}. Check that config.json belongs to them, or download the model again."
-        )
-    return module.eval()
-
-
-@contextmanager
-def _progress_to(monitor: Monitor) -> Iterator[None]:
-    """Turn transformers' progress bars into reports, which are also the points at which a load can be cancelled."""
-
-    def reporting(items: Iterable[object], total: int | None) -> Iterator[object]:
-        for done, item in enumerate(items):
-            monitor.report(Progress(_STAGE, done, total))
-            yield item
-
-    def make_bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            args = (reporting(args[0], len(args[0]) if hasattr(args[0], "__len__") else None), *args[1:])
-        return factory(*args, **{**kwargs, "disable": True})
-
-    tqdm.set_lock(threading.RLock())  # The default lock starts a process, which fails under redirected streams.
-    previous = transformers.logging.set_tqdm_hook(make_bar)
-    try:
-        yield
-    finally:
-        transformers.logging.set_tqdm_hook(previous)
+def _devices_used(module: Any, placement: Placement, monitor: Monitor) -> str:
+    places = set(getattr(module, "hf_device_map", {}).values()) if placement.spreads else set()
+    if places & {"cpu", "disk"}:
+        monitor.notice("The model does not fit on the cards, so some layers wait in the host's memory, which is slow.")
+    cards = [f"cuda:{index}" for index in sorted(place for place in places if isinstance(place, int))]
+    return ",".join(cards) or (str(module.device) if placement.spreads and not places else placement.device)

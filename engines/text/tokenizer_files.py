@@ -15,6 +15,7 @@ from chatui.engines.formats.gguf.container import read_gguf
 from chatui.engines.formats.gguf.settings import named_tokens
 from chatui.engines.formats.gguf.vocabulary import build_tokenizer
 from chatui.engines.options import LoadOptions
+from chatui.engines.research.tokenizer_choice import chosen_tokenizer
 from chatui.engines.sources.folder import TOKENIZER_FILES, has_tokenizer
 from chatui.engines.text.tokenizer import Tokenizer
 
@@ -25,12 +26,14 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def read_tokenizer(folder: Path, options: LoadOptions) -> Tokenizer:
     """Prefer tokenizer.json, which the model was trained with: AutoTokenizer can split text differently."""
+    if options.tokenizer:
+        return chosen_tokenizer(options)
     if folder.is_file():
         header = read_gguf(folder)
         return Tokenizer(_cached([header.files[0]], lambda: build_tokenizer(header), options), named_tokens(header))
     settings = {key: value for name in _SETTINGS_FILES for key, value in read_json_object(folder / name).items()}
     path = folder / "tokenizer.json"
-    backend = _parse(path) if path.exists() else _converted(folder, options)
+    backend = parse_tokenizer(path) if path.exists() else _converted(folder, options)
     _add_declared_tokens(backend, settings.get("added_tokens_decoder"))
     spellings = {key: _spelling(value) for key, value in settings.items() if key.endswith("_token")}
     return Tokenizer(backend, {key: text for key, text in spellings.items() if isinstance(text, str)})
@@ -40,7 +43,7 @@ def _spelling(token: object) -> object:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _parse(path: Path) -> tokenizers.Tokenizer:
+def parse_tokenizer(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:
         return tokenizers.Tokenizer.from_str(text)
@@ -73,7 +76,7 @@ def _cached(
     key = hashlib.sha256(repr((CACHE_VERSION, stamps)).encode()).hexdigest()[:32]
     cached = cache_folder(options.cache_dir) / "tokenizers" / f"{key}.json"
     with suppress(ChatuiError):
-        return _parse(cached)
+        return parse_tokenizer(cached)
     backend = convert()
     with suppress(OSError), replacing(cached) as file:  # Without the cache, the next load is only slower.
         file.write(backend.to_str().encode())

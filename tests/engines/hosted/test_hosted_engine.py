@@ -23,6 +23,7 @@ def opened(folder, monitor=None, **options):
         ("mistral", {"sliding_window": 6}, 12),
         ("gemma3_text", {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}, 12),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, 0),
+        ("diffllama", {}, 12),
         ("mamba", {}, 0),
         ("openai-gpt", {}, 0),
     ],
@@ -47,14 +48,15 @@ def test_bf16_halves_the_weights_and_logits_stay_float32(tmp_path):
     assert narrow.feed(IDS, "last").dtype == np.float32
 
 
-def test_options_that_it_cannot_honour_are_announced(tmp_path):
+def test_a_context_beyond_the_trained_one_is_lowered_with_a_notice(tmp_path):
     save_tiny_model(tmp_path)
     events = []
-    info = opened(tmp_path, Monitor(events.append), quant="int4", context=1000).info
+    info = opened(tmp_path, Monitor(events.append), context=1000).info
     assert (info.quant, info.context) == ("none", 512)
-    assert sum(isinstance(event, Notice) for event in events) == 2
+    assert sum(isinstance(event, Notice) for event in events) == 1
 
 
 def test_a_device_that_is_not_there_is_refused(tmp_path):
+    save_tiny_model(tmp_path)
     with pytest.raises(ChatuiError, match=r"no device cuda:99.*cpu"):
         opened(tmp_path, device="cuda:99")
