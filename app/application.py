@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
@@ -28,7 +29,10 @@ class ChatApp(App[None], inherit_bindings=False):
 
     def __init__(self, session: Session, config: Config, model: str | None) -> None:
         """With no `model`, the app opens with the picker."""
-        super().__init__()
+        if not os.environ.get("NO_COLOR"):
+            os.environ.pop("NO_COLOR", None)  # An empty one does not count, but Textual would obey it.
+        # Otherwise Textual turns the terminal's own colours into greys, black on black.
+        super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
         self.session = session
         self.keymap = Keymap(COMMANDS, config.tables.get("keys", {}))
         self.failure: Exception | None = None
@@ -50,8 +54,12 @@ class ChatApp(App[None], inherit_bindings=False):
     def on_mount(self) -> None:
         for number, handler in self.signal_handlers.items():
             asyncio.get_running_loop().add_signal_handler(number, handler)
-        self.app_resume_signal.subscribe(self, lambda _: self.chat_screen.mouse.apply())
+        self.app_resume_signal.subscribe(self, self._resumed)
         self.call_after_refresh(self._begin)
+
+    def _resumed(self, _: object) -> None:
+        self.chat_screen.mouse.apply()
+        self.screen.refresh(layout=True)
 
     def _begin(self) -> None:
         if not self.is_headless:

@@ -17,7 +17,7 @@ VERSION = 1
 LOAD_KEYS = tuple(option.name for option in fields(LoadOptions))
 SAMPLING_KEYS = tuple(option.name for option in fields(Sampling))
 REQUEST_KEYS = ("stop", "raw", "ignore_eos", "speculate", "top_logprobs", "thinking")
-KEYS = (*LOAD_KEYS, *SAMPLING_KEYS, *REQUEST_KEYS, "system", "model", "theme")
+KEYS = (*LOAD_KEYS, *SAMPLING_KEYS, *REQUEST_KEYS, "system", "model", "theme", "idle_minutes")
 
 
 @dataclass(frozen=True)

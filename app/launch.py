@@ -15,7 +15,7 @@ from chatui.app.logs import log_path, stderr_to_log
 from chatui.app.session.session import Session
 from chatui.app.session.worker import Loader, load_model
 from chatui.app.store import Store
-from chatui.app.system.crashes import CrashRecord, terminal_watchdog
+from chatui.app.system.crashes import CrashRecord, signal_hang_up, terminal_watchdog
 from chatui.engines.monitor import Monitor
 from chatui.engines.options import LoadOptions
 
@@ -41,11 +41,14 @@ def launch(model: str | None, flags: Mapping[str, object], config: Config, loade
 
         def hang_up() -> None:
             """The terminal is gone, and Textual could wait for ever to write to it."""
-            session.close(_WAIT_FOR_WORKER_S)
-            crashes.close()
-            os._exit(128 + signal.SIGHUP)
+            try:
+                session.close(_WAIT_FOR_WORKER_S)
+                crashes.close()
+            finally:
+                os._exit(128 + signal.SIGHUP)
 
         app.signal_handlers = {signal.SIGHUP: hang_up, signal.SIGTERM: app.exit}
+        signal_hang_up()
         with stderr_to_log(), terminal_watchdog():
             try:
                 app.run()

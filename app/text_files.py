@@ -1,16 +1,10 @@
 """Reading the text files that users attach or import."""
 
 import json
-import os
 from pathlib import Path
 
 from chatui.app import wording
 from chatui.engines.errors import ChatuiError
-
-
-def user_path(text: str) -> Path:
-    """A typed path, with `~` expanded. `Path.expanduser` would raise for an unknown `~name`."""
-    return Path(os.path.expanduser(text.strip()))  # noqa: PTH111
 
 
 def read_text_file(path: Path, limit_bytes: int) -> str:

@@ -16,7 +16,7 @@ from chatui.engines.text.stream import TextStream
 from chatui.engines.text.template import ChatTemplate, named_template
 from chatui.engines.text.tokenizer import Tokenizer
 
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>", "<|end_of_text|>")
 
 
 class Model:
@@ -92,8 +92,11 @@ class Model:
                 self._told.add(text)
                 yield Notice(text)
         controls = self.tokenizer.controls
-        turn_ends = {controls[end] for end in _TURN_ENDS if end in controls and end in template.source}
-        stream = TextStream(self.tokenizer, prompt, request.stop, continues=template.is_plain)
+        ends = [*(end for end in _TURN_ENDS if end in template.source), *template.stops]
+        turn_ends = {controls[end] for end in ends if end in controls}
+        # A model without a token for the end of a turn spells it out, as byte models do.
+        spelled = [end for end in ends if end not in controls and not request.ignore_eos]
+        stream = TextStream(self.tokenizer, prompt, (*request.stop, *spelled), continues=template.is_plain)
         yield from Generation(
             self._memory, self.tokenizer, stream, self.end_ids | turn_ends, prompt, request, control
         ).run()

@@ -75,9 +75,10 @@ def _search(rig: Rig) -> Iterator[Figure]:
             for length in range(1, len(query) + 1):
                 if query[length - 1] != " ":
                     terminal.send(_CLEAR_LINE)
-                    terminal.wait(0.05)
-                    terminal.send(f"\x1b[200~{query[:length]}\x1b[201~")
-                    delays.append(terminal.expect("Messages" if length < 6 else query[:length]))
+                    terminal.wait(0.1)
+                    # The search ignores the sign, which is drawn in the same frame as the results.
+                    terminal.send(f"\x1b[200~{query[:length]} ¤\x1b[201~")
+                    delays.append(terminal.expect("¤"))
     note = f"the slowest of {len(delays)} queries, from key to screen"
     yield Figure("Search 100,000 messages", 1000 * max(delays), "ms", note)
 

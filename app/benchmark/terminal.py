@@ -57,7 +57,7 @@ class Terminal:
 
     def _read(self, timeout: float) -> bool:
         with suppress(OSError):  # On Linux, reading fails once the other side has closed.
-            if select.select([self._master], [], [], timeout)[0]:
+            if select.select([self._master] * (self._master >= 0), [], [], timeout)[0]:
                 self.output += (data := os.read(self._master, 1 << 16))
                 return bool(data)
         return False

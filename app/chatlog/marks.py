@@ -11,6 +11,7 @@ SYMBOL = "◆"
 _PLACEHOLDER = "\ufdd0"
 # After a word, a mark cannot split a piece of Markdown's syntax.
 _END_OF_WORD = re.compile(r"(?<=[^\W\d_])(?=[ ,.;:!?\n])|(?<=[\u3040-\u9fff])(?=[\u3000-\u9fff])")
+_FENCE = re.compile(r"[ >]*(```|~~~)")
 _SAME_GESTURE_TOKENS = 40
 
 
@@ -30,8 +31,9 @@ def gestures(changes: Sequence[SettingChange]) -> list[SettingChange]:
 
 def with_placeholders(text: str, changes: Sequence[SettingChange]) -> str:
     for change in reversed(changes):
-        if place := _END_OF_WORD.search(text, change.offset):
-            text = text[: place.start()] + _PLACEHOLDER + text[place.start() :]
+        places = (word.start() for word in _END_OF_WORD.finditer(text, change.offset))
+        if place := next((at for at in places if not _FENCE.match(text, text.rfind("\n", 0, at) + 1)), 0):
+            text = text[:place] + _PLACEHOLDER + text[place:]
     return text
 
 

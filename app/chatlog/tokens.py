@@ -71,6 +71,6 @@ class Inspection:
                 spans.append(Span(SYMBOL, "second"))
             likelihood = chance(token.logprob)
             ink = next(ink for least, ink in HEATS if likelihood >= least)
-            text = visible(token.text).replace("\n", "↵\n").replace("\t", "→   ") or "∅"
+            text = visible(token.text).replace("\n", "↵\n").replace("\t", "→   ") or "‥"
             spans.append(Span(text, ink, f"token {position}"))
         return spans

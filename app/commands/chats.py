@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from chatui.app.commands.command import Group, Unavailable
 from chatui.app.dialogs.asking import TextDialog
 from chatui.app.dialogs.chats import ChatList, Target, rename
-from chatui.app.text_files import user_path
+from chatui.engines.folders import user_path
 
 if TYPE_CHECKING:
     from chatui.app.screen import ChatScreen

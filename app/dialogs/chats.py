@@ -1,5 +1,6 @@
 """The saved chats, and a search through all of them."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -90,7 +91,7 @@ class ChatList(ListDialog[Target]):
 
 
 def _found(hit: Hit) -> Choice[Target]:
-    before, match, after = (visible(part).replace("\n", " ").replace("\t", " ") for part in hit[-3:])
+    before, match, after = (re.sub(r"\s+", " ", visible(part)) for part in hit[-3:])
     excerpt = Span(before.lstrip(), "muted"), Span(match, "accent bold"), Span(after, "muted")
     target = Target(hit.chat_id, hit.title, hit.message_id, hit.match)
     return Choice(target, one_line(hit.title), wording.age(hit.updated), "Messages", excerpt)

@@ -7,9 +7,9 @@ from textual.widgets import Input
 
 from chatui.app.dialogs.asking import TextDialog
 from chatui.app.session.session import Session
-from chatui.app.text_files import user_path
 from chatui.app.transcripts.files import FORMATS, FileExists, file_stem, format_of, transcript, write_file
 from chatui.engines.errors import ChatuiError
+from chatui.engines.folders import user_path
 
 _ABOUT = "The ending chooses the format: .md, .html, or .json with every branch."
 

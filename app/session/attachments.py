@@ -7,8 +7,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from chatui.app.store.records import Attachment
-from chatui.app.text_files import read_text_file, user_path
+from chatui.app.text_files import read_text_file
 from chatui.engines.errors import ChatuiError
+from chatui.engines.folders import user_path
 
 MESSAGE_LIMIT = 1_000_000
 ATTACHMENT_LIMIT_BYTES = 2_000_000

@@ -12,7 +12,7 @@ from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
 from chatui.app.session.worker import Failed, Job, Loaded, Worker
 from chatui.app.store.memory import Memory
 from chatui.app.store.records import Value
-from chatui.app.text_files import user_path
+from chatui.engines.folders import user_path
 from chatui.engines.monitor import Notice, Progress
 
 if TYPE_CHECKING:

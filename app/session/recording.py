@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from chatui.engines.model import Model
 
 _LEAST_LOGPROB = -99.0  # JSON has no minus infinity.
+_BROKEN = "\ufffd"
+_LONGEST_SPLIT = 8
 
 
 def readable(branch: Sequence[ChatMessage]) -> list[int]:
@@ -41,6 +43,8 @@ class Recording:
         request = replace(request_for(chat, branch, settings), resume_ids=tuple(token.id for token in start))
         self._places = readable(branch)
         self._piece = cache(model.tokenizer.piece)
+        self._decode = model.tokenizer.decode
+        self._split: list[int] = []
         self._sampling = asdict(settings.sampling())
         self._resumed = len(start)
         self.control = Control(settings.sampling())
@@ -101,7 +105,18 @@ class Recording:
         piece = self._piece
         candidates = [Candidate(id, piece(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in token.top_logprobs]
         logprob = None if token.logprob is None else max(token.logprob, _LEAST_LOGPROB)
-        return DrawnToken(token.id, piece(token.id), logprob, tuple(candidates))
+        return DrawnToken(token.id, self._whole_characters(token.id), logprob, tuple(candidates))
+
+    def _whole_characters(self, token: int) -> str:
+        """A character that is split over several tokens goes with the last of them."""
+        if not self._split and _BROKEN not in (text := self._piece(token)):
+            return text
+        self._split.append(token)
+        text = self._decode(self._split)
+        if text.endswith(_BROKEN) and len(self._split) < _LONGEST_SPLIT:
+            return ""
+        self._split = []
+        return text
 
     def _note_change(self, event: SamplingChanged) -> None:
         before, self._sampling = self._sampling, asdict(event.sampling)

@@ -1,5 +1,6 @@
 """The settings in force for one model: flags, then what the panel remembers, then the config file, then its own."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,12 +10,16 @@ from chatui.app.store.memory import Memory
 from chatui.app.store.records import Value
 from chatui.engines.conversation import Message, Request
 from chatui.engines.errors import ChatuiError
+from chatui.engines.folders import user_path
 from chatui.engines.options import LoadOptions, Sampling, check
 
 # A request can name its own template, which spares the reload.
 RELOAD_KEYS = tuple(key for key in LOAD_KEYS if key != "template")
 PRESET_KEYS = (*SAMPLING_KEYS, "system")
 CANDIDATES = 8
+# These flags name parts of the model that they came with, so they are remembered for it and reach no other.
+_PARTS = ("code", "tokenizer", "config", "base")
+_FOR_ONE_MODEL = (*_PARTS, "trust_remote_code")
 _UNSET: dict[str, Value] = {
     "system": "",
     "stop": (),
@@ -35,11 +40,16 @@ class ModelSettings:
         self.defaults = Sampling()
 
     def use(self, model: str, defaults: Sampling | None = None) -> None:
+        """`defaults` are given once the model has loaded."""
+        if defaults is None and self._model not in (None, model):
+            self._flags = {key: value for key, value in self._flags.items() if key not in _FOR_ONE_MODEL}
         chosen_before_any_model = self._remembered if self._model is None else {}
         self.defaults = defaults or (self.defaults if model == self._model else Sampling())
         self._model = model
         self._remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
         self._remembered |= chosen_before_any_model
+        if defaults:
+            self.change({key: _anchored(str(self._flags[key])) for key in _PARTS if self._flags.get(key)})
 
     def __getitem__(self, key: str) -> Any:
         values = self._layered().values
@@ -74,6 +84,14 @@ class ModelSettings:
 
     def _layered(self) -> Settings:
         return layer(self._config, self._flags, self._remembered)
+
+
+def _anchored(value: str) -> str:
+    """A path, with or without `:CLASS`, made good for any working folder. Other values stay as they are."""
+    for path, colon, name in ((value, "", ""), value.rpartition(":")):
+        if path and os.path.exists(user_path(path)):  # noqa: PTH110 (pathlib raises for odd names)
+            return f"{user_path(path).absolute()}{colon}{name}"
+    return value
 
 
 def _valid(key: str, value: Value) -> bool:

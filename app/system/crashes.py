@@ -2,9 +2,12 @@
 
 import faulthandler
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,6 +34,18 @@ def terminal_watchdog() -> Iterator[None]:
         yield
     finally:
         watchdog.communicate(b"\n")
+
+
+def signal_hang_up() -> None:
+    """Raise SIGHUP when the terminal goes. Under `setsid` or `sudo` none may come, and Textual would spin for ever."""
+
+    def watch() -> None:
+        poller = select.poll()
+        poller.register(0, select.POLLHUP)
+        if poller.poll()[0][1] & select.POLLHUP:
+            os.kill(os.getpid(), signal.SIGHUP)
+
+    threading.Thread(target=watch, name="chatui-hang-up", daemon=True).start()
 
 
 class CrashRecord:

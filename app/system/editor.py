@@ -24,7 +24,6 @@ async def edit_externally(app: App[None], text: str) -> str:
         path.write_text(text, encoding="utf-8")
         with app.batch_update(), nullcontext() if app.is_headless else app.suspend():
             fault = await asyncio.to_thread(_run, editor, path)
-        app.refresh(layout=True)
         if fault:
             raise ChatuiError(f"The editor {editor!r} {fault}. The draft is as it was; check $EDITOR.")
         return read_text_file(path, 4 * MESSAGE_LIMIT).removesuffix("\n")

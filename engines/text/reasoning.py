@@ -3,7 +3,7 @@
 from chatui.engines.conversation import Text
 from chatui.engines.text.stops import partial_match
 
-TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 
 
 class ReasoningSplitter:

@@ -13,7 +13,8 @@ class TextStream:
     """With `continues`, the reply is more of the prompt's own text, and has no reasoning block."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stops: Sequence[str], *, continues: bool) -> None:
-        tags = {tokenizer.controls.get(tag) for pair in TAGS.items() for tag in pair}
+        spellings = [tag for pair in TAGS.items() for tag in pair]
+        tags = {token for text, token in tokenizer.controls.items() if any(tag.startswith(text) for tag in spellings)}
         self._hidden = tokenizer.special_ids - tags
         # A prompt may end in a character of several tokens, whose last alone would spoil the bytes after it.
         tails = (prompt.ids[-length:] for length in range(1, 9)) if continues else ()

@@ -8,7 +8,9 @@ from functools import cached_property
 import tokenizers
 
 # Control tokens that tokenizers often fail to mark as special.
-_CONTROL_SPELLING = re.compile(r"<[|｜].+[|｜]>|</?(think|tool_\w+)>|<(start|end)_of_\w+>|\[/?[A-Z_]+\]")
+_CONTROL_SPELLING = re.compile(
+    r"<[|｜].+[|｜]>|<\|\w+>|<\w+\|>|</?(think|tool_\w+)>|<(start|end)_of_\w+>|\[/?[A-Z_]+\]"
+)
 # Private-use characters, which templates pass through untouched.
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
 _STAND_IN = f"{_CLOSE}{os.urandom(8).hex()}{_CLOSE}"  # A control token that no text holds.

@@ -148,3 +148,18 @@ async def test_an_unloaded_model_comes_back_with_the_next_message(flags):
         assert "scripted · unloaded" in app.text
         await app.say("hi")
         assert app.contents == ["hi", "ok"]
+
+
+async def test_flags_that_name_a_models_parts_stay_with_that_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").touch()
+    loads = []
+
+    def load(name, options, monitor):
+        loads.append((name, options.code, options.trust_remote_code))
+        return scripted_model(name=name)
+
+    async with chat_app(model="mine", loader=load, flags={"code": "net.py:Net", "trust_remote_code": True}) as app:
+        await app.say("/model other")
+        await app.say("/model mine")
+    assert loads == [("mine", "net.py:Net", True), ("other", None, False), ("mine", f"{tmp_path}/net.py:Net", False)]

@@ -1,0 +1,62 @@
+"""Makes the screenshots in this folder from the real app and the real model: `python -P assets/screenshots/make.py`."""
+
+import asyncio
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from textual import events
+
+from chatui.app.application import ChatApp
+from chatui.app.config import Config
+from chatui.app.session.session import Session
+from chatui.app.store import Store
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FLAGS = {"seed": 3, "temperature": 0.6, "top_p": 0.9, "max_tokens": 220}
+SIZE = (126, 34)
+
+
+async def shoot(session: Session) -> None:
+    app = ChatApp(session, Config(), MODEL)
+    async with app.run_test(size=SIZE) as pilot:
+
+        async def until(condition: Callable[[], object]) -> None:
+            while not condition():
+                if errors := [note.text for note in session.notes if note.is_error]:
+                    raise SystemExit(errors[0])
+                await asyncio.sleep(0.2)
+
+        async def say(text: str) -> None:
+            before = session.chat.current
+            app.post_message(events.Paste(text))
+            app.post_message(events.Key("enter", None))
+            await until(lambda: session.chat.current != before and not session.busy)
+
+        async def save(name: str) -> None:
+            await pilot.pause(0.2)
+            svg = re.sub(r"@font-face \{.*?\}", "", app.export_screenshot(), flags=re.DOTALL)  # Loads no web font.
+            svg = svg.replace("Fira Code, monospace", "Menlo, Consolas, DejaVu Sans Mono, monospace")
+            Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
+
+        await until(lambda: session.slot.model)
+        await say("What is a prime number? Answer in one sentence.")
+        await say("Write a short Python function that tests for one.")
+        await say("/retry")
+        await save("chat")
+        await pilot.press("ctrl+n")
+        await say("Write a short story about a lighthouse keeper, in two paragraphs.")
+        await pilot.press("ctrl+t", "n", "n", "n", "n", "down")
+        await save("inspector")
+
+
+with tempfile.TemporaryDirectory() as home:
+    os.environ["CHATUI_HOME"] = home
+    with Store.open() as store:
+        chat_session = Session(store, Config(), FLAGS)
+        try:
+            asyncio.run(shoot(chat_session))
+        finally:
+            chat_session.close(10)

@@ -1,0 +1,68 @@
+"""The main screens against stored ones. `cat` shows a snapshot; UPDATE_SNAPSHOTS=1 writes them anew."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from rich.color import ColorSystem
+
+from chatui.app.config import Config
+from chatui.app.picker import sources
+from chatui.engines.sources.local import LocalModel
+from support.app_driver import chat_app
+from support.scripted import logits_for
+
+FOLDER = Path(__file__).parent / "snapshots"
+REPLY = [
+    "<think>Trial division will do.</think>Try each **odd** number up to `√n`",
+    logits_for({":": 0, ".": -0.5, ",": -2, ";": -3, "!": -4, " ": -5, ")": -6, "?": -7}),
+    "\n\n```python\ndef is_prime(n):  # n > 2\n    return all(n % d for d in range(3, n, 2))\n```\n\n- simple\n- slow",
+    logits_for({".": 0, "!": -0.5, ",": -2, ";": -3, ":": -4, " ": -5, ")": -6, "?": -7}),
+]
+NARROW, WIDE = (80, 24), (140, 36)
+SCREENS = {
+    "chat": ("dark", NARROW, ()),
+    "chat-light": ("light", NARROW, ()),
+    "chat-no-color": (None, NARROW, ("tab",)),
+    "wide": ("dark", WIDE, ("tab",)),
+    "welcome": ("dark", NARROW, ("ctrl+n",)),
+    "settings": ("dark", NARROW, ("ctrl+s",)),
+    "inspector": ("light", NARROW, ("ctrl+t", "end")),
+    "picker": ("dark", NARROW, ("ctrl+l",)),
+    "search": ("dark", NARROW, ("ctrl+o", *"prime")),
+    "compare": ("dark", WIDE, ("tab", "s")),
+    "help": ("dark", NARROW, ("f1",)),
+}
+
+
+def coloured(strip):
+    def code(segment):
+        return segment.style.render(segment.text, color_system=ColorSystem.TRUECOLOR) if segment.style else segment.text
+
+    return "".join(map(code, strip.simplify()))
+
+
+@pytest.mark.parametrize("name", SCREENS)
+async def test_screen(name, monkeypatch):
+    theme, size, keys = SCREENS[name]
+    if theme is None:
+        monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sources, "models_on_disk", lambda: [LocalModel("someone/tiny-chat", Path(), 270_000_000)])
+    config = Config({"theme": theme or "dark", "seed": 1, "top_k": 2})
+    async with chat_app("Divide it.", REPLY, model="someone/tiny-chat", config=config, size=size) as app:
+        await app.say("How do I test for a prime?")
+        await app.say("/retry")
+        for message in app.session.chat.messages.values():
+            if message.generation:
+                message.generation.tokens_per_s, message.generation.reasoning_s = 75.0, 0.4
+        await app.resize(size[0] - 50, size[1])  # Lays the messages out again, with those figures.
+        await app.resize(*size)
+        await app.press(*keys)
+        lines, drawn = app.lines, "\n".join(map(coloured, app.strips)) + "\n"
+    path = FOLDER / f"{name}.ansi"
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        path.write_text(drawn, encoding="utf-8")
+    stored = path.read_text(encoding="utf-8")
+    assert lines == re.sub(r"\x1b\[[\d;]*m", "", stored).splitlines()
+    assert drawn == stored
