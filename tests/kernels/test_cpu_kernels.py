@@ -13,24 +13,34 @@ import pytest
 import torch
 
 from chatui.kernels import cpu
+from chatui.kernels.cases.bench import CAPACITY, FORMATS, Bench, largest_error
+from chatui.kernels.cases.layers import LAYER_CASES
+from chatui.kernels.cases.matrices import MATRIX_CASES
 from chatui.kernels.cpu.ops import CpuOps
 from chatui.kernels.cpu.runtime import Runtime
 from chatui.kernels.reference.ops import TorchOps
-from support.kernel_cases import CAPACITY, MATRIX_CASES, OTHER_CASES, assert_close, run_case, variants
 from support.programs import require_programs
 
 SOURCES = Path(cpu.__file__).parent
 SETS = cpu.instruction_sets()
 TOLERANCE = 1e-5  # Both sides round alike, so only the order of float32 sums differs.
-each_case = pytest.mark.parametrize("case", MATRIX_CASES + OTHER_CASES, ids=lambda case: case.__name__)
+each_case = pytest.mark.parametrize("case", MATRIX_CASES + LAYER_CASES, ids=lambda case: case.__name__)
+
+
+def results(case, ops, seed, arguments):
+    bench = Bench(ops, seed)
+    case(bench, *arguments)
+    return bench.results()
 
 
 def check(case, make_ops, repeats):
-    for seed, arguments in variants(case, repeats):
-        half = seed % 3 > 0
+    variants = [(form,) for form in FORMATS] if case in MATRIX_CASES else [()] * 20
+    for seed, arguments in enumerate(variants * repeats):
+        # After a rotation, a last bit's difference could round a key to another float16.
+        half = seed % 3 > 0 and case.__name__ != "rotate_and_attend"
         reference = TorchOps(CAPACITY, cache_dtype=torch.float16 if half else None, rounds_activations=True)
-        expected = run_case(case, reference, seed, arguments)
-        assert_close(run_case(case, make_ops(half), seed, arguments), expected, TOLERANCE, f"seed {seed} {arguments}")
+        found, expected = (results(case, ops, seed, arguments) for ops in (make_ops(half), reference))
+        assert largest_error(found, expected) <= TOLERANCE, (seed, arguments)
 
 
 class ReplayedOps(CpuOps):

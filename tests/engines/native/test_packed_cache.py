@@ -9,7 +9,7 @@ import pytest
 from chatui.engines.errors import Cancelled
 from chatui.engines.monitor import Monitor, Notice
 from chatui.engines.native.packed_cache import PackedCache, source_key
-from support.kernel_cases import random_matrix
+from chatui.kernels.cases.bench import random_matrix
 
 FORMS = ("affine8-32", "affine4-64-offset", "table2-64", "ternary")
 MATRICES = {form: random_matrix(np.random.default_rng(0), form, 40, 100) for form in FORMS}
