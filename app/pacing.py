@@ -2,6 +2,7 @@
 
 import time
 
+EAGER_S = 0.015
 SHORTEST_S = 1 / 30
 LONGEST_S = 0.25
 CORE_SHARE = 0.04
@@ -13,9 +14,9 @@ class Pacer:
         self._cpu = time.thread_time()
         self._cost = 0.0
 
-    def pause(self) -> float:
-        """Call once a frame, on the screen's thread."""
+    def pause(self, *, eager: bool) -> float:
+        """Call once a frame, on the screen's thread. Be `eager` for the first token, which the user is waiting for."""
         before, self._cpu = self._cpu, time.thread_time()
         # One costly frame, such as the first that needs a lexer, must not slow the many after it.
         self._cost += 0.25 * (min(self._cpu - before, LONGEST_S * CORE_SHARE * 2) - self._cost)
-        return min(max(self._cost / CORE_SHARE, SHORTEST_S), LONGEST_S)
+        return EAGER_S if eager else min(max(self._cost / CORE_SHARE, SHORTEST_S), LONGEST_S)

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from textual import events
 from textual.app import ComposeResult
@@ -217,7 +218,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         if self._idle_timer:
             self._idle_timer.stop()
         while session.busy:
-            await asyncio.sleep(pacer.pause())
+            await asyncio.sleep(pacer.pause(eager=bool(session.reply and not session.reply.tokens)))
             before = session.reply, session.slot.load
             try:
                 session.tick()
@@ -248,8 +249,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         if (costed := (self.composer.text, id(self.session.slot.model))) != self._costed:
             self._costed = costed
             if "@" in self.composer.text:
-                count: Callable[[], Coroutine[None, None, None]] = self._count_costs
-                self.run_worker(count, group="costs", exclusive=True)
+                self.run_worker(partial(self._count_costs, self.composer.text), group="costs", exclusive=True)
             else:
                 self.workers.cancel_group(self, "costs")
                 self._costs = BLANK
@@ -261,9 +261,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
 
         self._draft_timer = self._draft_timer or self.set_timer(_DRAFT_RESTS_S, keep)
 
-    async def _count_costs(self) -> None:
+    async def _count_costs(self, draft: str) -> None:
         await asyncio.sleep(_DRAFT_RESTS_S / 2)
-        self._costs = await asyncio.to_thread(attachment_costs, self.composer.text, self.session.slot.model)
+        self._costs = await asyncio.to_thread(attachment_costs, draft, self.session.slot.model)
         self._activity.redraw()
 
     def _activity_row(self, width: int) -> Row:

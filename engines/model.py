@@ -69,6 +69,12 @@ class Model:
         if not self._closed:
             self._memory.save()
 
+    def recall_state(self, request: Request) -> None:
+        """Read now the saved KV cache that a reply to this conversation will need. `generate` would do it itself."""
+        if not self._closed:
+            self._end_running()
+            self._memory.recall(self.prompt(request).ids)
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True

@@ -120,13 +120,17 @@ def _resume(rig: Rig) -> Iterator[Figure]:
     with rig.app(*flags, open_until=LAST_WORD) as terminal:
         terminal.send("Hello.\r")
         terminal.expect(_ENDED)
+    with rig.store() as store:  # Its mark would be on screen already when the next reply is awaited.
+        chat = store.load(store.chats()[0].id)
+        chat.branch()[-1].generation = None
+        store.save(chat, chat.branch()[-1:])
     shutil.copytree(rig.home / "data", rig.home / "before")
     times, replies = [], []
     for _ in ("resumed", "afresh"):
         with rig.app(*flags, open_until="Hello.") as terminal:
-            terminal.send("/set max-tokens 2\rGo on.\r")
-            times.append(terminal.expect("2 tokens"))
-            terminal.send("/set max-tokens 30\r/continue\r")
+            terminal.send("Go on.\r")
+            times.append(terminal.expect(_ENDED))
+            terminal.send("/set max-tokens 31\r/continue\r")
             terminal.expect("32 tokens")
         replies.append(rig.last_reply())
         for folder in ("data", "cache/states"):
@@ -135,7 +139,8 @@ def _resume(rig: Rig) -> Iterator[Figure]:
     if replies[0].content != replies[1].content:
         raise ChatuiError("The resumed chat gave another reply than the one that was read afresh.")
     assert replies[0].generation
-    note = f"{times[0]:.2f} s against {times[1]:.2f} s for {replies[0].generation.prompt_tokens:,} tokens; same reply"
+    note = f"{times[0]:.2f} s against {times[1]:.2f} s for {replies[0].generation.prompt_tokens:,} tokens"
+    note += ", sent 0.3 s after opening; same reply"
     yield Figure("Resume after a restart", times[1] / times[0], "× sooner", note)
 
 

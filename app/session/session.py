@@ -7,7 +7,7 @@ from chatui.app.config import Config
 from chatui.app.session.attachments import Outgoing
 from chatui.app.session.loading import ModelSlot
 from chatui.app.session.notes import Notes
-from chatui.app.session.recording import Recording
+from chatui.app.session.recording import Recording, request_for
 from chatui.app.session.saving import Saver
 from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
 from chatui.app.session.worker import Loader, Worker, load_model
@@ -50,6 +50,8 @@ class Session:
             self._drop_waiting()
         elif outcome == "loaded" and not self.chat.messages:
             self.chat.system = self.settings["system"]
+        elif outcome == "loaded":
+            self._prepare_reply()
         if reply := self.reply:
             reply.absorb(self.notes)
             pause = _RETRY_SAVING_S if self.saver.unsaved else SAVE_EVERY_S
@@ -131,6 +133,7 @@ class Session:
             self.notes.clear()
             self.chat, self.undo = chat, []
             self.draft = self.store.memory.draft(chat_id)
+            self._prepare_reply()
 
     def delete_chat(self, chat_id: str) -> None:
         if chat_id == self.chat.id:
@@ -153,6 +156,11 @@ class Session:
         if self.slot.load:
             self.slot.load.job.monitor.cancel()
         return self.worker.close(0 if self.slot.load else wait_s)
+
+    def _prepare_reply(self) -> None:
+        """The chat's KV cache is read from disk while the user is still writing."""
+        if self.slot.model and self.chat.messages:
+            self.worker.recall_state(request_for(self.chat, self.chat.branch(), self.settings))
 
     def _leave_chat(self) -> None:
         self._drop_waiting()

@@ -85,6 +85,9 @@ class Worker:
         """Put what the model has read on disk, so that the chat resumes at once."""
         self._submit(lambda _: self._model.save_state() if self._model else None)
 
+    def recall_state(self, request: Request) -> None:
+        self._submit(lambda _: self._model.recall_state(request) if self._model else None)
+
     def unload(self) -> None:
         self._submit(lambda _: self._unload())
 

@@ -15,8 +15,8 @@ from chatui.app.session.session import Session
 from chatui.app.store import Store
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-FLAGS = {"seed": 3, "temperature": 0.6, "top_p": 0.9, "max_tokens": 220}
-SIZE = (126, 34)
+FLAGS = {"seed": 1, "temperature": 0.6, "top_p": 0.9}
+SIZE = (126, 37)
 
 
 async def shoot(session: Session) -> None:
@@ -42,12 +42,13 @@ async def shoot(session: Session) -> None:
             Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
 
         await until(lambda: session.slot.model)
-        await say("What is a prime number? Answer in one sentence.")
-        await say("Write a short Python function that tests for one.")
+        await say("Show me how to check if a number is prime in Python.")
         await say("/retry")
+        await pilot.press("ctrl+s")
         await save("chat")
+        await pilot.press("escape")
         await pilot.press("ctrl+n")
-        await say("Write a short story about a lighthouse keeper, in two paragraphs.")
+        await say("Describe a lighthouse in a storm, in one paragraph.")
         await pilot.press("ctrl+t", "n", "n", "n", "n", "down")
         await save("inspector")
 

@@ -18,13 +18,15 @@ class Memory:
 
     def keep_prefix(self, ids: Sequence[int]) -> int:
         """Forget all but the start of `ids`, and return its length. Ids are compared: templates rewrite old turns."""
-        shared = common_length(self.ids, ids)
-        if self._saved and (better := self._saved.find(ids, shared, self.engine.info.context)):
+        self.recall(ids)
+        self.rewind(common_length(self.ids, ids))
+        return len(self.ids)
+
+    def recall(self, ids: Sequence[int]) -> None:
+        """Take over a saved state, if one covers clearly more of `ids` than what is held."""
+        if self._saved and (better := self._saved.find(ids, common_length(self.ids, ids), self.engine.info.context)):
             self.ids = []
             self.ids = self._saved.restore(better)
-            shared = common_length(self.ids, ids)
-        self.rewind(shared)
-        return len(self.ids)
 
     def save(self) -> None:
         if self._saved:
