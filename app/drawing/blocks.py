@@ -1,15 +1,26 @@
 """Markdown blocks as rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import zip_longest
 
+from markdown_it.token import Token
 from markdown_it.tree import SyntaxTreeNode as Node
 
 from chatui.app.drawing.code import CodeRows, code_rows
+from chatui.app.drawing.inline import inline_rows, inline_spans
 from chatui.app.drawing.rows import BLANK, Row, Span, inked, spread, width_of, wrap
+from chatui.app.markdown import parser
 
-_INLINE_INKS = {"strong": "bold", "em": "italic", "s": "strike", "link": "accent underline"}
 _NARROWEST = 12
 COPY_CODE = "copy-code"
+
+
+def parse_units(text: str) -> list[Node]:
+    """Only the blocks are parsed here, not the text in them."""
+    tokens: list[Token] = []
+    parser.block.parse(text, parser, {}, tokens)
+    return units(Node(tokens).children)
 
 
 def units(nodes: Sequence[Node]) -> list[Node]:
@@ -51,7 +62,7 @@ class Blocks:
     def rows(self, node: Node, width: int) -> list[Row]:
         match node.type:
             case "heading":
-                return wrap(list(_inline(node, "bold accent" if node.tag in ("h1", "h2") else "bold")), width)
+                return inline_rows(_source(node), width, "bold accent" if node.tag in ("h1", "h2") else "bold")
             case "fence" | "code_block":
                 draw = self._growing_code.growing if self.is_open_fence(node) else code_rows
                 return [code_heading(language_of(node), width), *draw(node.content, language_of(node), width)]
@@ -64,7 +75,7 @@ class Blocks:
                 return _table(node, width)
             case "hr":
                 return [(Span("─" * width, "faint"),)]
-        return wrap(list(_inline(node, "")), width)
+        return inline_rows(_source(node), width)
 
     def _nested(self, node: Node, width: int, first: Span, rest: Span) -> list[Row]:
         if width < _NARROWEST:
@@ -77,23 +88,16 @@ class Blocks:
         return [(rest if number else first, *row) for number, row in enumerate(rows or [BLANK])]
 
 
-def _inline(node: Node, ink: str) -> Iterator[Span]:
-    for child in node.children:
-        if child.type == "text":
-            yield Span(child.content.expandtabs(4), ink)
-        elif child.type == "code_inline":
-            yield Span(child.content.expandtabs(4), f"{ink} warn")
-        elif child.type.endswith("break"):
-            yield Span("\n")
-        else:
-            yield from _inline(child, f"{ink} {_INLINE_INKS.get(child.type, '')}".strip())
-            if child.type == "link" and child.markup != "autolink":
-                yield Span(f" ({child.attrs['href']})", "muted")
+def _source(node: Node) -> str:
+    """The text of a paragraph, a heading or a table's cell."""
+    return node.children[0].content if node.children else ""
 
 
 def _table(node: Node, width: int) -> list[Row]:
     lines = [line.children for section in node.children for line in section.children]
-    cells = [[list(_inline(cell, "" if number else "bold")) for cell in line] for number, line in enumerate(lines)]
+    cells = [
+        [inline_spans(_source(cell), "" if number else "bold") for cell in line] for number, line in enumerate(lines)
+    ]
     widths = [max(2, *map(width_of, column)) for column in zip(*cells, strict=True)]
     room = width - 2 * (len(widths) - 1)
     if room < 4 * len(widths):  # Too many columns to stand side by side.
@@ -101,16 +105,19 @@ def _table(node: Node, width: int) -> list[Row]:
     cap = next(cap for cap in range(width, 0, -1) if sum(min(column, cap) for column in widths) <= room)
     widths = [min(column, cap) for column in widths]
     to_right = ["right" in str(cell.attrs.get("style")) for cell in lines[0]]
-    rows: list[Row] = []
-    for line in cells:
-        wrapped = [wrap(cell, column) for cell, column in zip(line, widths, strict=True)]
-        for level in range(max(map(len, wrapped))):
-            row: Row = BLANK
-            for cell, column, right in zip(wrapped, widths, to_right, strict=True):
-                part = cell[level] if level < len(cell) else BLANK
-                gap = Span(" " * (column - width_of(part)))
-                row += (*((gap, *part) if right else (*part, gap)), Span("  "))
-            rows.append(row[:-1])
-        if line is cells[0]:
-            rows.append((Span("  ".join("─" * column for column in widths), "faint"),))
+    heading, *body = (_table_line(tuple(line), tuple(widths), tuple(to_right)) for line in cells)
+    rule = (Span("  ".join("─" * column for column in widths), "faint"),)
+    return [*heading, rule, *(row for line in body for row in line)]
+
+
+@lru_cache(1024)
+def _table_line(cells: tuple[Row, ...], widths: tuple[int, ...], to_right: tuple[bool, ...]) -> list[Row]:
+    wrapped = [wrap(cell, column) for cell, column in zip(cells, widths, strict=True)]
+    rows = []
+    for parts in zip_longest(*wrapped, fillvalue=BLANK):
+        row: Row = BLANK
+        for part, column, right in zip(parts, widths, to_right, strict=True):
+            gap = Span(" " * (column - width_of(part)))
+            row += (*((gap, *part) if right else (*part, gap)), Span("  "))
+        rows.append(row[:-1])
     return rows

@@ -1,11 +1,8 @@
 """Text that grows at its end. What can no longer change is laid out once, so late tokens cost what early ones do."""
 
-from markdown_it.tree import SyntaxTreeNode
-
-from chatui.app.drawing.blocks import Blocks, code_heading, first_line, language_of, units
+from chatui.app.drawing.blocks import Blocks, code_heading, first_line, language_of, parse_units
 from chatui.app.drawing.code import CodeRows
 from chatui.app.drawing.rows import BLANK, Row, paragraph
-from chatui.app.markdown import parser
 from chatui.app.safe_text import visible
 
 
@@ -58,7 +55,7 @@ class MarkdownRows:
         shown = visible(tail)
         lines = shown.split("\n")
         blocks = Blocks(lines, self._code)
-        nodes = units(SyntaxTreeNode(parser.parse(shown)).children)
+        nodes = parse_units(shown)
         rows: list[Row] = []
         settled_line = settled_rows = 0
         for number, node in enumerate(nodes):

@@ -52,6 +52,12 @@ def test_code_without_a_fence_keeps_its_indentation():
     assert texts(MarkdownRows(40).update(text)) == text.split("\n")
 
 
+def test_a_long_paragraph_keeps_its_markup_where_it_is_cut_into_pieces():
+    rows = MarkdownRows(70).update("plain **two bold** and `a b` " * 200)
+    assert " ".join(texts(rows)) == ("plain two bold and a b " * 200).strip()
+    assert " ".join(span.text for row in rows for span in row if span.ink == "bold") == ("two bold " * 200).strip()
+
+
 def test_a_string_over_several_lines_keeps_its_colour_while_it_streams():
     text = '```python\ndef f():\n    """Doc\n    if for\n    more"""\n    return 1\n'
     growing = MarkdownRows(40)
