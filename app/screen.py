@@ -23,6 +23,7 @@ from chatui.app.composer.view import Composer
 from chatui.app.drawing.rows import BLANK, Row, Span, spread
 from chatui.app.pacing import Pacer
 from chatui.app.panel.view import SettingsPanel
+from chatui.app.picker import DownloadBar
 from chatui.app.safe_text import one_line
 from chatui.app.session.session import Session
 from chatui.app.session.worker import explain
@@ -53,6 +54,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.completions = Completions(self.composer, keymap.commands.values())
         self.alternatives = Alternatives()
         self.panel = SettingsPanel(session, self._token_in_view)
+        self.downloads = DownloadBar(session, self.sync)
         self.flashed = ""
         self._activity = Line(self._activity_row, id="activity")
         self._title = Line(lambda width: bars.title(session, width), id="title")
@@ -71,7 +73,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def compose(self) -> ComposeResult:
         self.alternatives.display = False
         self.panel.display = self.app.size.width >= PANEL_FITS_FROM
-        below = Vertical(Vertical(self.completions, self._activity, self._frame, id="column"), id="below")
+        below = Vertical(
+            Vertical(self.completions, self.downloads, self._activity, self._frame, id="column"), id="below"
+        )
         yield Horizontal(Vertical(self._title, self.chat_log, below, id="main"), self.panel, id="body")
         yield self._status
         yield self._keys

@@ -26,6 +26,19 @@ def size(byte_count: float) -> str:
     return f"{byte_count / 1e6:.0f} MB" if byte_count >= 1e6 else f"{byte_count / 1e3:.0f} kB"
 
 
+def magnitude(number: float) -> str:
+    """Such as 135M or 1.7B."""
+    for letter, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= 0.9995 * unit:
+            return f"{number / unit:.{1 if number < 9.95 * unit else 0}f}{letter}"
+    return f"{number:.0f}"
+
+
+def file_format(kind: str, quant: str | None) -> str:
+    """`quant` is how the weights turned out to be stored, which a file's name may not tell."""
+    return f"{kind} {quant}" if quant and " " not in kind and quant != kind else kind
+
+
 def duration(seconds: float) -> str:
     if seconds >= 60:
         return f"{seconds // 60:.0f} min {int(seconds % 60)} s"
@@ -46,6 +59,7 @@ def speed(tokens_per_s: float) -> str:
 
 def model_label(name: str) -> str:
     """A model's name without its owner or its folders."""
+    name = name.partition("#")[2] or name if name.startswith(("http://", "https://")) else name
     return one_line(name.rstrip("/").rpartition("/")[2] or name)
 
 

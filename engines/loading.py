@@ -22,7 +22,7 @@ from chatui.engines.text.tokenizer_files import read_tokenizer
 
 
 def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:
-    """Load a folder, a file, a Hub id or URL#MODEL. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
+    """Load a path, a Hub id or URL#MODEL. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
     options, monitor = options or LoadOptions(), monitor or Monitor()
     if is_remote(name, options):
         return open_remote(name, options, monitor)

@@ -17,6 +17,7 @@ from chatui.engines.errors import Cancelled, ChatuiError
 COMMANDS = {
     "run": ("run", "Print one reply."),
     "models": ("models", "List the models on this machine."),
+    "pull": ("pull", "Download a model from the Hugging Face Hub."),
     "chats": ("chats", "List or search saved chats."),
     "export": ("chats", "Write a saved chat as a file."),
     "import": ("chats", "Add an exported chat to the saved chats."),

@@ -5,6 +5,7 @@ import time
 from typing import TextIO
 
 from chatui.app.safe_text import one_line, visible
+from chatui.app.transfer import Transfer
 from chatui.engines.monitor import Notice, Progress
 
 _QUIET_START_S = 0.5
@@ -20,13 +21,14 @@ class Reporter:
         self._next_draw = time.monotonic() + _QUIET_START_S
         self._drawn = 0
         self._stage = ""
+        self._transfer = Transfer()
 
     def __call__(self, event: Progress | Notice) -> None:
         if isinstance(event, Notice):
             self.write(f"chatui: {event.text}\n")
         elif self._is_terminal and (time.monotonic() >= self._next_draw or self._is_new_stage(event)):
             columns = os.get_terminal_size(self._stream.fileno()).columns or 80
-            line = one_line(_describe(event), columns - 1)
+            line = one_line(self._describe(event), columns - 1)
             self._stream.write(f"\r{line.ljust(self._drawn)}")
             self._stream.flush()
             self._next_draw, self._drawn, self._stage = time.monotonic() + _REDRAW_S, len(line), event.stage
@@ -46,9 +48,8 @@ class Reporter:
         """A stage that counts nothing reports only once, and may be long."""
         return progress.stage != self._stage and (self._drawn > 0 or progress.total is None)
 
-
-def _describe(progress: Progress) -> str:
-    if not progress.total:
-        return f"{progress.stage}..." + (f" {progress.done / 1e6:,.0f} MB" if progress.unit == "bytes" else "")
-    amount = f" of {progress.total / 1e6:,.0f} MB" if progress.unit == "bytes" else ""
-    return f"{progress.stage}: {progress.done / progress.total:.0%}{amount}"
+    def _describe(self, progress: Progress) -> str:
+        share = f"{progress.done / progress.total:.0%}" if progress.total else ""
+        if progress.unit != "bytes":
+            return f"{progress.stage}: {share}" if share else f"{progress.stage}..."
+        return f"{progress.stage}: {share}{' · ' * bool(share)}{self._transfer.figures(progress)}"

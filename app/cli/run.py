@@ -17,7 +17,7 @@ from chatui.app.config import Settings, layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.app.safe_text import visible
 from chatui.engines.contract import EngineInfo
-from chatui.engines.conversation import Control, Event, Message, Reply, Text, Token
+from chatui.engines.conversation import BrokenReply, Control, Event, Message, Reply, Text, Token
 from chatui.engines.errors import Cancelled, ChatuiError
 from chatui.engines.files import decode_text
 from chatui.engines.monitor import Monitor, Notice, Progress
@@ -60,16 +60,23 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
     with load(name, settings.load_options(), Monitor(reporter)) as model:
         load_s = time.perf_counter() - began
         control, info = Control(settings.sampling(model.defaults)), model.info
-        with _cancel_on_interrupt(control):
-            events = list(_show(model.generate(request, control), reporter, with_text=not as_json))
+        events: list[Event] = []
+        broken = None
+        try:
+            with _cancel_on_interrupt(control):
+                events.extend(_show(model.generate(request, control), reporter, with_text=not as_json))
+        except BrokenReply as error:
+            events.append((broken := error).reply)
     reply = next(event for event in events if isinstance(event, Reply))
     if as_json:
         tokens = [event for event in events if isinstance(event, Token)] if request.top_logprobs else []
         click.echo(json.dumps(_as_json(reply, tokens, info, load_s)))
-    if reply.context_full:
+    if reply.context_full and info.engine != "remote":
         reporter(Notice(f"The reply filled the context of {info.context:,} tokens. Raise it with --context."))
     reporter.write(f"{_figures(reply, info, load_s)}\n")
     _remember(model.name, (settings.system, message, reply, control.sampling) if save else None, reporter)
+    if broken:
+        raise broken
     return reply
 
 
@@ -150,15 +157,16 @@ def _as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float)
 def _figures(reply: Reply, info: EngineInfo, load_s: float) -> str:
     from chatui.app import wording
 
-    count = len(reply.token_ids)
+    count = reply.counts.tokens
     # The first token comes from the prompt's logits, and an end token takes a step without being counted.
     steps = count if reply.finish_reason == "stop" else count - 1
     speed = f" at {wording.speed(steps / reply.decode_s)}" if steps > 0 else ""
     ending = wording.ENDINGS["context" if reply.context_full else reply.finish_reason]
+    how = "" if info.engine == "remote" else f" {info.kernels}, quant {info.quant}"
     return (
         f"{wording.count(count, 'token')}{speed}{f' ({ending})' if ending else ''}; "
-        f"prompt {len(reply.prompt_token_ids):,} in {reply.prefill_s:.2f} s; load {load_s:.2f} s; "
-        f"{info.engine} {info.device} {info.kernels}, quant {info.quant}; seed {reply.seed}"
+        f"prompt {reply.counts.prompt_tokens:,} in {reply.prefill_s:.2f} s; load {load_s:.2f} s; "
+        f"{info.engine} {info.device}{how}; seed {reply.seed}"
     )
 
 

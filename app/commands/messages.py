@@ -12,7 +12,7 @@ from chatui.app.dialogs.asking import TextDialog
 from chatui.app.dialogs.choosing import ListDialog
 from chatui.app.dialogs.comparing import Comparison
 from chatui.app.markdown import code_blocks
-from chatui.app.picker import ModelPicker
+from chatui.app.picker import open_picker
 from chatui.app.safe_text import one_line
 from chatui.app.session import branching
 from chatui.app.session.attachments import prepare
@@ -63,7 +63,7 @@ def retry_with(screen: ChatScreen, _: str) -> None:
             screen.session.use_model(name)
         retry(screen, "")
 
-    screen.app.push_screen(ModelPicker(chosen, screen.session.store.memory.recent_models(), "Try again with"))
+    open_picker(screen.downloads, chosen, "Try again with")
 
 
 @group.command("continue", "Continue a stopped reply", "g")

@@ -12,7 +12,7 @@ from chatui.app.dialogs.asking import TextDialog
 from chatui.app.dialogs.choosing import ListDialog
 from chatui.app.dialogs.presets import PresetList, apply_preset
 from chatui.app.panel.fields import FIELDS, Field
-from chatui.app.picker import ModelPicker
+from chatui.app.picker import open_picker
 from chatui.app.widgets.choices import Choice
 from chatui.engines.errors import ChatuiError
 
@@ -28,7 +28,7 @@ def model(screen: ChatScreen, name: str) -> None:
     if name:
         screen.session.use_model(name)
     else:
-        screen.app.push_screen(ModelPicker(screen.session.use_model, screen.session.store.memory.recent_models()))
+        open_picker(screen.downloads, screen.session.use_model)
 
 
 @group.command("unload", "Free the model's memory until the next message")

@@ -26,6 +26,6 @@ def attachment_costs(draft: str, model: Model | None) -> Row:
         total += tokens
         cost = wording.count(tokens, "token") if model else wording.count(len(attachment.text), "character")
         spans.append(Span(f"+ {one_line(attachment.name.rpartition('/')[2], 30)}: {cost}", "second"))
-    if model and total >= model.info.context:
+    if model and 0 < model.info.context <= total:
         spans.insert(0, Span(f"Too long for the context of {model.info.context:,}", "bad"))
     return joined(spans)

@@ -93,5 +93,6 @@ LOADING = (
     Field("context", "Context", "number", "How many tokens the model can hold; empty for auto."),
     Field("threads", "Threads", "number", "CPU threads; empty for one to a core."),
     Field("engine", "Engine", "choice", "What runs the model.", options=CHOICES["engine"]),
+    Field("ignore_memory", "Ignore fit", "switch", "Loads a model that seems too large for the free memory."),
 )
 FIELDS = {field.key: field for field in (*SAMPLING, *MORE, *PROMPT, *LOADING)}

@@ -88,6 +88,9 @@ class SettingsPanel(Canvas, can_focus=True):
         ]
 
     def _about(self) -> str:
+        is_remote = bool(self._session.slot.model and self._session.slot.model.info.engine == "remote")
+        if is_remote and (self.screen.focused is not self or self._session.reply):
+            return "A server takes changes from the next reply on."
         if self.screen.focused is not self:
             return "Sampling changes act on the very next token."
         if self.cursor == "engine" and (model := self._session.slot.model):
@@ -136,7 +139,9 @@ class SettingsPanel(Canvas, can_focus=True):
         model = self._session.slot.model
         if model and field.key == "thinking" and not model.can_switch_thinking:
             return "no switch"
-        if model and field in LOADING and value in (None, "auto"):
+        if model and model.info.engine == "remote" and field in LOADING and field.key not in ("context", "engine"):
+            return "up to the server"
+        if model and field in LOADING and value in (None, "auto") and (model.info.context or field.key != "context"):
             return f"auto · {field.show(getattr(model.info, field.key))}"
         return field.show(value)
 

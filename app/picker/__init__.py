@@ -1,5 +1,13 @@
-"""Choosing a model. The rest of the app knows only `ModelPicker`, which answers with a model's name."""
+"""Choosing a model. The rest of the app knows only `open_picker`, which answers with a name, and the download bar."""
 
-from chatui.app.picker.dialog import ModelPicker
+from collections.abc import Callable
 
-__all__ = ["ModelPicker"]
+from chatui.app.picker.downloads import DownloadBar
+
+__all__ = ["DownloadBar", "open_picker"]
+
+
+def open_picker(downloads: DownloadBar, on_choose: Callable[[str], None], title: str = "Choose a model") -> None:
+    from chatui.app.picker.dialog import ModelPicker  # The first frame does not wait for all that this imports.
+
+    downloads.app.push_screen(ModelPicker(downloads, on_choose, title))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -12,6 +11,7 @@ from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
 from chatui.app.session.worker import Failed, Job, Loaded, Worker
 from chatui.app.store.memory import Memory
 from chatui.app.store.records import Value
+from chatui.app.transfer import Transfer
 from chatui.engines.folders import user_path
 from chatui.engines.monitor import Notice, Progress
 
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 class Load:
     job: Job
     progress: Progress = field(default_factory=lambda: Progress("Loading"))
-    stage_began: float = field(default_factory=time.monotonic)
-    done_at_first: int = 0
+    transfer: Transfer = field(default_factory=Transfer)
 
 
 class ModelSlot:
@@ -72,7 +71,7 @@ class ModelSlot:
             match event:
                 case Progress():
                     if event.stage != load.progress.stage:
-                        load.stage_began, load.done_at_first = time.monotonic(), event.done
+                        load.transfer = Transfer()
                     load.progress = event
                 case Notice():
                     self._notes.tell(event.text)

@@ -59,7 +59,7 @@ class Recording:
         self.saved_at = time.monotonic()
 
     def absorb(self, notes: Notes) -> None:
-        generation = self.generation
+        generation, counted = self.generation, 0
         for event in self.job.drain():
             match event:
                 case Token():
@@ -86,12 +86,13 @@ class Recording:
                     notes.tell(event.text)
                 case Reply():
                     self.message.content, self.message.reasoning = event.text, event.reasoning
-                    generation.prefill_s = event.prefill_s
+                    generation.prefill_s, generation.prompt_tokens = event.prefill_s, event.counts.prompt_tokens
+                    counted = event.counts.tokens
                     self.end("context" if event.context_full else event.finish_reason)
                 case Failed():
                     notes.fail(event.text)
                     self.end("error")
-        generation.tokens = len(self.tokens)
+        generation.tokens = counted or len(self.tokens)
         if (elapsed := self.job.last_token_at - self.job.first_token_at) > 0:
             generation.tokens_per_s = max(generation.tokens - self._resumed - 1, 0) / elapsed
 

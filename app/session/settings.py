@@ -75,6 +75,21 @@ class ModelSettings:
     def load_options(self) -> LoadOptions:
         return replace(self._layered().load_options(), template=None)
 
+    def options_for(self, model: str) -> LoadOptions:
+        """Those that another model would be loaded with."""
+        remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
+        flags = {key: value for key, value in self._flags.items() if key not in _FOR_ONE_MODEL}
+        return layer(self._config, flags, remembered | (self._remembered if self._model is None else {})).load_options()
+
+    def prepare(self, model: str, values: Mapping[str, Value]) -> None:
+        """As `change`, for a model that is about to be loaded."""
+        for key in values:
+            self._flags.pop(key, None)
+            if self._model is None:
+                self._remembered.pop(key, None)
+        if values:
+            self._memory.save_settings(model, self._memory.settings(model) | dict(values))
+
     def sampling(self) -> Sampling:
         return self._layered().sampling(self.defaults)
 

@@ -101,10 +101,10 @@ class Store:
             model=model,
             settings=asdict(sampling) | {"seed": reply.seed},
             ending="context" if reply.context_full else reply.finish_reason,
-            prompt_tokens=len(reply.prompt_token_ids),
-            tokens=len(reply.token_ids),
+            prompt_tokens=reply.counts.prompt_tokens,
+            tokens=reply.counts.tokens,
             prefill_s=reply.prefill_s,
-            tokens_per_s=len(reply.token_ids) / reply.decode_s if reply.decode_s else 0.0,
+            tokens_per_s=reply.counts.tokens / reply.decode_s if reply.decode_s else 0.0,
         )
         chat.add(
             ChatMessage(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from chatui.app import wording
 from chatui.app.commands.keymap import Keymap
-from chatui.app.drawing.rows import BLANK, Row, Span, gauge, joined, spread, width_of
+from chatui.app.drawing.rows import BLANK, Row, Span, clipped, gauge, joined, spread, width_of
 from chatui.app.safe_text import one_line
 from chatui.app.session.loading import Load
 from chatui.app.session.session import Session
@@ -48,7 +48,7 @@ def activity(session: Session, width: int) -> Row:
     if (progress := reply.progress) and progress.total and progress.done:
         figures = Span(f" {progress.done:,}/{progress.total:,} tokens", "muted")
         return spinner, Span(f"{progress.stage} ", "muted"), *gauge(progress.done / progress.total, 16), figures
-    return spinner, Span("Reading the prompt", "muted")
+    return spinner, Span(one_line(progress.stage) if progress else "Reading the prompt", "muted")
 
 
 def _loading(load: Load, spinner: Span, width: int) -> Row:
@@ -58,11 +58,7 @@ def _loading(load: Load, spinner: Span, width: int) -> Row:
         return spread(left, BLANK, width)
     figures = f"{progress.done / progress.total:.0%}"
     if progress.unit == "bytes":
-        figures = f"{wording.size(progress.done)} of {wording.size(progress.total)}"
-        elapsed, moved = time.monotonic() - load.stage_began, progress.done - load.done_at_first
-        if elapsed > 1 and moved > 0:
-            left_s = (progress.total - progress.done) * elapsed / moved
-            figures += f" · {wording.size(moved / elapsed)}/s · {wording.duration(left_s)} left"
+        figures = load.transfer.figures(progress)
     return spread(left, (*gauge(progress.done / progress.total, width // 6), Span(f" {figures}", "muted")), width)
 
 
@@ -76,13 +72,15 @@ def status(session: Session, branch: Sequence[ChatMessage], width: int) -> Row:
     facts = [info.device, precision, *([info.engine] if info.engine != "native" else [])]
     made = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
     used = made[-1].prompt_tokens + made[-1].tokens if made else 0
-    share = used / info.context
+    share = used / info.context if info.context else 0
     right: Row = (
         Span(f"{wording.speed(made[-1].tokens_per_s)}  " if made and made[-1].tokens_per_s else ""),
-        *gauge(share, 8 if width >= 80 else 0, "warn" if share > 0.85 else "accent"),
-        Span(f" {used:,}/{info.context:,}", "muted", "prompt"),
+        *gauge(share, 8 if width >= 80 and info.context else 0, "warn" if share > 0.85 else "accent"),
+        Span(f" {used:,}/{info.context:,}" if info.context else f"{used:,} tokens", "muted", "prompt"),
     )
     rest = joined([Span(""), *(Span(fact, "muted", "settings") for fact in facts)])
+    if info.engine == "remote":
+        rest = clipped([Span(f"↗ sent to {info.device}", "warn", "model")], width // 2 - 4)
     label = spread([name], BLANK, min(width_of([name]), max(width - 6 - width_of(rest) - width_of(right), 10)))
     return _padded([*label, Span(" · ", "faint"), *rest], right, width)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from chatui.app import fuzzy
 from chatui.app.drawing.canvas import Canvas
 from chatui.app.drawing.rows import BLANK, Row, Span, clipped, inked, paragraph, spread, width_of
 
@@ -21,15 +22,7 @@ class Choice(Generic[T]):
 
 
 def matching(choices: Iterable[Choice[T]], query: str) -> list[Choice[T]]:
-    """Those whose label or detail holds every word; if there are none, those whose label holds its letters in order."""
-    choices, words = list(choices), query.casefold().split()
-    found = [one for one in choices if all(word in f"{one.label} {one.detail}".casefold() for word in words)]
-    return found or [one for one in choices if _has_letters(one.label.casefold(), "".join(words))]
-
-
-def _has_letters(text: str, letters: str) -> bool:
-    rest = iter(text)
-    return all(letter in rest for letter in letters)
+    return fuzzy.matches(choices, query, lambda choice: (choice.label, choice.detail))
 
 
 class ChoiceList(Canvas, Generic[T]):

@@ -1,5 +1,7 @@
 """What stands in for the tokenizer of a model that has its own on the server."""
 
+from collections.abc import Sequence
+
 import tokenizers
 
 from chatui.engines.remote.payload import estimated_tokens
@@ -22,6 +24,9 @@ class ServerPieces(Tokenizer):
 
     def piece(self, token: int) -> str:
         return self._texts.get(token, "")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(map(self.piece, ids))
 
     def encode(self, text: str) -> list[int]:
         """Good only for its length, which is an estimate."""

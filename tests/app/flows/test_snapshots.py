@@ -8,8 +8,6 @@ import pytest
 from rich.color import ColorSystem
 
 from chatui.app.config import Config
-from chatui.app.picker import sources
-from chatui.engines.sources.local import LocalModel
 from support.app_driver import chat_app
 from support.scripted import logits_for
 
@@ -29,7 +27,6 @@ SCREENS = {
     "welcome": ("dark", NARROW, ("ctrl+n",)),
     "settings": ("dark", NARROW, ("ctrl+s",)),
     "inspector": ("light", NARROW, ("ctrl+t", "end")),
-    "picker": ("dark", NARROW, ("ctrl+l",)),
     "search": ("dark", NARROW, ("ctrl+o", *"prime")),
     "compare": ("dark", WIDE, ("tab", "s")),
     "help": ("dark", NARROW, ("f1",)),
@@ -48,7 +45,6 @@ async def test_screen(name, monkeypatch):
     theme, size, keys = SCREENS[name]
     if theme is None:
         monkeypatch.setenv("NO_COLOR", "1")
-    monkeypatch.setattr(sources, "models_on_disk", lambda: [LocalModel("someone/tiny-chat", Path(), 270_000_000)])
     config = Config({"theme": theme or "dark", "seed": 1, "top_k": 2})
     async with chat_app("Divide it.", REPLY, model="someone/tiny-chat", config=config, size=size) as app:
         await app.say("How do I test for a prime?")

@@ -1,0 +1,37 @@
+"""`chatui pull`: download a model without loading it."""
+
+import click
+
+from chatui.app.cli.options import given, loading_options
+from chatui.app.cli.reporter import Reporter
+from chatui.app.config import layer, read_config
+from chatui.app.logs import stderr_to_log
+from chatui.app.safe_text import visible
+from chatui.engines.errors import ChatuiError
+from chatui.engines.fit.guard import check_before_download
+from chatui.engines.monitor import Monitor
+from chatui.engines.sources.hub_names import parse_hub_name
+from chatui.engines.sources.names import find_named
+
+
+@click.command("pull")
+@click.argument("model")
+@loading_options
+def pull_command(model: str, **flags: object) -> None:
+    """Download a model, and print where it is. MODEL is a Hub id, ORG/NAME:Q4_K_M or a Hub URL.
+
+    The loading flags say how it is to fit: a model that cannot is not downloaded, unless --ignore-memory is given.
+    """
+    options = layer(read_config(), given(flags)).load_options()
+    if parse_hub_name(model) is None:
+        raise ChatuiError("Only Hub models can be pulled. Give an id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+    with stderr_to_log() as stderr:
+        reporter = Reporter(stderr)
+        monitor = Monitor(reporter)
+        try:
+            check_before_download(model, options, monitor)
+            source = find_named(model.strip(), monitor, with_code=options.trust_remote_code)
+        finally:
+            reporter.wipe()
+        reporter.write(f"{source.name} is on this machine.\n")
+    click.echo(visible(str(source.path)))
