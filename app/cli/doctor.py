@@ -1,8 +1,100 @@
 """`chatui doctor`: what this machine offers, and whether the kernels are right on it."""
 
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
 import click
+
+from chatui.app import wording
+from chatui.app.cli.options import device_option
+from chatui.app.cli.reporter import Reporter
+from chatui.app.config import read_config
+from chatui.app.logs import log_path, stderr_to_log
+from chatui.app.safe_text import visible
+from chatui.engines.doctor.survey import Survey, survey
+from chatui.engines.errors import ChatuiError
+from chatui.engines.monitor import Monitor
 
 
 @click.command("doctor")
-def doctor_command() -> None:
-    """Report this machine's devices, and check the kernels on them."""
+@click.option("--check", is_flag=True, help="Run every kernel and a small model on each device, against references.")
+@device_option
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def doctor_command(check: bool, device: str | None, as_json: bool) -> None:
+    """Report this machine's devices, memory, library versions and folders."""
+    if device and not check:
+        raise click.UsageError("--device goes with --check.")
+    machine = _survey()
+    if not as_json:
+        click.echo(visible("\n".join(f"{label:<10}{text}" for label, text in _describe(machine))))
+    checked = list(_check(device or "auto", as_json)) if check else []
+    if as_json:
+        click.echo(json.dumps({**asdict(machine), "checks": checked}, default=str, indent=2))
+    if failed := [result["device"] for result in checked if not result["passed"]]:
+        raise ChatuiError(
+            f"Checks failed on {', '.join(failed)}. Until that is mended, use another --device, "
+            "or set CHATUI_KERNELS=torch."
+        )
+
+
+def _survey() -> Survey:
+    """A broken config file is something to report, not a reason to report nothing."""
+    try:
+        cache_dir, faults = read_config().values.get("cache_dir"), []
+    except ChatuiError as error:
+        cache_dir, faults = None, [str(error)]
+    machine = survey(str(cache_dir) if cache_dir else None)
+    machine.problems.extend(faults)
+    machine.folders["log"] = log_path()
+    return machine
+
+
+def _describe(machine: Survey) -> Iterator[tuple[str, str]]:
+    def memory(free: int, total: int) -> str:
+        return f"{wording.size(free)} free of {wording.size(total)}"
+
+    yield "System", machine.system
+    yield (
+        "cpu",
+        f"{machine.cpu}, {wording.count(machine.threads, 'thread')}, {memory(machine.free_bytes, machine.total_bytes)}",
+    )
+    yield "", f"kernels: {', '.join(machine.instruction_sets) or 'torch only'}"
+    for card in machine.cards:
+        yield (
+            card.device,
+            f"{card.name}, sm_{card.capability[0]}{card.capability[1]}, {memory(card.free_bytes, card.total_bytes)}",
+        )
+    if machine.has_mps:
+        yield "mps", "Apple GPU, which shares the CPU's memory"
+    elif not machine.cards:
+        yield "GPU", "none found"
+    for index, (name, version) in enumerate(machine.versions.items()):
+        yield "" if index else "Versions", f"{name:<17}{version or 'not installed'}"
+    for index, (name, path) in enumerate(machine.folders.items()):
+        yield "" if index else "Folders", f"{name:<17}{path}"
+    for problem in machine.problems:
+        yield "Problem", problem
+
+
+def _check(asked: str, quietly: bool) -> Iterator[dict[str, Any]]:
+    with stderr_to_log() as stderr:
+        from chatui.engines.doctor.checks import check_device, devices_to_check
+
+        reporter = Reporter(stderr)
+        monitor = Monitor(reporter)
+        for device in devices_to_check(asked, monitor):
+            try:
+                outcomes = list(check_device(device, monitor))
+            finally:
+                reporter.wipe()
+            failures = [outcome for outcome in outcomes if not outcome.passed]
+            if not quietly:
+                tally = f"{len(outcomes) - len(failures)} of {len(outcomes)} checks passed"
+                click.echo(f"{'Check':<10}{device.name} ({device.kernels}, {device.precision}): {tally}")
+                for outcome in failures:
+                    cause = outcome.fault or f"off by {outcome.error:.1e}, where {outcome.tolerance:.1e} is allowed"
+                    click.echo(visible(f"{'':<10}FAILED {outcome.name}: {cause}"))
+            about = {"device": device.name, "kernels": device.kernels, "precision": device.precision}
+            yield {**about, "passed": not failures, "outcomes": [asdict(outcome) for outcome in outcomes]}

@@ -35,10 +35,14 @@ def _apply(command: Command, *flags: Callable[[Command], Command]) -> Command:
     return command
 
 
+def device_option(command: Command) -> Command:
+    return _apply(command, _flag("--device", "Where the model runs.", type=str.lower, metavar="auto|cpu|cuda[:N]|mps"))
+
+
 def loading_options(command: Command) -> Command:
     return _apply(
         command,
-        _flag("--device", "Where the model runs.", type=str.lower, metavar="auto|cpu|cuda[:N]|mps"),
+        device_option,
         _flag("--quant", "How the weights are stored.", type=str.lower, metavar="|".join(CHOICES["quant"])),
         _flag("--bf16/--no-bf16", "Keep what is not quantized in 16 bits, or in float32."),
         _flag("--threads", "Compute threads. Default: the cores that are free to use.", type=int, metavar="N"),

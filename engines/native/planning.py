@@ -25,7 +25,7 @@ class Plan:
     quant: str
     context: int
     chunk_tokens: int
-    gpu_layers: int | None = None  # Set only for a model that is not wholly on its card.
+    gpu_layers: int | None = None  # Only if the model is not wholly on its card; 0 asks for a plan for the CPU.
 
 
 def precision_of(name: str, quant: str) -> str:
@@ -94,15 +94,23 @@ def make_plan(
     if quant == "auto":
         ladder = ["int8", "int4"] if device.runs_c_kernels or gpu_layers is not None else ["none", "int8", "int4"]
         quant = next((step for step in ladder if fits(planned(step, least))), ladder[-1])
-        if quant != ladder[0]:
-            monitor.notice(f"Using {quant}, because the model does not fit in {free} at a higher precision.")
-    if device.is_card and options.gpu_layers is None and not fits(planned(quant, least)):
+    else:
+        ladder = [quant]
+    must_split = device.is_card and options.gpu_layers is None and not fits(planned(quant, least))
+    if must_split:
         gpu_layers = next((count for count in range(model.layers, 0, -1) if fits(planned(quant, wanted, count))), 0)
+    if gpu_layers == 0:
+        if must_split:
+            monitor.notice(f"Not one layer fits in {free}, so the CPU runs the model.")
+        return planned(quant, context, 0)
+    if quant != ladder[0]:
+        monitor.notice(f"Using {quant}, because the model does not fit in {free} at a higher precision.")
+    if must_split:
         monitor.notice(
             f"The model does not fit in {free}, so {gpu_layers} of its {model.layers} layers run there and the rest "
             "on the CPU, which is slower. --gpu-layers changes the share."
         )
-    while context > least and gpu_layers != 0 and not fits(planned(quant, context, gpu_layers)):
+    while context > least and not fits(planned(quant, context, gpu_layers)):
         context = max(least, context // 2)
     if context < wanted:
         monitor.notice(f"The context is {context:,} tokens instead of {wanted:,}, to fit in {free}.")

@@ -25,9 +25,10 @@ def start_engine(
 ) -> NativeEngine:
     device = _started_device(options, inventory, monitor)
     plan = make_plan(model, inventory, device, options, monitor)
-    host = None if plan.gpu_layers is None else cpu_device(options, monitor)
-    if host and plan.gpu_layers == 0:
-        device, host, plan = host, None, replace(plan, gpu_layers=None)
+    if plan.gpu_layers == 0:
+        device = cpu_device(options, monitor)
+        plan = make_plan(model, inventory, device, options, monitor)
+    host = cpu_device(options, monitor) if plan.gpu_layers else None
     while True:
         try:
             return build_engine(model, *read(plan.quant, device.sixteen_bits), device, plan, monitor, host)

@@ -6,11 +6,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chatui.kernels.cuda import SHORT_STEP
 from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
 
 MOST_SPLITS = 64
+# Not cuDNN's, which builds a plan for every new length.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def attend_prefill(out: Tensor, queries: Tensor, cache: Tensor, scale: float, wi
     count, (_, kv_heads, _, size) = len(queries), cache.shape
     start = max(0, end - count - window + 1) if window else 0
     # A KV head for each item of the batch, shared by its query heads: every fused backend takes that.
-    by_head = queries.unflatten(1, (kv_heads, -1, size)).permute(1, 2, 0, 3)
+    by_head = queries.view(count, kv_heads, -1, size).permute(1, 2, 0, 3)
     keys, values = cache[:, :, None, start:end].expand(-1, -1, by_head.shape[1], -1, -1)
     visible: Tensor
     if window and end > window:
@@ -129,5 +132,6 @@ def attend_prefill(out: Tensor, queries: Tensor, cache: Tensor, scale: float, wi
         visible = (distance >= 0) & (distance < window)
     else:
         visible = causal_lower_right(count, end)  # Not a real mask, which would rule out flash attention.
-    mixed = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale)
-    out.unflatten(1, (kv_heads, -1, size)).copy_(mixed.permute(2, 0, 1, 3))
+    with sdpa_kernel(BACKENDS):
+        mixed = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale)
+    out.view(count, kv_heads, -1, size).copy_(mixed.permute(2, 0, 1, 3))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -33,7 +34,7 @@ class Floating:
         return Floating(self.values[first:end])
 
     def pick(self, number: Tensor, among: int) -> "Floating":
-        return Floating(self.values.unflatten(0, (among, -1)).index_select(0, number)[0])
+        return Floating(torch.unflatten(self.values, 0, (among, -1)).index_select(0, number)[0])
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Nibbles:
         return Nibbles(tiles, self.group, self.factors[:, first:end].contiguous())
 
     def pick(self, number: Tensor, among: int) -> "Nibbles":
-        tiles = self.packed.unflatten(0, (among, -1)).index_select(0, number)[0]
-        factors = self.factors.unflatten(1, (among, -1)).index_select(1, number)[:, 0]
+        tiles = torch.unflatten(self.packed, 0, (among, -1)).index_select(0, number)[0]
+        factors = torch.unflatten(self.factors, 1, (among, -1)).index_select(1, number)[:, 0]
         return Nibbles(tiles, self.group, factors.contiguous())
 
 
@@ -108,7 +109,7 @@ def _expanded(matrix: Matrix, device: str, dtype: torch.dtype) -> Tensor:
 def _as_nibbles(matrix: Affine, device: str, dtype: torch.dtype) -> list[Nibbles]:
     height, groups = round_up(matrix.rows, ROW_MULTIPLE), matrix.width // matrix.group
 
-    def padded(stored: np.typing.NDArray[np.float16] | None, otherwise: float) -> Floats:
+    def padded(stored: NDArray[np.float16] | None, otherwise: float) -> Floats:
         values = np.full((height, groups), otherwise, np.float32)
         if stored is not None:
             values[: stored.shape[0], : stored.shape[1]] = stored
@@ -125,5 +126,5 @@ def _as_nibbles(matrix: Affine, device: str, dtype: torch.dtype) -> list[Nibbles
     # Centred, so that no zero is large: its rounding to 16 bits would shift every weight of its group.
     if matrix.bits <= 4:
         return [term(codes + (8 - (1 << matrix.bits - 1)), scales, offsets)]
-    high = (codes >> 4) + (8 - (1 << matrix.bits - 5))
+    high = (codes >> np.uint8(4)) + np.uint8(8 - (1 << matrix.bits - 5))
     return [term(high, 16 * scales, offsets), term(codes & 15, scales, 8 * scales)]

@@ -38,7 +38,7 @@ class MpsOps(TorchOps):
             return
         chosen = choice.shape[1] // 2
         numbers = choice[: self.count, :chosen].long()
-        inputs = x[: self.count].unflatten(1, (-1, matrix.columns)).expand(-1, chosen, -1)
+        inputs = x[: self.count].view(self.count, -1, matrix.columns).expand(-1, chosen, -1)
         results = [
             cast(MpsMatrix, matrix).multiply_expert(inputs[token, rank, None], numbers[token, rank, None], experts)
             for token in range(self.count)

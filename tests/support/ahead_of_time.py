@@ -1,8 +1,9 @@
 """Compiles Triton kernels for cards that are not here. Run as a program: Triton cannot both interpret and compile.
 
-Usage: ahead_of_time.py ARCHITECTURE DTYPE STRIDE. Prints a JSON line for each distinct kernel.
+Prints a JSON line for each kernel. With --all it compiles every variant, which takes minutes.
 """
 
+import itertools
 import json
 import re
 import sys
@@ -26,32 +27,34 @@ class AbsentCard:
         return self.target
 
     def get_current_device(self):
-        return 0
+        return self.target.arch
 
     def get_current_stream(self, device):
         return 0
 
 
-def main(architecture, dtype, stride):
-    triton.runtime.driver.set_active(AbsentCard(architecture))
-    launches, seen = [], set()
-    Launch.__call__ = lambda launch: launches.append(launch)
+def launches_by_kernel(dtype):
+    launches = {}
+    Launch.__call__ = lambda launch: launches.setdefault(launch.kernel.fn.__name__, []).append(launch)
     for trial in every_kernel():
-        ops = TritonOps(trial.capacity, "cpu", dtype)
+        ops = TritonOps(trial.capacity, "cpu", getattr(torch, dtype))
         ops.processors = 132
         trial.run(ops)
-    by_kernel = {}
-    for launch in launches:
-        by_kernel.setdefault(launch.kernel.fn.__name__, []).append(launch)
-    for name, alike in by_kernel.items():
-        for launch in alike[::stride]:
-            compiled = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)
-            if compiled.hash not in seen:
-                seen.add(compiled.hash)
+    return launches
+
+
+def main(every_variant):
+    """Otherwise one variant of each kernel for each target: a different one each time."""
+    targets = itertools.product(("bfloat16", "float16", "float32"), (80, 90))
+    for turn, (dtype, architecture) in enumerate(targets):
+        triton.runtime.driver.set_active(AbsentCard(architecture))
+        for name, alike in launches_by_kernel(dtype).items():
+            for launch in alike if every_variant else [alike[(2 + 3 * turn) % len(alike)]]:
+                compiled = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)
                 instructions = sorted(set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)[ \t;]", compiled.asm["ptx"], re.M)))
-                report = {"name": name, "shared": compiled.metadata.shared, "cubin": len(compiled.asm["cubin"])}
-                print(json.dumps({**report, "instructions": instructions}), flush=True)
+                about = {"name": name, "dtype": dtype, "architecture": architecture, "instructions": instructions}
+                print(json.dumps({**about, "shared": compiled.metadata.shared, "cubin": len(compiled.asm["cubin"])}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), getattr(torch, sys.argv[2]), int(sys.argv[3]))
+    main("--all" in sys.argv)

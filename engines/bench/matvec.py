@@ -1,0 +1,85 @@
+"""One matrix-vector product on a CUDA card in each layout, beside torch's in bfloat16.
+
+Run it with `python -P -m chatui.engines.bench.matvec [SIZE]`.
+"""
+
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from chatui.engines.bench.random_weights import LAYOUTS, random_matrix
+from chatui.kernels.cuda.launch import Action
+from chatui.kernels.cuda.matrices import place_matrix
+from chatui.kernels.cuda.matvec import matvec
+
+PEER = "torch"
+ROUNDS = 50
+FLUSH_BYTES = 512 << 20  # Several times any card's L2 cache, and long enough to read for the host to get ahead.
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    weight_bytes: int
+    run: Action
+
+
+def products(size: int, device: str, dtype: torch.dtype, processors: int) -> Iterator[Product]:
+    x = torch.randn((1, size), device=device).to(dtype)
+    out = torch.empty_like(x)
+    for layout in LAYOUTS:
+        matrix = random_matrix(layout, size, size)
+        placed = place_matrix(matrix, device, dtype)
+        if layout == "dense":
+            yield Product(PEER, matrix.nbytes, partial(torch.mm, x, placed.parts[0].T, out=out))
+        yield Product(layout, matrix.nbytes, matvec(x, [(out, placed)], processors))
+
+
+def card_timer() -> Callable[[Action], float]:
+    """Seconds on the card. The flush reads: one that wrote would leave lines for the product to write back."""
+    flush = torch.zeros(FLUSH_BYTES // 4, device="cuda")
+
+    def seconds(action: Action) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        flush.sum()
+        start.record()
+        action()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    return seconds
+
+
+def compare(rivals: list[Product], seconds: Callable[[Action], float], rounds: int = ROUNDS) -> Iterator[str]:
+    """They take turns, so that a change of the card's clock falls on all alike."""
+    for product in rivals:
+        product.run()
+    samples = [[seconds(product.run) for product in rivals] for _ in range(rounds)]
+    medians = {
+        product.name: statistics.median(times)
+        for product, times in zip(rivals, zip(*samples, strict=True), strict=True)
+    }
+    for product in rivals:
+        time = medians[product.name]
+        rate = product.weight_bytes / time
+        yield f"{product.name:<8} {time * 1e6:8.1f} µs {rate / 1e9:7.0f} GB/s {medians[PEER] / time:6.2f}×"
+
+
+def main(arguments: list[str]) -> None:
+    if len(arguments) > 1 or not all(text.isdecimal() and int(text) for text in arguments):
+        sys.exit("Give the matrix's size, such as 8192, or nothing.")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA card, and torch sees none. Run chatui doctor.")
+    size, card = int(arguments[0]) if arguments else 8192, torch.cuda.get_device_properties(0)
+    print(f"{size}×{size} on {card.name}, L2 flushed, median of {ROUNDS}")
+    rivals = list(products(size, "cuda", torch.bfloat16, card.multi_processor_count))
+    print(*compare(rivals, card_timer()), sep="\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,100 @@
+"""Every kernel, and a small random model, on each device beside the float32 references on the CPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from chatui.engines.bench.random_weights import RandomWeights
+from chatui.engines.bench.shapes import shape_config
+from chatui.engines.errors import Cancelled, ChatuiError, summary
+from chatui.engines.monitor import Monitor, Notice, Progress
+from chatui.engines.native.architecture import read_architecture
+from chatui.engines.native.building import build_engine
+from chatui.engines.native.devices import Device, apple, cards, choose_device, cpu_device
+from chatui.engines.native.devices.choosing import torch_has_cuda
+from chatui.engines.native.planning import Plan
+from chatui.engines.options import LoadOptions
+from chatui.kernels.cases.bench import largest_error
+from chatui.kernels.cases.trials import TOLERANCES, Trial, every_kernel
+from chatui.kernels.layouts import Floats
+from chatui.kernels.reference.ops import TorchOps
+
+# Of the largest logit. Roundings to 16 bits or to int8 add up over the layers; a wrong kernel is off by about 1.
+ROUNDED_MODEL_TOLERANCE = 0.05
+EXACT_MODEL_TOLERANCE = 1e-4
+REFERENCE = Device(name="cpu", kernels="torch", threads=1, sixteen_bits=False, free_bytes=0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    tolerance: float
+    error: float | None = None
+    fault: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.error <= self.tolerance
+
+
+def devices_to_check(asked: str, monitor: Monitor) -> list[Device]:
+    names = [asked]
+    if asked == "auto":
+        usable = cards.visible_cards() if torch_has_cuda() else []
+        names = ["cpu", *["mps"] * apple.has_gpu(), *(card.device for card in usable)]
+    # A CPU's kernels compute in float32, so they are held to it.
+    return [choose_device(LoadOptions(device=name, bf16=name != "cpu"), monitor) for name in names]
+
+
+def check_device(device: Device, monitor: Monitor) -> Iterator[Outcome]:
+    checks: list[tuple[str, float, Callable[[], float]]] = [
+        (str(trial), TOLERANCES[device.precision], partial(_kernel_error, trial, device)) for trial in every_kernel()
+    ]
+    for layout, gpu_layers in [("dense", None), ("int4", None), *[("int4", 1)] * device.is_card]:
+        is_exact = layout == "dense" and not device.sixteen_bits
+        name = f"model-{layout}{'-split' if gpu_layers else ''}"
+        tolerance = EXACT_MODEL_TOLERANCE if is_exact else ROUNDED_MODEL_TOLERANCE
+        checks.append((name, tolerance, partial(_model_error, layout, gpu_layers, device)))
+    for done, (name, tolerance, measure) in enumerate(checks):
+        monitor.report(Progress(f"Checking {device.name}", done, len(checks)))
+        try:
+            error = measure()
+        except Cancelled:
+            raise
+        except Exception as fault:
+            yield Outcome(name, tolerance, fault=summary(fault))
+        else:
+            yield (
+                Outcome(name, tolerance, error)
+                if np.isfinite(error)
+                else Outcome(name, tolerance, fault="not a number")
+            )
+
+
+def _kernel_error(trial: Trial, device: Device) -> float:
+    with closing(device.open(trial.capacity, Monitor(_refuse_fallback if device.is_card else None))) as ops:
+        return trial.error(ops, TorchOps(trial.capacity, rounds_activations=device.runs_c_kernels))
+
+
+def _model_error(layout: str, gpu_layers: int | None, device: Device) -> float:
+    plan = Plan(layout, context=48, chunk_tokens=32)
+    found = _logits(layout, device, replace(plan, gpu_layers=gpu_layers))
+    return largest_error(found, _logits(layout, replace(REFERENCE, threads=device.threads), plan))
+
+
+def _logits(layout: str, device: Device, plan: Plan) -> list[Floats]:
+    """A prompt, then single tokens, which replay a graph, then drafts."""
+    model, monitor = read_architecture(shape_config("tiny"), Path("tiny")), Monitor(_refuse_fallback)
+    host = cpu_device(LoadOptions(), Monitor()) if plan.gpu_layers else None
+    with closing(build_engine(model, RandomWeights(layout), layout, device, plan, monitor, host)) as engine:
+        prompt = engine.feed(range(100, 120), "last").copy()
+        return [prompt, *(engine.feed(ids, "all").copy() for ids in ([7], [8], [9, 10, 11]))]
+
+
+def _refuse_fallback(event: Progress | Notice) -> None:
+    if isinstance(event, Notice):
+        raise ChatuiError(event.text)

@@ -1,0 +1,89 @@
+"""The devices, memory, libraries and folders of this machine. Nothing here imports torch."""
+
+import os
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from chatui.engines.folders import cache_folder, config_folder, data_folder
+from chatui.engines.native.devices import apple, cards
+from chatui.engines.native.devices.choosing import torch_has_cuda
+from chatui.engines.resources import available_memory, compute_threads
+from chatui.engines.sources.hub_cache import hub_cache_folder
+from chatui.kernels.cpu import instruction_sets
+
+LIBRARIES = (
+    "chatui",
+    "torch",
+    "triton",
+    "transformers",
+    "accelerate",
+    "tokenizers",
+    "huggingface_hub",
+    "numpy",
+    "textual",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    system: str
+    cpu: str
+    threads: int
+    instruction_sets: tuple[str, ...]
+    total_bytes: int
+    free_bytes: int
+    cards: list[cards.Card]
+    has_mps: bool
+    versions: dict[str, str | None]
+    folders: dict[str, Path]
+    problems: list[str]
+
+
+def survey(cache_dir: str | None) -> Survey:
+    found, versions = cards.visible_cards(), {name: _version(name) for name in LIBRARIES}
+    folders = {"config": config_folder(), "data": data_folder(), "cache": cache_folder(cache_dir)}
+    problems = [f"The {name} folder cannot be written." for name, path in folders.items() if not _is_writable(path)]
+    if not instruction_sets():
+        problems.append("The C kernels were not built. Install gcc or clang, then install chatui again.")
+    if found and not torch_has_cuda():
+        problems.append("torch was built without CUDA, so no card is used. Install a CUDA build (see pytorch.org).")
+    elif found and not versions["triton"]:
+        problems.append("Triton is not installed, so cards run torch's slower operations.")
+    return Survey(
+        system=platform.platform(),
+        cpu=_cpu_name(),
+        threads=compute_threads(),
+        instruction_sets=instruction_sets(),
+        total_bytes=psutil.virtual_memory().total,
+        free_bytes=available_memory(),
+        cards=found,
+        has_mps=apple.has_gpu(),
+        versions={"python": platform.python_version(), **versions},
+        folders={**folders, "models": hub_cache_folder()},
+        problems=problems,
+    )
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _is_writable(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.access(path, os.F_OK))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def _cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

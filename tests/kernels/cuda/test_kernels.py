@@ -1,0 +1,85 @@
+"""Each Triton kernel against its reference: on a card if there is one, otherwise under the interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton", reason="Triton installs on Linux only")
+
+from chatui.kernels.cases import layers, matrices
+from chatui.kernels.cases.bench import FORMATS, Bench
+from chatui.kernels.cases.trials import COMMON_FORMATS, TOLERANCES, Trial
+from chatui.kernels.cuda import LONG_STEP, products
+from chatui.kernels.cuda.ops import TritonOps
+from chatui.kernels.reference.ops import TorchOps
+from support.gpus import INTERPRETING, TRITON_DEVICE, quiet_interpreter
+
+pytestmark = quiet_interpreter
+PRECISIONS = ("float32", "float16") if INTERPRETING else ("float32", "float16", "bfloat16")
+TRIALS = [
+    *(Trial(matrices.linear, 1, seed, form) for seed, form in enumerate((*COMMON_FORMATS, *FORMATS[4::6]), 1)),
+    *(Trial(matrices.aligned_linear, 1, 2 * seed + 1, form) for seed, form in enumerate(COMMON_FORMATS[::2])),
+    *(Trial(matrices.embed, 2, seed, form) for seed, form in enumerate(FORMATS, 1)),
+    *(Trial(matrices.linear, (2, 16, 19)[seed % 3], seed, form) for seed, form in enumerate(COMMON_FORMATS, 1)),
+    Trial(matrices.linear, 131, 1, "affine8-32"),
+    Trial(matrices.linear, 19, 1, "float32"),
+    *(Trial(matrices.mixed_linear, count, count, "affine4-32") for count in (1, 2)),
+    *(
+        Trial(matrices.expert_linear, count, seed, form)
+        for seed, form in enumerate(("bfloat16", "ternary", "table4-64"), 1)
+        for count in (2, 70)
+    ),
+    *(Trial(case, count, seed) for case in layers.LAYER_CASES for count, seed in ((1, 2), (3, 1), (17, 6))),
+    *(Trial(case, 2, seed) for case in (layers.add_and_norm, layers.rotate_and_attend) for seed in range(7, 13)),
+]
+
+
+def triton_ops(capacity, precision="float32"):
+    return TritonOps(capacity, TRITON_DEVICE, getattr(torch, precision))
+
+
+@pytest.mark.parametrize("trial", TRIALS, ids=str)
+def test_kernel_matches_its_reference(trial):
+    for precision in [PRECISIONS[trial.seed % 2]] if INTERPRETING else PRECISIONS:
+        assert trial.error(triton_ops(trial.capacity, precision), TorchOps(trial.capacity)) <= TOLERANCES[precision]
+
+
+def test_a_long_step_multiplies_slab_by_slab(monkeypatch):
+    def tall(bench):
+        x, out, matrix = bench.buffer(100), bench.buffer(300), bench.matrix("affine5-32-offset", 300, 100)
+        bench.run(lambda: bench.ops.linear(x, [(out, matrix)]))
+
+    monkeypatch.setattr(products, "SLAB_WEIGHTS", 128 * 100)
+    trial = Trial(tall, LONG_STEP, 1)
+    assert trial.error(triton_ops(trial.capacity), TorchOps(trial.capacity)) <= TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_the_subnormal_trick_holds_for_tiny_and_huge_activations(scale):
+    def product(ops):
+        bench = Bench(ops, 0, count=1)
+        x, out, matrix = bench.buffer(64, scale), bench.buffer(16), bench.matrix("affine4-32-offset", 16, 64)
+        bench.run(lambda: ops.linear(x, [(out, matrix)]))
+        return ops.read(out, 1)
+
+    np.testing.assert_allclose(product(triton_ops(1)), product(TorchOps(1)), atol=1e-4 * scale, rtol=0)
+
+
+def test_routing_names_real_experts_even_from_nan():
+    ops = triton_ops(1)
+    logits, choice = ops.buffer(5), ops.float_buffer(1, 6)
+    ops.write(logits, np.full((1, 5), np.nan, np.float32))
+    ops.record(lambda: ops.route(choice, logits, True)).run(1, 0)
+    numbers, weights = np.split(ops.read(choice, 1)[0], 2)
+    assert numbers.tolist() == [0, 1, 2]
+    assert np.isnan(weights).all()
+
+
+@pytest.mark.parametrize(("token", "count", "position"), [(10, 1, 0), (-1, 1, 0), (0, 5, 0), (0, 2, 7), (0, 1, -1)])
+def test_a_step_that_would_leave_its_memory_is_refused(token, count, position):
+    bench = Bench(ops := triton_ops(4), 0, count)
+    out, table = bench.buffer(8), bench.matrix("float32", 10, 8)
+    ops.kv_cache(1, 8, context=8)
+    ops.set_tokens([token])
+    with pytest.raises(ValueError, match=r"vocabulary|do not fit"):
+        bench.run(lambda: ops.embed(out, table), position)

@@ -1,0 +1,90 @@
+"""The Apple GPU's operations: on one if it is here, and always with torch's CPU and shape-only kernels in its place."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from chatui.kernels.cases import layers, matrices
+from chatui.kernels.cases.bench import CAPACITY, FORMATS, Bench, random_matrix
+from chatui.kernels.cases.trials import TOLERANCES, Trial, every_kernel
+from chatui.kernels.layouts import Packed
+from chatui.kernels.mps.ops import MpsOps
+from chatui.kernels.reference.ops import TorchOps
+
+
+@pytest.fixture
+def packed_product_on_the_cpu(monkeypatch):
+    """Checks what MPS would silently assume, and leaves the arithmetic to torch's own int4 product for CPUs."""
+
+    def convert(pairs, inner_tiles):
+        rows, columns = pairs.shape[0], 2 * pairs.shape[1]
+        assert pairs.dtype == torch.uint8 and rows % 8 == 0 and columns % (16 * inner_tiles) == 0
+        return pairs.view(rows // 8, 8, -1)
+
+    def multiply(x, packed, group, factors):
+        assert x.is_contiguous() and factors.is_contiguous() and factors.dtype == x.dtype and group in (32, 64)
+        pairs = packed.flatten(0, 1).int()
+        nibbles = torch.stack([pairs >> 4, pairs & 15], dim=-1).flatten(1)
+        assert factors.shape == (x.shape[1] // group, len(nibbles), 2)
+        return torch._weight_int4pack_mm_for_cpu(
+            x, torch._convert_weight_to_int4pack_for_cpu(nibbles, 2), group, factors
+        )
+
+    monkeypatch.setattr(torch, "_convert_weight_to_int4pack", convert)
+    monkeypatch.setattr(torch, "_weight_int4pack_mm", multiply)
+
+
+@pytest.mark.parametrize("case", [matrices.linear, matrices.embed, matrices.expert_linear])
+def test_every_format_gives_the_reference(case, packed_product_on_the_cpu):
+    for seed, form in enumerate(FORMATS):
+        trial = Trial(case, (2, 20)[seed // 2 % 2], seed, form)
+        error = trial.error(MpsOps(CAPACITY, "cpu", torch.float32), TorchOps(CAPACITY))
+        assert error <= TOLERANCES["float32"], trial
+
+
+def test_the_checks_of_doctor_hold_in_bfloat16(packed_product_on_the_cpu):
+    for trial in every_kernel():
+        error = trial.error(MpsOps(trial.capacity, "cpu", torch.bfloat16), TorchOps(trial.capacity))
+        assert error <= TOLERANCES["bfloat16"], trial
+
+
+def test_only_formats_without_a_kernel_are_expanded_and_only_once(packed_product_on_the_cpu, monkeypatch):
+    notices, expansions, rng = [], [], np.random.default_rng(0)
+    real_expand = Packed.expand
+    monkeypatch.setattr(Packed, "expand", lambda matrix: expansions.append(matrix.bits) or real_expand(matrix))
+    ops = MpsOps(1, "cpu", torch.float32, notices.append)
+    placed = [ops.matrix(random_matrix(rng, form, 32, 64)) for form in ("affine8-32", "affine4-64-offset")]
+    assert (expansions, notices) == ([], [])
+    placed += [ops.matrix(random_matrix(rng, form, 32, 64)) for form in ("table2-64", "affine6-16")]
+    x, out = ops.float_buffer(1, 64), ops.buffer(32)
+    ops.record(lambda: ops.linear(x, [(out, matrix) for matrix in placed])).run(1, 0)
+    assert expansions == [2, 6]
+    assert len(notices) == 1 and "expanded" in notices[0]
+
+
+class NoFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        assert getattr(result, "dtype", None) != torch.float64, operation
+        return result
+
+
+def test_a_short_step_never_waits_for_the_device_and_needs_no_float64(monkeypatch):
+    """A tensor on the device `meta` has no values, so reading one raises."""
+    monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda x, _, __, factors: x.new_empty(len(x), factors.shape[1]))
+    with NoFloat64():
+        for case in layers.LAYER_CASES:
+            case(Bench(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3))
+        for case in matrices.MATRIX_CASES:
+            for form in ("bfloat16", "affine8-32", "ternary", "table4-64"):
+                case(Bench(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3), form)
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        matrices.expert_linear(Bench(TorchOps(CAPACITY, "meta"), 0, count=3), "float32")
+
+
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
+@pytest.mark.parametrize("trial", list(every_kernel()), ids=str)
+def test_on_an_apple_gpu(trial):
+    error = trial.error(MpsOps(trial.capacity, "mps", torch.bfloat16), TorchOps(trial.capacity))
+    assert error <= TOLERANCES["bfloat16"]
