@@ -73,9 +73,11 @@ def attend_kernel(
 
 
 @jit
-def merge_kernel(out: tl.tensor, out_stride: tl.tensor, partials: tl.tensor, SHAPE: tl.constexpr) -> None:
+def merge_kernel(
+    out: tl.tensor, out_stride: tl.tensor, partials: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr
+) -> None:
     head, token = tl.program_id(0), tl.program_id(1)
-    split, index = tl.arange(0, SHAPE.splits), tl.arange(0, SHAPE.padded_size)
+    split, index = tl.arange(0, SHAPE.splits), tl.program_id(2) * TILE + tl.arange(0, TILE)
     record = partials + ((token * tl.num_programs(0) + head) * SHAPE.splits + split) * (SHAPE.padded_size + 4)
     parts, totals = tl.load(record[:, None] + index[None, :]), tl.load(record + SHAPE.padded_size + 1)
     peaks = tl.load(record + SHAPE.padded_size)
@@ -110,9 +112,11 @@ def attend(
     kv_heads, strides = cache.shape[1], (queries.stride(0), cache.stride(0), cache.stride(1))
     arguments = partials, queries, cache, strides, position, float(scale), shape
     stages = 2 if shape.padded_size * cache.element_size() <= 1024 else 1
+    tile = min(shape.padded_size, max(32, 1024 // shape.splits))
+    merge_grid = kv_heads * shape.group, count, tiles(shape.size, tile)
     return [
         Launch(attend_kernel, (shape.splits, kv_heads, count), *arguments, num_stages=stages),
-        Launch(merge_kernel, (kv_heads * shape.group, count), out, out.stride(0), partials, shape),
+        Launch(merge_kernel, merge_grid, out, out.stride(0), partials, shape, tile),
     ]
 
 

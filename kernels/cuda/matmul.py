@@ -5,6 +5,7 @@ The weights are the left operand, which the tensor cores can take from the regis
 
 from dataclasses import dataclass
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -91,7 +92,7 @@ def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, processors: int, count: i
     if count <= SHORT_STEP:  # Bound by memory: many small programs, each with much in flight.
         tiling = _fitted(x, form, Tiling(64 if matrix.rows >= 128 * processors else 32, SHORT_STEP, 256, 4))
     else:
-        tiling = _fitted(x, form, Tiling(64, 64, 128, 4) if count <= MEDIUM_STEP else Tiling(128, 128, 64, 8))
+        tiling = _fitted(x, form, Tiling(64, 64, 64, 4) if count <= MEDIUM_STEP else Tiling(128, 128, 64, 8))
     grid = tiles(count, tiling.tokens), tiles(matrix.rows, tiling.rows)
     arguments = out, x, (out.stride(0), x.stride(0)), matrix.parts, count, matrix.rows, form, tiling
     return Launch(matmul_kernel, grid, *arguments, num_warps=tiling.warps, num_stages=_stages(x, form))
@@ -107,9 +108,14 @@ def expert_matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, queues: Tensor, co
     return Launch(expert_matmul_kernel, grid, *buffers, *constants, num_warps=tiling.warps, num_stages=_stages(x, form))
 
 
+def has_tensor_cores(x: Tensor) -> bool:
+    """That Triton uses for `x`: not for float32, and not before Ampere."""
+    return x.element_size() == 2 and (not x.is_cuda or torch.cuda.get_device_capability(x.device) >= (8, 0))
+
+
 def _fitted(x: Tensor, form: Format, tiling: Tiling) -> Tiling:
-    if x.element_size() == 4:  # No tensor cores, and twice the bytes: only small tiles fit.
-        return Tiling(32, min(tiling.tokens, 32), 64, 4)
+    if not has_tensor_cores(x):  # A larger tile would not fit the registers.
+        return Tiling(16, 16, 64, 8)
     return Tiling(tiling.rows, tiling.tokens, power_of_two(form.columns, least=64, most=tiling.depth), tiling.warps)
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from chatui.kernels.cuda import LONG_STEP, SHORT_STEP, attention, experts, products, recurrent, rotary, rowwise, unpack
+from chatui.kernels.cuda import SHORT_STEP, attention, experts, products, recurrent, rotary, rowwise, unpack
 from chatui.kernels.cuda.launch import Action
 from chatui.kernels.cuda.matrices import CudaMatrix, place_matrix
 from chatui.kernels.cuda.steps import Capture, Stage, TritonStep, capture_graph
@@ -125,7 +125,7 @@ class TritonOps:
     def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]]) -> None:
         for kind in dict.fromkeys((matrix.format, out.dtype) for out, matrix in projections):
             alike = [(out, matrix) for out, matrix in projections if (matrix.format, out.dtype) == kind]
-            needs_slab = kind[0].bits and self.capacity >= LONG_STEP
+            needs_slab = kind[0].bits and self.capacity >= products.slabs_from(x)
             slab = self._shared("slab", (products.SLAB_WEIGHTS if needs_slab else 0,), self.dtype)
             self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.processors)
 
@@ -219,7 +219,7 @@ class TritonOps:
 
     def _shared(self, purpose: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if (purpose, shape, dtype) not in self._scratch:
-            self._scratch[purpose, shape, dtype] = torch.zeros(shape, dtype=dtype, device=self.device)
+            self._scratch[purpose, shape, dtype] = torch.empty(shape, dtype=dtype, device=self.device)
         return self._scratch[purpose, shape, dtype]
 
     def _input(self, x: Tensor, matrix: CudaMatrix) -> Tensor:

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from chatui.kernels.cuda import LONG_STEP, SHORT_STEP, experts, unpack
 from chatui.kernels.cuda.launch import Action, tiles
-from chatui.kernels.cuda.matmul import expert_matmul, matmul
+from chatui.kernels.cuda.matmul import expert_matmul, has_tensor_cores, matmul
 from chatui.kernels.cuda.matrices import CudaMatrix
 from chatui.kernels.cuda.matvec import expert_matvec, matvec
 from chatui.kernels.layouts import round_up
 
 SLAB_WEIGHTS = 32 << 20
 SLAB_ROW_MULTIPLE = 128
+
+
+def slabs_from(x: Tensor) -> int:
+    return LONG_STEP if has_tensor_cores(x) else SHORT_STEP + 1
 
 
 def _slab_rows(matrix: CudaMatrix) -> int:
@@ -31,7 +35,7 @@ def linear(
         return [matvec(x, projections, processors)]
     actions: list[Action] = []
     for out, matrix in projections:
-        if count <= SHORT_STEP or out.dtype != x.dtype or (matrix.format.bits and count < LONG_STEP):
+        if count <= SHORT_STEP or out.dtype != x.dtype or (matrix.format.bits and count < slabs_from(x)):
             actions.append(matmul(out, x, matrix, processors, count))
         elif matrix.format.bits:
             actions += _by_slabs(out[:count], x[:count], matrix, slab)

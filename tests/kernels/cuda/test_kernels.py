@@ -23,11 +23,12 @@ TRIALS = [
     *(Trial(matrices.linear, (2, 16, 19)[seed % 3], seed, form) for seed, form in enumerate(COMMON_FORMATS, 1)),
     Trial(matrices.linear, 131, 1, "affine8-32"),
     Trial(matrices.linear, 19, 1, "float32"),
+    Trial(matrices.linear, 19, 1, "affine6-16"),
     *(Trial(matrices.mixed_linear, count, count, "affine4-32") for count in (1, 2)),
     *(
         Trial(matrices.expert_linear, count, seed, form)
         for seed, form in enumerate(("bfloat16", "ternary", "table4-64"), 1)
-        for count in (2, 70)
+        for count in (2, 70 if seed % 2 else 17)
     ),
     *(Trial(case, count, seed) for case in layers.LAYER_CASES for count, seed in ((1, 2), (3, 1), (17, 6))),
     *(Trial(case, 2, seed) for case in (layers.add_and_norm, layers.rotate_and_attend) for seed in range(7, 13)),
@@ -42,6 +43,19 @@ def triton_ops(capacity, precision="float32"):
 def test_kernel_matches_its_reference(trial):
     for precision in [PRECISIONS[trial.seed % 2]] if INTERPRETING else PRECISIONS:
         assert trial.error(triton_ops(trial.capacity, precision), TorchOps(trial.capacity)) <= TOLERANCES[precision]
+
+
+def test_attention_merges_as_many_splits_as_a_large_card_gets():
+    def deep(bench):
+        ops, size, length = bench.ops, 80, 2200
+        cache, keys, queries, out = ops.kv_cache(1, size, length), *(bench.buffer(size) for _ in range(3))
+        entries = torch.randn(cache.entries.shape, generator=torch.Generator().manual_seed(0))
+        cache.entries.copy_(entries)
+        bench.run(lambda: (ops.store(cache, keys, keys), ops.attend(out, queries, cache, 1.0)), length - 1)
+
+    ops = triton_ops(1)
+    ops.processors = 132
+    assert Trial(deep, 1, 1).error(ops, TorchOps(1)) <= TOLERANCES["float32"]
 
 
 def test_a_long_step_multiplies_slab_by_slab(monkeypatch):
