@@ -5,12 +5,14 @@ import sys
 
 import click
 
+from chatui.app import wording
 from chatui.app.cli.options import given
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
 from chatui.app.safe_text import visible
 from chatui.engines.folders import user_path
 from chatui.engines.monitor import Monitor
+from chatui.engines.options import LoadOptions
 from chatui.engines.quantizing.kmeans import SCALE_RULES
 from chatui.engines.quantizing.quantize import Outcome, quantize
 from chatui.engines.quantizing.writer import Lut
@@ -43,7 +45,8 @@ def quantize_command(
         raise click.UsageError(f"--bits and --scale go with --format lut, not {kind}.")
     width = int(bits or 4)
     target = Lut(width, scale or ("absmean" if width <= 2 else "absmax")) if kind == "lut" else kind
-    options, folder = layer(read_config(), given(flags)).load_options(), user_path(output)
+    settings = layer(read_config(), given(flags)).load_options()
+    options, folder = LoadOptions(threads=settings.threads, cache_dir=settings.cache_dir), user_path(output)
     reporter = Reporter(sys.stderr)
     monitor = Monitor(reporter)
     if width <= 2:
@@ -59,7 +62,7 @@ def quantize_command(
 
 
 def _report(outcome: Outcome, folder: str) -> str:
-    lines = [f"Wrote {folder}: {outcome.written_bytes / 1e6:,.1f} MB, from {outcome.source_bytes / 1e6:,.1f} MB."]
+    lines = [f"Wrote {folder}: {wording.size(outcome.written_bytes)}, from {wording.size(outcome.source_bytes)}."]
     if quality := outcome.quality:
         verdict = next((words for limit, words in VERDICTS.items() if quality.mean_kl < limit), "badly damaged")
         lines.append(

@@ -104,7 +104,7 @@ def _read_scale(scale: StoredTensor) -> float:
 
 
 def _ternary(levels: Array, multiplier: float) -> Matrix:
-    def pack(rows: slice) -> Matrix:
+    def pack(rows: slice) -> Affine:
         codes = (levels[rows] + _ZERO_CODE).astype(np.uint8)
         return Affine.pack(codes, None, bits=2, group=BLOCK, multiplier=multiplier, rounds_per_token=True)
 

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from chatui.kernels.layouts import BLOCK, ROW_MULTIPLE, Matrix, round_up, stack
+import numpy as np
+
+from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
+from chatui.kernels.layouts import BLOCK, PANEL, ROW_MULTIPLE, Affine, Dense, Matrix, Table, round_up
 
 Shape = tuple[int, ...]
 
@@ -20,6 +23,8 @@ class Entry:
     packed_bytes: int = 0
     """Its size in memory, if it is quantized."""
     fault: str | None = None
+    read_rows: Callable[[slice], Dense] | None = None
+    """Where some rows can be read without the rest."""
 
 
 def flattened(shape: Shape) -> Shape:
@@ -32,7 +37,26 @@ def packed_size(shape: Shape, bits: int, group: int, factors: int) -> int:
     return height * width * bits // 8 + height * width // group * factors * 2
 
 
-def pack_in_pieces(shape: Shape, pack: Callable[[slice], Matrix]) -> Matrix:
-    """A few rows at a time, so that a large matrix is never held with a whole byte for each weight."""
-    step = round_up(-(-WEIGHTS_AT_ONCE // shape[1]), ROW_MULTIPLE)
-    return stack([pack(slice(start, min(start + step, shape[0]))) for start in range(0, shape[0], step)])
+def pack_in_pieces(shape: Shape, pack: Callable[[slice], Affine | Table]) -> Affine | Table:
+    """A few rows at a time, so that a large matrix is held only once, and only packed."""
+    rows, step = shape[0], round_up(-(-WEIGHTS_AT_ONCE // shape[1]), ROW_MULTIPLE)
+    first = pack(slice(0, min(step, rows)))
+    panels = round_up(rows, ROW_MULTIPLE) // PANEL
+    planes = np.empty((panels, *first.planes.shape[1:]), np.uint32)
+    factors = np.empty((panels, *first.factors.shape[1:]), np.float16)
+    for start in range(0, rows, step):
+        piece = pack(slice(start, min(start + step, rows))) if start else first
+        place = slice(start // PANEL, (start + step) // PANEL)
+        planes[place], factors[place] = piece.planes, piece.factors
+    return replace(first, rows=rows, planes=planes, factors=factors)
+
+
+def float_entry(tensor: StoredTensor) -> Entry:
+    shape = flattened(tensor.shape)
+    rows_lie_in_file = type(tensor) is StoredTensor and shape == tensor.shape
+    return Entry(
+        shape,
+        lambda: Dense(tensor.read().reshape(shape)),
+        fault=None if tensor.dtype in FLOAT_TYPES else f"holds {tensor.dtype}, not floats",
+        read_rows=(lambda rows: Dense(tensor.rows(rows).read())) if rows_lie_in_file else None,
+    )

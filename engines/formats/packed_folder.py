@@ -97,7 +97,7 @@ def _own_entry(tensors: dict[str, StoredTensor], module: str, layout: Any, origi
     def read() -> Matrix:
         codes, factors = packed.read(), [_finite(tensor) for tensor in stored]
 
-        def pack(rows: slice) -> Matrix:
+        def pack(rows: slice) -> Affine:
             own = split_codes(codes[rows], bits)[:, :columns]
             return Affine.pack(own, *(values[rows] for values in factors), bits=bits, group=group)
 

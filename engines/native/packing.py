@@ -1,8 +1,9 @@
 """Brings a checkpoint's matrices to the precision that a load or `chatui quantize` asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from chatui.engines.contract import ModelSource
+from chatui.engines.formats.entries import Shape, pack_in_pieces
 from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.native.checkpoints import Checkpoint
 from chatui.engines.native.planning import precision_of
@@ -33,4 +34,8 @@ def packed_matrices(
                 yield name, fitted
     for done, (name, shape) in enumerate(remaining.items()):
         monitor.report(Progress("Quantizing to int8 (first load only)", done, len(remaining)))
-        yield name, round_to_int8(floats.matrix(name, *shape))
+        yield name, _as_int8(shape, checkpoint.entries[name].read_rows or floats.matrix(name, *shape).take_rows)
+
+
+def _as_int8(shape: Shape, read_rows: Callable[[slice], Dense]) -> Affine | Table:
+    return pack_in_pieces(shape, lambda rows: round_to_int8(read_rows(rows)))

@@ -16,8 +16,8 @@ from chatui.engines.native.loader import open_engine
 from chatui.engines.native.planning import WORKING_BYTES, weight_bytes
 from chatui.engines.options import LoadOptions
 from chatui.engines.quantizing.writer import Lut, write_checkpoint
+from chatui.engines.research.resolving import resolve
 from chatui.engines.resources import available_memory
-from chatui.engines.sources.locate import locate
 from chatui.engines.text.tokenizer_files import read_tokenizer
 
 MEASURED_TOKENS = 1024
@@ -34,7 +34,7 @@ def quantize(name: str, folder: Path, target: Lut | str, options: LoadOptions, m
     try:
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
             raise ChatuiError(f"{folder} exists and is not an empty folder. Name a new one with -o.")
-        source = locate(name, monitor)
+        source, options = resolve(name, options, monitor)
         checkpoint = _open_original(source)
         ids = quality.evaluation_tokens(read_tokenizer(source.path, options), MEASURED_TOKENS)
         folder = folder.resolve()
@@ -64,7 +64,7 @@ def _open_original(source: ModelSource) -> Checkpoint:
     if source.path.is_file():
         raise ChatuiError(f"{source.name} is a single file, which chatui does not quantize. {advice}")
     try:
-        checkpoint = open_checkpoint(source.path)
+        checkpoint = open_checkpoint(source.path, source.adapter)
     except Unsupported as error:
         raise ChatuiError(f"{error} Only its models can be written quantized; try --quant when you load it.") from error
     if stored := checkpoint.inventory.stored_quant:
@@ -82,5 +82,5 @@ def _measure(
         return None
     with closing(open_engine(source, replace(options, quant="none"), monitor)) as engine:
         truth = list(quality.log_probabilities(engine, ids, monitor))
-    with closing(open_engine(ModelSource(str(folder), folder), replace(options, quant="auto"), monitor)) as engine:
+    with closing(open_engine(ModelSource(str(folder), folder), options, monitor)) as engine:
         return quality.compare(truth, engine, ids, monitor)

@@ -23,10 +23,8 @@ from chatui.engines.options import LoadOptions
 from chatui.engines.quantizing.kmeans import fit_lut
 from chatui.kernels.layouts import Array, Dense, widen
 
-_COPIED = (
-    *("config.json", "generation_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("tokenizer*", "vocab.*", "chat_template.*", "*.model", "LICENSE*"),
-)
+_MODEL_FILES = ("config.json", "generation_config.json", "LICENSE*")
+_TEXT_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*")
 
 Tensors = Iterator[tuple[str, Array]]
 
@@ -76,7 +74,14 @@ def write_checkpoint(
 
     write_shards(folder, all_tensors())
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
-    for path in {path for pattern in _COPIED for path in source.path.glob(pattern) if path.is_file()}:
+    _copy(source.path, _MODEL_FILES, folder)
+    # A trainer's output may take its tokenizer from another folder, and still have a template of its own.
+    _copy(Path(options.tokenizer or source.path), _TEXT_FILES, folder)
+    _copy(source.adapter or source.path, ("chat_template.*",), folder)
+
+
+def _copy(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
+    for path in {path for pattern in patterns for path in origin.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chatui.engines.formats.entries import Shape, pack_in_pieces, packed_size
-from chatui.kernels.layouts import Affine, Array, Codes, Floats, Matrix, Table
+from chatui.engines.formats.entries import Shape, packed_size
+from chatui.kernels.layouts import Affine, Array, Codes, Floats, Table
 
 FLOAT_TYPES = {0: "F32", 1: "F16", 30: "BF16"}
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 # From `[blocks, bytes]`: the codes, the scales, and what code 0 stands for if the type stores that.
-Decoded = tuple[Codes, Array] | tuple[Codes, Array, Array]
+Decoded = tuple[Array, ...]
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,8 @@ class BlockType:
     def packed_bytes(self, shape: Shape) -> int:
         return packed_size(shape, self.bits, self.group, 1 + self.has_offsets)
 
-    def repack(self, rows: Codes) -> Matrix:
+    def repack(self, rows: Codes) -> Affine | Table:
         """From the bytes of whole rows."""
-        columns = rows.shape[1] // self.size * self.weights
-        return pack_in_pieces((len(rows), columns), lambda some: self._repack(rows[some]))
-
-    def _repack(self, rows: Codes) -> Matrix:
         # A scale that is not finite shows in the logits.
         with np.errstate(invalid="ignore", over="ignore"):
             codes, scales, *lowest = (part.reshape(len(rows), -1) for part in self.decode(rows.reshape(-1, self.size)))
@@ -61,7 +57,7 @@ def fields(packed: Codes, bits: int, run: int) -> Codes:
     return parts.view(np.uint8).reshape(len(packed), -1)
 
 
-def _five_bits(packed: Codes) -> Codes:
+def _five_bits(packed: Codes) -> Array:
     return fields(packed[:, 4:], 4, 16) | np.unpackbits(packed[:, :4], axis=1, bitorder="little") << 4
 
 

@@ -69,7 +69,7 @@ def _stepped(
     return BlockType(name, weights, size, decode, bits, group, levels=levels)
 
 
-def _odd(blocks: Codes, scales: Codes, divisor: int) -> Array:
+def _odd(blocks: Codes, scales: Array, divisor: int) -> Array:
     return half(blocks, 0) * (2 * scales + 1) / divisor
 
 
@@ -84,7 +84,7 @@ RARE_TYPES = {
     22: _stepped("IQ2_S", 256, 82, lambda b: _odd(b, fields(b[:, 74:], 4, 1), 8), 8, 16),
     29: _stepped("IQ1_M", 256, 56, _iq1_m_steps, 5, 16),
     34: _stepped("TQ1_0", 256, 54, lambda b: half(b, 52), 2, 64),
-    35: _stepped("TQ2_0", 256, 66, lambda b: half(b, 64), 2, 64),
+    35: _stepped("TQ2_0", 256, 66, lambda b: -half(b, 64), 2, 64),  # Negated, its -1 to 2 fit two bits.
     39: BlockType("MXFP4", 32, 17, lambda b: (fields(b[:, 1:], 4, 16), _E8M0[b[:, 0]]), 4, levels=_FP4_LEVELS),
     40: _stepped("NVFP4", 64, 36, lambda b: _E4M3[b[:, :4]], 5, 16),
     41: BlockType("Q1_0", 128, 18, _q1_0, 1, group=64, levels=(-1, 1)),

@@ -72,7 +72,8 @@ def _sentence_pieces(
     merges = _merges(metadata, ids) if kind == "gemma4" else _merges_by_score(metadata, tokens, ids)
     unknown = "<unk>" if "<unk>" in ids else None
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    prefixed = bool(metadata.get("tokenizer.ggml.add_space_prefix", kind == "llama"))
+    is_gemma = str(metadata.get("general.architecture")).startswith("gemma")
+    prefixed = bool(metadata.get("tokenizer.ggml.add_space_prefix", kind == "llama" and not is_gemma))
     backend.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * prefixed, normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * prefixed)

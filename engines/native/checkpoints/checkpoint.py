@@ -9,11 +9,10 @@ from chatui.engines.formats.entries import Entry, Shape
 from chatui.engines.native.architecture import Architecture, Unsupported
 from chatui.engines.native.checkpoints.regrouping import regroup
 from chatui.engines.native.decoder import take_inventory
+from chatui.engines.native.specs import AttentionSpec
 from chatui.kernels.layouts import Floats, Matrix
 
 _FAULTS_SHOWN = 5
-# Old checkpoints store their RoPE tables, and some store keys and values for layers that use another layer's.
-_LEFTOVERS = re.compile(r"rotary_emb\.|self_attn\.[kv]_(proj|norm)\.weight")
 
 
 class Checkpoint:
@@ -53,12 +52,11 @@ class Checkpoint:
             more = f"; and {len(faults) - _FAULTS_SHOWN} more" if len(faults) > _FAULTS_SHOWN else ""
             described = "config.json" if self.path.is_dir() else "its header"
             raise damaged(self.path, f"its weights do not match {described}: {'; '.join(faults[:_FAULTS_SHOWN])}{more}")
+        within_layers = (
+            re.fullmatch(r"model\.layers\.(\d{1,9})\.(.*)", name) for name in self.entries.keys() - shapes.keys()
+        )
         unused = {
-            within[2]
-            for name in self.entries.keys() - shapes.keys()
-            if (within := re.fullmatch(r"model\.layers\.(\d{1,9})\.(.*)", name))
-            and int(within[1]) < self.model.layers
-            and not _LEFTOVERS.search(name)
+            found[2] for found in within_layers if found and not _is_leftover(self.model, int(found[1]), found[2])
         }
         if unused:
             raise Unsupported([f"it has no use for each layer's {', '.join(sorted(unused)[:_FAULTS_SHOWN])}"])
@@ -68,3 +66,12 @@ def _fault(entry: Entry | None, shape: Shape) -> str | None:
     if entry is None:
         return "is missing"
     return entry.fault or (None if entry.shape == shape else f"is {list(entry.shape)}, not {list(shape)}")
+
+
+def _is_leftover(model: Architecture, layer: int, name: str) -> bool:
+    """Files may hold RoPE tables, layers beyond the decoder, and keys and values of a layer that borrows them."""
+    if layer >= model.layers or "rotary_emb." in name:
+        return True
+    mixer = model.layer_specs[layer].mixer
+    borrows = isinstance(mixer, AttentionSpec) and mixer.cache_of not in (None, layer)
+    return borrows and name.startswith(("self_attn.k_", "self_attn.v_"))

@@ -8,9 +8,9 @@ import numpy as np
 
 from chatui.engines.files import read_json_object
 from chatui.engines.formats.bitnet import take_ternary_entries
-from chatui.engines.formats.entries import Entry, flattened
+from chatui.engines.formats.entries import float_entry
 from chatui.engines.formats.packed_folder import PACKED, take_packed_entries
-from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
+from chatui.engines.formats.safetensors import StoredTensor
 from chatui.engines.native.architecture import Unsupported, survey
 from chatui.engines.native.checkpoints.checkpoint import Checkpoint
 from chatui.engines.native.decoder import EMBEDDING, HEAD
@@ -18,7 +18,7 @@ from chatui.engines.native.families import FAMILIES
 from chatui.engines.research.adapter_folder import adapter_files
 from chatui.engines.research.tensors import trained_tensors
 from chatui.engines.sources.folder import weight_files
-from chatui.kernels.layouts import Dense, widen
+from chatui.kernels.layouts import widen
 
 _RENAMES = {
     r"^(model\.)?language_model\.(model\.)?(?!model\.|lm_head)": "model.",
@@ -48,16 +48,10 @@ def open_folder(folder: Path, adapter: Path | None = None) -> Checkpoint:
         quant, entries = "ternary", take_ternary_entries(tensors, model.bitnet)
     else:
         quant, entries = take_packed_entries(folder, tensors)
-    entries |= {name: _plain_entry(tensor) for name, tensor in tensors.items()}
+    entries |= {name: float_entry(tensor) for name, tensor in tensors.items()}
     if (quant or adapter) and EMBEDDING in entries:  # The config leaves their added tokens out.
         model = replace(model, vocabulary=entries[EMBEDDING].shape[0] or model.vocabulary)
     return Checkpoint(folder, [*files, *(adapter_files(adapter) if adapter else ())], model, entries, quant=quant)
-
-
-def _plain_entry(tensor: StoredTensor) -> Entry:
-    shape = flattened(tensor.shape)
-    fault = None if tensor.dtype in FLOAT_TYPES else f"holds {tensor.dtype}, not floats"
-    return Entry(shape, lambda: Dense(tensor.read().reshape(shape)), fault=fault)
 
 
 def _has_own_head(tensors: dict[str, StoredTensor]) -> bool:

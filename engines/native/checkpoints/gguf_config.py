@@ -52,7 +52,8 @@ ROPE_TENSORS = {
     "rope_factors_short.weight": "short_factor",
     "rope_factors_long.weight": "long_factor",
 }
-_NOT_ABOUT_TEXT = ("vision.", "audio.", "mm.", "rope.dimension_sections", "rope.mrope", "mrope")
+# Keys about other inputs than text, and sizes that matter only if their tensors are there.
+_SKIPPED = ("vision.", "audio.", "mm.", "rope.dimension_sections", "rope.mrope", "mrope", "expert_shared_feed")
 
 
 def gguf_architecture(header: Header, rope_tensors: Mapping[str, list[float]]) -> Architecture:
@@ -76,7 +77,7 @@ def _translate(header: Header, rope_tensors: Mapping[str, list[float]]) -> Value
         raise Unsupported([f"it has no {name:.60} architecture"])
     family, adjust = _ARCHITECTURES[name]
     own = {key.removeprefix(f"{name}."): value for key, value in header.metadata.items() if key.startswith(f"{name}.")}
-    config = {_KEYS.get(key, key): value for key, value in own.items() if not key.startswith(_NOT_ABOUT_TEXT)}
+    config = {_KEYS.get(key, key): value for key, value in own.items() if not key.startswith(_SKIPPED)}
     checked = Config(config, header.files[0])
     blocks = checked.count("block_count", most=MAX_LAYERS)
     config |= {
@@ -143,6 +144,11 @@ def _llama(config: Config, header: Header) -> Values:
     return {"model_type": "mistral"} if config.get("sliding_window") else {}
 
 
+def _granite(config: Config, header: Header) -> Values:
+    rotates = [header.metadata.get("granite.rope.scaling.finetuned", True), *config.items("no_rope_layers", [])]
+    return {"no_rope_layers": not all(rotates)}  # Refused if true.
+
+
 def _qwen3_moe(config: Config, header: Header) -> Values:
     dense = [i for i in range(config.count("num_hidden_layers")) if _size(header, f"blk.{i}.ffn_down", 0)]
     width = _size(header, f"blk.{min(dense, default=0)}.ffn_down", -1)
@@ -166,6 +172,9 @@ def _gemma3(config: Config, header: Header) -> Values:
         and "rope_type" not in config.section("rope_scaling").values
     ):
         changes["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    # They also give the 1B model a cap on its logits that it was not trained with.
+    if "gemma3.rope.local.freq_base" in header.metadata and config.count("num_hidden_layers") == 26:
+        changes |= {"final_logit_softcapping": None, "attn_logit_softcapping": None}
     return changes
 
 
@@ -212,7 +221,8 @@ def _lfm2(config: Config, header: Header) -> Values:
 
 # By `general.architecture`: the family, and what else its config needs.
 _ARCHITECTURES: dict[str, tuple[str, Callable[[Config, Header], Values] | None]] = {
-    **{name: (name, None) for name in ("qwen2", "qwen3", "smollm3", "granite", "phi3")},
+    **{name: (name, None) for name in ("qwen2", "qwen3", "smollm3", "phi3")},
+    "granite": ("granite", _granite),
     "llama": ("llama", _llama),
     "mistral3": ("ministral3", None),
     "qwen3moe": ("qwen3_moe", _qwen3_moe),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chatui.engines.formats.entries import Entry, flattened
+from chatui.engines.formats.entries import Entry, flattened, float_entry, pack_in_pieces
 from chatui.engines.formats.gguf.container import Header, Tensor, read_gguf
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
 from chatui.engines.native.checkpoints.checkpoint import Checkpoint
@@ -47,14 +47,18 @@ def _restore(entries: dict[str, Entry], model: Architecture) -> None:
 def _entry(tensor: Tensor) -> Entry:
     shape, blocks = flattened(tensor.shape), tensor.blocks
     if blocks is None:
-        return Entry(shape, lambda: Dense(tensor.stored.read().reshape(shape)))
+        return float_entry(tensor.stored)
     if len(shape) == 1:
         return Entry(shape, lambda: Dense(blocks.repack(tensor.stored.read()).expand()[0]))
-    return Entry(shape, lambda: blocks.repack(tensor.stored.read()), blocks.packed_bytes(shape))
+
+    def read() -> Matrix:
+        return pack_in_pieces(shape, lambda rows: blocks.repack(tensor.stored.rows(rows).read()))
+
+    return Entry(shape, read, blocks.packed_bytes(shape))
 
 
 def _changed(entry: Entry, change: Callable[[Matrix], Matrix]) -> Entry:
-    return replace(entry, read=lambda: change(entry.read()))
+    return Entry(entry.shape, lambda: change(entry.read()), entry.packed_bytes)
 
 
 def _restore_values(entries: dict[str, Entry], model: Architecture) -> None:

@@ -77,4 +77,4 @@ def _with_scaled_rows(experts: Entry, scales: Entry) -> Entry:
             return Dense(matrix.expand() * by_row[:, None])
         return replace(matrix, factors=(matrix.factors * by_row.reshape(-1, 1, 1, PANEL)).astype(np.float16))
 
-    return replace(experts, read=read)
+    return Entry(experts.shape, read, experts.packed_bytes, experts.fault or scales.fault)
