@@ -63,7 +63,9 @@ class ChatApp(App[None], inherit_bindings=False):
 
     def _begin(self) -> None:
         if not self.is_headless:
-            gc.freeze()  # Spares every later collection a walk through all that was imported.
+            # A collection holds the GIL, and so the engine: make them rare, and spare them all that was imported.
+            gc.freeze()
+            gc.set_threshold(20_000)
         with self.chat_screen.guard():
             self.chat_screen.run(f"model {self._first_model or ''}")
 

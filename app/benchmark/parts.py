@@ -12,10 +12,11 @@ import psutil
 from chatui.app.benchmark.rig import LAST_WORD, Rig, code
 from chatui.app.benchmark.terminal import Terminal
 from chatui.engines.errors import ChatuiError
+from chatui.engines.folders import cache_folder
 
-_ROUNDS = 3
+_ROUNDS = 5
 _DECODE = ("--max-tokens", "200", "--context", "2560")
-_ENDED = "token limit"
+_ENDED = "by the token limit"
 _CLEAR_LINE = "\x15"
 
 
@@ -93,10 +94,10 @@ def _share_of_run(rig: Rig, name: str, prepare: Callable[[], None], opened: str,
         made = rig.last_reply().generation
         assert made
         pairs.append((made.tokens_per_s, rig.run_speed(made.prompt_tokens + made.tokens - 200, *_DECODE)))
+    shares = sorted(100 * ours / theirs for ours, theirs in pairs)
     ours, theirs = (statistics.median(speeds) for speeds in zip(*pairs, strict=True))
-    yield Figure(
-        name, 100 * ours / theirs, "% of chatui run", f"{ours:.0f} and {theirs:.0f} tok/s, medians of {_ROUNDS} turns"
-    )
+    note = f"median of {_ROUNDS} turns, {shares[0]:.0f} to {shares[-1]:.0f}%; {ours:.0f} and {theirs:.0f} tok/s"
+    yield Figure(name, statistics.median(shares), "% of chatui run", note)
 
 
 def _decode(rig: Rig) -> Iterator[Figure]:
@@ -156,9 +157,13 @@ PARTS: dict[str, Callable[[Rig], Iterator[Figure]]] = {
 
 
 def measure_app(model: str, flags: Sequence[str] = (), parts: Sequence[str] = tuple(PARTS)) -> Iterator[Figure]:
-    """`flags` are loading flags as on the command line. The user's own chats and caches are left alone."""
+    """`flags` are loading flags as on the command line. Of the user's own files, only packed models are used."""
     with tempfile.TemporaryDirectory(prefix="chatui-bench-") as home:
         rig = Rig(Path(home), model, flags)
+        (rig.home / "cache").mkdir()
+        for folder in cache_folder().glob("*"):
+            if folder.name != "states":
+                (rig.home / "cache" / folder.name).symlink_to(folder.absolute())
         rig.run_speed(1, "--max-tokens", "2")  # The first load packs the weights.
         for part in parts:
             shutil.rmtree(rig.home / "data", ignore_errors=True)

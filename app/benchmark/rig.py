@@ -18,6 +18,7 @@ from chatui.app.store.store import FILE_NAME
 from chatui.engines.errors import ChatuiError
 
 LAST_WORD = "Zanzibar"
+_WITH_THE_PANEL = (140, 40)
 
 
 class Rig:
@@ -54,7 +55,7 @@ class Rig:
             return store.load(store.chats()[0].id).branch()[-1]
 
     def start(self, *flags: str) -> Terminal:
-        return Terminal([*CHATUI, *self._arguments, *flags], self._environment)
+        return Terminal([*CHATUI, *self._arguments, *flags], self._environment, _WITH_THE_PANEL)
 
     @contextmanager
     def app(self, *flags: str, open_until: str = "") -> Iterator[Terminal]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from chatui.app import wording
@@ -15,9 +16,11 @@ from chatui.app.safe_text import visible
 from chatui.app.session.attachments import prepare
 from chatui.app.session.recording import request_for
 from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.engines.conversation import Prompt
 
 if TYPE_CHECKING:
     from chatui.app.screen import ChatScreen
+    from chatui.engines.text.tokenizer import Tokenizer
 
 group = Group("Tokens and the prompt")
 
@@ -47,11 +50,7 @@ def prompt(screen: ChatScreen, _: str) -> None:
     if not branch:
         raise Unavailable("Write a message first; it need not be sent.")
     exact = model.prompt(request_for(session.chat, branch, session.settings))
-    controls = "|".join(map(re.escape, sorted(model.tokenizer.controls, key=len, reverse=True))) or "(?!)"
-    spans = [
-        Span(visible(part).replace("\t", "→   "), "faint" if part == "↵" else "second bold" if number % 2 else "")
-        for number, part in enumerate(re.split(f"({controls}|↵(?=\n))", exact.text.replace("\n", "↵\n")))
-    ]
+    spans = _prompt_spans(exact, model.tokenizer)
     reader = Reader(
         f"The exact prompt · {wording.count(len(exact.ids), 'token')}",
         lambda width: wrap(spans, width),
@@ -60,6 +59,19 @@ def prompt(screen: ChatScreen, _: str) -> None:
         at_end=True,
     )
     screen.app.push_screen(reader)
+
+
+def _prompt_spans(exact: Prompt, tokenizer: Tokenizer) -> list[Span]:
+    """Control tokens stand out. They are told by their ids, as the same letters typed by a user are plain text."""
+    controls = set(tokenizer.controls.values())
+    runs = [(tokenizer.decode(list(ids)), is_control) for is_control, ids in groupby(exact.ids, controls.__contains__)]
+    if "".join(text for text, _ in runs) != exact.text:  # Some tokenizers do not decode to the very same text.
+        runs = [(exact.text, False)]
+    return [
+        Span("↵\n", "faint") if part == "\n" else Span(part.replace("\t", "→   "), "second bold" if is_control else "")
+        for text, is_control in runs
+        for part in re.split("(\n)", visible(text))
+    ]
 
 
 def _inspection(screen: ChatScreen) -> Inspection:

@@ -65,14 +65,13 @@ class Canvas(Widget):
 
     def _strip(self, row: Row) -> Strip:
         if (strip := self._strips.get(row)) is None:
-            background = self.background_colors[1]
             if self._palette is None:
-                self._palette = Palette(self.app.current_theme, background)
+                self._palette = Palette(self.app.current_theme, self.background_colors[1])
             strip = Strip([Segment(span.text, self._palette[span.ink]) for span in row if span.text])
             strip = strip.adjust_cell_length(self._drawn_size[0], self._palette[""])
             if self.app.no_color:
                 for line_filter in self.get_line_filters():
-                    strip = strip.apply_filter(line_filter, background)
+                    strip = strip.apply_filter(line_filter, self.background_colors[1])
             self._strips[row] = strip
         return strip
 

@@ -29,7 +29,9 @@ case $(stty -a <&1) in *-isig*) stty sane <&1 ;; esac
 @contextmanager
 def terminal_watchdog() -> Iterator[None]:
     command = ["/bin/sh", "-c", _WATCHDOG]
-    watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.__stdout__, start_new_session=True)
+    watchdog = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=sys.__stdout__, stderr=subprocess.DEVNULL, start_new_session=True
+    )
     try:
         yield
     finally:
