@@ -18,13 +18,17 @@ _LAYERS: "weakref.WeakValueDictionary[int, PackedLayer]" = weakref.WeakValueDict
 class DeferredWeight(Tensor):
     """Tells its shape, type and device for free; its values are made only if something computes with them."""
 
-    values_of: Callable[[], Tensor]
+    values_of: "functools._lru_cache_wrapper[Tensor]"
 
     @staticmethod
     def __new__(cls: Any, shape: torch.Size, device: str, dtype: torch.dtype, make: Callable[[], Tensor]) -> Any:
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(device))
         weight.values_of = functools.cache(lambda: make().to(device, dtype))
         return weight
+
+    @property
+    def was_made(self) -> bool:
+        return self.values_of.cache_info().currsize > 0
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

@@ -1,5 +1,6 @@
 """Making the user's module from its config, and giving it the checkpoint's weights."""
 
+import difflib
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -70,6 +71,7 @@ def build(
         module = construct()
     if module is None or any(tensor.is_meta for tensor in _derived_tensors(module)):
         module = construct()
+    _notice_near_misses(maker, settings, monitor)
     expected = module.state_dict(keep_vars=True)
     weights = aligned(weights, expected.keys())
     shared: dict[int, list[str]] = {}
@@ -85,6 +87,19 @@ def build(
     with running(f"Loading the weights into {type(module).__name__}"):
         module.requires_grad_(False).load_state_dict(_as_assigned(weights, expected), assign=True)
     return module.eval()
+
+
+def defaults_of(maker: Callable[..., Any]) -> Settings:
+    return Settings({p.name: p.default for p in _named_parameters(maker) if p.default is not p.empty})
+
+
+def _notice_near_misses(maker: Callable[..., Any], settings: Settings, monitor: Monitor) -> None:
+    """A setting such as the number of heads changes no shape, so a default in its place would go unseen."""
+    unused = [str(key) for key in settings.keys() - {parameter.name for parameter in _named_parameters(maker)}]
+    for name, default in defaults_of(maker).items():
+        near = [] if name in settings else difflib.get_close_matches(name, unused, n=1, cutoff=0.7)
+        if near and settings[near[0]] != default:
+            monitor.notice(f"{name} keeps its default of {default!r}: the config has only {near[0]}. See --config.")
 
 
 def _as_assigned(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:

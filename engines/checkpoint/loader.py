@@ -111,8 +111,9 @@ def _open_engine(
     placement = choose_placement(options, parameters, monitor, can_spread=False)
     monitor.report(Progress("Building the model"))
     settings = building.with_stored_vocabulary(settings, weights, monitor)
-    module = building.build(building.model_class(code, name), code, settings, weights, source.name, monitor)
-    trained = trained_length((getattr(module, "config", None), module, settings))
+    maker = building.model_class(code, name)
+    module = building.build(maker, code, settings, weights, source.name, monitor)
+    trained = trained_length((getattr(module, "config", None), module, settings, building.defaults_of(maker)))
     window = choose_context(options.context, trained, monitor) if trained else options.context or ASSUMED_WINDOW
     if not (trained or options.context):
         monitor.notice(f"The config gives no context length, so {window:,} tokens are assumed. Set it with --context.")
@@ -148,6 +149,7 @@ def _open_engine(
         threads=placement.home.threads,
     )
     engine = CheckpointEngine(caller, info, cache_use, window)
+    caller.forward.notice_bypassed_layers(monitor)
     if options.compile:
         caller.forward.compile(engine, monitor, steps_only=cache_use != "none")
     return engine

@@ -10,6 +10,7 @@ from chatui.engines.contract import Engine
 from chatui.engines.errors import Cancelled, summary
 from chatui.engines.monitor import Monitor, Progress
 from chatui.kernels.ops import Ops
+from chatui.kernels.torch_layers import PackedLayer
 
 BACKEND = "inductor"
 _WARM_UP = ((1, 5, 2, 7, 3), (4,), (6,), (2,))
@@ -40,6 +41,11 @@ class Forward:
         # Compiling again for a new shape would stall a reply for many seconds.
         with torch.compiler.set_stance("eager_on_recompile" if self._is_warm else "default"):
             return self._compiled(ids, **arguments)
+
+    def notice_bypassed_layers(self, monitor: Monitor) -> None:
+        """Tells of the packed layers that the calls so far have expanded again."""
+        if count := sum(isinstance(layer, PackedLayer) and layer.weight.was_made for layer in self.module.modules()):
+            monitor.notice(f"The model's code computes with the weights of {count} packed layer(s) itself, as floats.")
 
     def compile(self, engine: Engine, monitor: Monitor, *, steps_only: bool) -> None:
         """Compiles by taking a few steps. With `steps_only`, a prompt is read without it, which halves the wait."""

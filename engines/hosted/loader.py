@@ -67,6 +67,7 @@ def open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> 
     )
     monitor.check()
     engine = HostedEngine(forward, info)
+    forward.notice_bypassed_layers(monitor)
     if options.compile:
         forward.compile(engine, monitor, steps_only=True)
     return engine

@@ -15,9 +15,10 @@ _LAYER_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 
 def aligned(weights: dict[str, Value], expected: Collection[str]) -> dict[str, Value]:
     """Without the name under which a training wrapper, such as Lightning's, holds the model."""
-    prefixes = ["", *sorted({name.partition(".")[0] + "." for name in weights})]
-    best = max(prefixes, key=lambda prefix: sum(prefix + name in weights for name in expected))
-    return {name.removeprefix(best): value for name, value in weights.items()}
+    for prefix in ("", *sorted({name.partition(".")[0] + "." for name in weights})):
+        if sum(prefix + name in weights for name in expected) > len(expected) / 2:
+            return {name.removeprefix(prefix): value for name, value in weights.items()}
+    return weights
 
 
 def refuse_faults(origin: str, missing: Collection[str], misshapen: Mapping[str, tuple[Shape, Shape]]) -> None:

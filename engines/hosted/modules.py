@@ -20,6 +20,7 @@ from chatui.engines.formats.safetensors import StoredTensor
 from chatui.engines.hosted.matching import aligned, refuse_faults
 from chatui.engines.hosted.placement import Placement
 from chatui.engines.monitor import Monitor, Progress
+from chatui.engines.research.tensors import inner_name
 from chatui.kernels.layouts import widen
 from chatui.kernels.reference.matrices import to_tensor
 
@@ -49,9 +50,9 @@ class ModuleLoader:
                     config, trust_remote_code=self.trust_remote_code
                 )
             own = skeleton.state_dict().keys()
-            if not all(name in own or f"{skeleton.base_model_prefix}.{name}" in own for name in tensors):
-                tensors = aligned(tensors, own)
-            stored = {own_name: name for name in tensors for own_name in (f"{skeleton.base_model_prefix}.{name}", name)}
+            tensors = dict(aligned(tensors, own))
+            by_inner_name = {inner_name(name): name for name in tensors}
+            stored = {name: found for name in own if (found := by_inner_name.get(inner_name(name)))}
             packable = self._packable(skeleton) & stored.keys()
             self._follow_embedding(skeleton, tensors, stored)
             state: dict[str, Any] = {name: _Unread(tensor) for name, tensor in tensors.items()}

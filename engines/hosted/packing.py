@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from chatui.engines.contract import ModelSource
@@ -65,6 +66,7 @@ class Packing:
 
         `settle` makes the other parameters ready, once these are out of the module; `run` passes ids through it.
         """
+        torch.backends.mha.set_fastpath_enabled(False)  # There, TransformerEncoderLayer goes around its own layers.
         module = forward.module
         layers = packable_layers(module, self.vocabulary)
         keys: dict[tuple[int, bool], str] = {}

@@ -12,14 +12,13 @@ from chatui.engines.errors import ChatuiError
 from chatui.engines.files import damaged
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
 from chatui.engines.research.adapter_folder import SETTINGS_FILE, adapter_files, read_settings
-from chatui.engines.research.tensors import ComputedTensor, read_tensors, without_wrappers
+from chatui.engines.research.tensors import ComputedTensor, inner_name, read_tensors, without_wrappers
 from chatui.kernels.layouts import Array, widen
 
 Tensors = dict[str, StoredTensor]
 
 HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(decoder\.)?(embed_tokens|wte|embeddings|embed_in|word_embeddings)\.weight")
-_OUTER_MODULES = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox|backbone)\.)*")
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
 
 
@@ -53,26 +52,21 @@ def merged(base: Tensors, folder: Path) -> Tensors:
     return merge.tensors
 
 
-def _inner_name(name: str) -> str:
-    """Files and loaded models disagree about the outermost modules."""
-    return _OUTER_MODULES.sub("", name)
-
-
 class _Merge:
     def __init__(self, base: Tensors, settings: dict[str, Any], folder: Path) -> None:
         self.tensors, self._settings, self._folder = dict(base), settings, folder
         self.faults: list[str] = []
-        self._names = {_inner_name(name): name for name in base}
+        self._names = {inner_name(name): name for name in base}
         self._embedding = next((name for inner, name in self._names.items() if _EMBEDDING.fullmatch(inner)), None)
 
     def untie_head(self, changed: set[str]) -> None:
-        touched = any(name == HEAD or _EMBEDDING.fullmatch(name) for name in map(_inner_name, changed))
+        touched = any(name == HEAD or _EMBEDDING.fullmatch(name) for name in map(inner_name, changed))
         if touched and HEAD not in self._names and self._embedding:
             self._names[HEAD] = HEAD
             self.tensors[HEAD] = self.tensors[self._embedding]
 
     def replace(self, name: str, tensor: StoredTensor) -> None:
-        self.untie_head({name} if _inner_name(name) == HEAD else set())
+        self.untie_head({name} if inner_name(name) == HEAD else set())
         if target := self._find(name):
             old = self.tensors[target].shape
             # Tokens may have been added for the training.
@@ -133,7 +127,7 @@ class _Merge:
             raise damaged(self._folder / SETTINGS_FILE, f"it gives {module} no usable lora_alpha") from error
 
     def _find(self, name: str) -> str | None:
-        target = self._names.get(_inner_name(name))
+        target = self._names.get(inner_name(name))
         if target is None or self.tensors[target].dtype not in FLOAT_TYPES:
             self.faults.append(f"the base has no float tensor {name}")
             return None

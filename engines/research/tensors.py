@@ -13,6 +13,7 @@ from chatui.kernels.layouts import Array
 Value = TypeVar("Value")
 
 _ANYWHERE = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_MODULES = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox|backbone)\.)*")
 _TORCH_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64", "int64": "I64"}
 _TORCH_TYPES |= {"int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"}
 
@@ -36,6 +37,11 @@ def without_wrappers(named: Mapping[str, Value]) -> dict[str, Value]:
     while plain and all(name.startswith("module.") for name in plain):
         plain = {name.removeprefix("module."): value for name, value in plain.items()}
     return plain
+
+
+def inner_name(name: str) -> str:
+    """Files and loaded models disagree about the outermost modules."""
+    return _OUTER_MODULES.sub("", name)
 
 
 def read_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:

@@ -5,12 +5,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from chatui.app.cli import main
 from chatui.engines.errors import ChatuiError
 from chatui.engines.options import Sampling
 from support.loaded import IDS, error_from, loaded
+from support.mock_hub import MockHub
 from support.research_models import DIFFERENTIAL, RECURRENT, SIZES, logits_of, write_code
 from support.scripted import byte_backend, generate, pieces
 from support.tiny_models import write_json
@@ -59,6 +61,28 @@ def test_a_byte_level_differential_transformer_streams_its_sentence(reciter, opt
     assert ("".join(pieces(events)), events[-1].finish_reason) == (SENTENCE, "stop")
     assert {"🍵", "猫"} <= set(pieces(events))
     assert (model.info.engine, model.info.quant) == ("checkpoint", options.get("quant", "none"))
+
+
+def test_a_hub_repository_runs_its_code_only_when_trusted(reciter, tmp_path, monkeypatch):
+    hub = MockHub()
+    weights = (reciter / "model.pt").read_bytes()
+    hub.repos["lab/bytes"] = {"step_9.pt": b"old", "step_10.pt": weights}
+    hub.repos["lab/bytes"] |= {name: (reciter / name).read_bytes() for name in ("model.py", "config.json")}
+    hub.repos["lab/words"] = {"tokenizer.json": byte_backend().to_str().encode(), "model.safetensors": b"large"}
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    try:
+        with pytest.raises(ChatuiError, match="--trust-remote-code"):
+            loaded("lab/bytes")
+        assert "<|im_end|>" in loaded("lab/bytes", trust_remote_code=True, tokenizer="lab/words").tokenizer.controls
+    finally:
+        hub.stop()
+    assert not {"step_9.pt", "model.safetensors"} & set(hub.downloads)
+    assert generate(loaded("lab/bytes", trust_remote_code=True, template="chatml"), "hi", GREEDY)[-1].text == SENTENCE
+    with pytest.raises(ChatuiError, match="not run"):
+        loaded("lab/bytes")
 
 
 def test_the_command_line_runs_it_and_keeps_the_codes_prints_out_of_the_reply(reciter, tmp_path, capfd, monkeypatch):
@@ -166,6 +190,26 @@ def test_a_constructor_that_computes_with_its_parameters_works(recurrent, tmp_pa
     assert error_from(opened(tmp_path), logits_of(recurrent, IDS)) < 1e-5
 
 
+@pytest.mark.parametrize(("head", "bypassed"), [("self.head(x)", False), ("x @ self.embed.weight.T", True)])
+def test_torchs_own_layers_are_packed_and_a_weight_used_directly_is_noticed(tmp_path, head, bypassed):
+    source = f"""
+from torch import nn
+class Tiny(nn.Module):
+    def __init__(self, vocab_size, width=64, max_len=64):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)
+        self.layer = nn.TransformerEncoderLayer(width, 2, 128, batch_first=True)
+    def forward(self, ids):
+        x = self.layer(self.embed(ids), nn.Transformer.generate_square_subsequent_mask(ids.shape[1]))
+        return {head}
+"""
+    module = write_code(tmp_path / "model.py", source).Tiny(259)
+    torch.save(module.state_dict(), tmp_path / "model.pt")
+    model = opened(tmp_path, quant="int8")
+    assert 0 < error_from(model, logits_of(module, IDS)) < 0.02
+    assert ("weights of 1 packed layer" in model.notices, "packed layer" in model.notices) == (bypassed, bypassed)
+
+
 def test_overwriting_the_file_does_not_change_a_loaded_model(recurrent, tmp_path):
     model = opened(tmp_path)
     with (tmp_path / "model.pt").open("r+b") as file:
@@ -180,6 +224,17 @@ def test_every_missing_and_misshapen_tensor_is_listed(reciter, tmp_path):
     ):
         opened(reciter, config='{"num_layers": 3, "ffn_hidden_dim": 96}')
     assert "blocks.1.lambdas" in opened(reciter, config='{"num_layers": 1}').notices
+
+
+def test_defaults_give_the_context_and_a_misnamed_setting_is_noticed(reciter, tmp_path):
+    (tmp_path / "model.py").write_text(
+        DIFFERENTIAL.replace("max_seq_len,", "seq_len,")
+        .replace("seq_len, dropout", "seq_len=99, dropout")
+        .replace("max_seq_len", "seq_len")
+    )
+    model = opened(reciter, code=tmp_path / "model.py", config='{"max_seq_len": 0.5}')
+    assert "seq_len keeps its default of 99: the config has only max_seq_len" in model.notices
+    assert "last 99 tokens" in model.notices
 
 
 def test_the_vocabulary_size_is_taken_from_the_embedding(reciter):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from chatui.engines.errors import ChatuiError
 from chatui.engines.hosted import forward, modules, placement
@@ -15,7 +16,7 @@ from chatui.kernels.rounding import round_to_int8
 from chatui.kernels.torch_layers import PackedLinear, Workspace
 from support.loaded import IDS, error_from, loaded
 from support.research_models import logits_of
-from support.tiny_models import save_tiny_model, write_json
+from support.tiny_models import SIZES, save_tiny_model, write_json
 
 MILD = {"initializer_range": 0.05}  # Sharp random attention would magnify any rounding.
 
@@ -81,14 +82,24 @@ def test_quantized_layers_stay_close_to_the_floats(tmp_path, model_type, options
     assert model.info.weight_bytes < 0.55 * sum(weight.nbytes for weight in module.parameters())
 
 
-def test_a_second_load_reads_no_matrix_of_the_original(tmp_path, monkeypatch):
-    save_tiny_model(tmp_path, "diffllama", tie_word_embeddings=True)
-    first = hosted(tmp_path, quant="int8").engine.feed(IDS, "all")
-    shapes, read = [], modules._read
-    monkeypatch.setattr(modules, "_read", lambda tensor: shapes.append(tensor.shape) or read(tensor))
-    model = hosted(tmp_path, quant="int8")
-    assert (model.engine.feed(IDS, "all") == first).all()
-    assert {len(shape) for shape in shapes} == {1}
+@pytest.mark.parametrize("has_vision", [False, True])
+def test_a_second_load_reads_no_linear_layer_of_the_original(tmp_path, monkeypatch, has_vision):
+    module = save_tiny_model(tmp_path, "diffllama", tie_word_embeddings=True, **MILD)
+    if has_vision:
+        vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        vision["vision_use_head"] = False
+        config = transformers.Gemma3Config(text_config=SIZES | MILD, vision_config=vision, tie_word_embeddings=False)
+        module = transformers.Gemma3ForConditionalGeneration(config)
+        module.save_pretrained(tmp_path)
+    first = hosted(tmp_path, quant="int8")
+    assert error_from(first, logits_of(module, IDS)) < 0.1
+    names, read = [], modules._read
+    monkeypatch.setattr(modules, "_read", lambda tensor: names.append(tensor.name) or read(tensor))
+    assert error_from(hosted(tmp_path, quant="int8"), logits_of(module, IDS)) == error_from(
+        first, logits_of(module, IDS)
+    )
+    assert any("norm" in name for name in names)
+    assert [name for name in names if name.endswith(("_proj.weight", "lm_head.weight"))] == []
 
 
 @pytest.mark.parametrize("quant", ["none", "int8"])

@@ -137,3 +137,14 @@ def test_prefixes_and_a_state_dict_key_are_understood(tmp_path, file, prefix, en
     else:
         torch.save({"state_dict": weights, "epoch": 1}, tmp_path / file)
     assert error_from(loaded(tmp_path, engine=engine, **EXACT), logits_of(module, IDS)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "file", ["lora/adapter_model.safetensors", "lora/adapter_config.json", "base/model.safetensors"]
+)
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_a_file_that_is_cut_short_is_named(tmp_path, file, engine):
+    save_adapter(tmp_path / "lora", save_tiny_model(tmp_path / "base"), target_modules=["q_proj"])
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-9])
+    with pytest.raises(ChatuiError, match=f"{file} is damaged"):
+        loaded(tmp_path / "lora", engine=engine)
