@@ -90,7 +90,7 @@ class Packed:
         panels = round_up(self.rows, ROW_MULTIPLE) // PANEL
         if self.group not in GROUPS or min(self.rows, self.columns) < 1:
             raise ValueError(f"no packed layout is {self.rows}×{self.columns} in groups of {self.group}")
-        if (self.planes.dtype, self.planes.shape) != (np.uint32, (panels, self.width // BLOCK, self.bits, PANEL)):
+        if self.planes.dtype != np.uint32 or self.planes.shape != (panels, self.width // BLOCK, self.bits, PANEL):
             raise ValueError(f"planes {self.planes.shape} do not hold {self.rows}×{self.columns}×{self.bits} bits")
         shapes = [(panels, self.width // self.group, count, PANEL) for count in range(3)]
         if self.factors.dtype != np.float16 or self.factors.shape not in shapes:

@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from chatui.engines.bench.contenders import Contender, EngineContender
@@ -55,7 +55,7 @@ def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, mo
         return work.decode_tokens / contender.time_decode(ids[: max(depth, 1)], work.decode_tokens)
 
     samples = in_turns("Timing prefill", {c.name: partial(prefill, c) for c in contenders}, work.rounds, monitor)
-    speeds = [Speed(test="prefill", tokens=work.prompt_tokens, depth=0, **_compare(samples))]
+    speeds = [_compare("prefill", work.prompt_tokens, 0, samples)]
     probe = _bandwidth_probe(engine.info) if isinstance(engine, NativeEngine) else None
     for depth in work.depths:
         rivals: dict[str, Callable[[], float]] = {_MEMORY: probe} if probe else {}
@@ -66,16 +66,8 @@ def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, mo
             step_bytes = engine.step_bytes(depth + work.decode_tokens // 2)
             limit = Spread.of(bandwidths)
             share = Spread.of_ratios([rate * step_bytes for rate in samples[OURS]], bandwidths)
-        speeds.append(
-            Speed(
-                test="decode",
-                tokens=work.decode_tokens,
-                depth=depth,
-                bandwidth_bytes_per_s=limit,
-                bandwidth_share=share,
-                **_compare(samples),
-            )
-        )
+        speed = _compare("decode", work.decode_tokens, depth, samples)
+        speeds.append(replace(speed, bandwidth_bytes_per_s=limit, bandwidth_share=share))
     return speeds
 
 
@@ -108,14 +100,17 @@ def _token_ids(info: EngineInfo, work: Workload) -> list[int]:
     return random.Random(0).choices(range(info.vocab_size), k=max(work.context, 8))
 
 
-def _compare(samples: dict[str, list[float]]) -> dict[str, dict[str, Spread]]:
+def _compare(test: str, tokens: int, depth: int, samples: dict[str, list[float]]) -> Speed:
     # A peer's settings share the first word of their names.
     by_speed = sorted((name for name in samples if name != OURS), key=lambda name: statistics.median(samples[name]))
     best = {name.split()[0]: samples[name] for name in by_speed}
-    return {
-        "tokens_per_s": {name: Spread.of(rates) for name, rates in samples.items()},
-        "ratios": {peer: Spread.of_ratios(samples[OURS], rates) for peer, rates in best.items()},
-    }
+    return Speed(
+        test=test,
+        tokens=tokens,
+        depth=depth,
+        tokens_per_s={name: Spread.of(rates) for name, rates in samples.items()},
+        ratios={peer: Spread.of_ratios(samples[OURS], rates) for peer, rates in best.items()},
+    )
 
 
 def _bandwidth_probe(info: EngineInfo) -> Callable[[], float] | None:

@@ -27,7 +27,7 @@ def round_to_int8(x: Tensor, per_token: bool) -> Tensor:
     size = columns if per_token else BLOCK
     blocks = functional.pad(x.float(), (0, -columns % size)).unflatten(-1, (-1, size))
     largest = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-5 if per_token else 1e-20)
-    rounded = (blocks * torch.full_like(largest, 127).div(largest)).round() * (largest / 127)
+    rounded: Tensor = (blocks * torch.full_like(largest, 127).div(largest)).round() * (largest / 127)
     return rounded.flatten(-2)[..., :columns].to(x.dtype)
 
 
