@@ -126,10 +126,10 @@ static void *serve(void *argument) {
 
 Pool *pool_start(int threads) {
   size_t size = sizeof(Pool) + (size_t)threads * sizeof(Lane);
-  Pool *pool = aligned_alloc(CACHE_LINE, size);
-  if (!pool)
+  void *memory;
+  if (posix_memalign(&memory, CACHE_LINE, size))
     return NULL;
-  memset(pool, 0, size);
+  Pool *pool = memset(memory, 0, size);
   pthread_mutex_init(&pool->mutex, NULL);
   pthread_cond_init(&pool->woken, NULL);
 

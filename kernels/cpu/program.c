@@ -39,10 +39,10 @@ const InstructionSet *instruction_set(int index) {
 
 void *runtime_scratch(Runtime *runtime, size_t bytes) {
   if (bytes > runtime->scratch_bytes) {
-    size_t rounded = (bytes + 63) / 64 * 64;
     free(runtime->scratch);
-    runtime->scratch = aligned_alloc(64, rounded);
-    runtime->scratch_bytes = runtime->scratch ? rounded : 0;
+    if (posix_memalign(&runtime->scratch, 64, bytes))
+      runtime->scratch = NULL;
+    runtime->scratch_bytes = runtime->scratch ? bytes : 0;
   }
   return runtime->scratch;
 }
