@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from textual import events
 from textual.app import ComposeResult
@@ -65,6 +64,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._draft = session.draft
         self._costs: Row = BLANK
         self._costed: object = None
+        self._counting: asyncio.Task[None] | None = None
         self._flash_timer: Timer | None = None
         self._draft_timer: Timer | None = None
         self._idle_timer: Timer | None = None
@@ -252,10 +252,11 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self._draft_changed()
         if (costed := (self.composer.text, id(self.session.slot.model))) != self._costed:
             self._costed = costed
+            if self._counting:
+                self._counting.cancel()
             if "@" in self.composer.text:
-                self.run_worker(partial(self._count_costs, self.composer.text), group="costs", exclusive=True)
+                self._counting = asyncio.create_task(self._count_costs(self.composer.text))
             else:
-                self.workers.cancel_group(self, "costs")
                 self._costs = BLANK
 
     def _draft_changed(self) -> None:

@@ -34,7 +34,7 @@ def models_command(words: tuple[str, ...], as_json: bool, refresh: bool) -> None
     """List the models on this machine and on your servers. FILTER is matched loosely against their names."""
     cache_dir, query, reporter = read_config().values.get("cache_dir"), " ".join(words), Reporter(sys.stderr)
     monitor = Monitor(reporter)
-    models = [*models_on_disk(added_folders()), *_served(refresh, monitor)]
+    models: list[LocalModel | Record] = [*models_on_disk(added_folders()), *_served(refresh, monitor)]
     models = fuzzy.matches(models, query, _texts)
     records = []
     for done, model in enumerate(models):

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from chatui.engines.errors import ChatuiError, summary
+from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_text
 from chatui.engines.folders import user_path
 from chatui.engines.research.pickles import Record
@@ -74,9 +74,8 @@ def _parse(text: str, suffix: str, origin: str) -> Settings:
         else:
             content = _plain(tomllib.loads(text) if suffix == ".toml" else json.loads(text))
     except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ChatuiError(
-            f"{origin} is not a valid config ({summary(error)}). Write it as JSON, YAML or TOML."
-        ) from error
+        cause = " ".join(str(error).split())[:300]  # YAML gives the place on a later line.
+        raise ChatuiError(f"{origin} is not a valid config ({cause}). Write it as JSON, YAML or TOML.") from error
     if not isinstance(content, Settings):
         raise ChatuiError(f'{origin} holds no table of settings. Write one such as {{"vocab_size": 259}}.')
     return content

@@ -88,7 +88,7 @@ def expected(profile: Profile, machine: Machine, options: LoadOptions) -> Estima
 def nearest_that_fits(profile: Profile, machine: Machine, options: LoadOptions, refused: Estimate) -> Estimate | None:
     """The context gives way before the precision does."""
     for quant in _quants(profile, options):
-        context = refused.context
+        context = wanted_context(profile, options)
         while profile.sizes[quant].weights[refused.sixteen_bits] <= refused.weights:
             if (candidate := estimate(profile, machine, options, quant, context)).fits:
                 return candidate

@@ -79,6 +79,9 @@ class Packing:
         settle()
         matrices = self._matrices(list(waiting.values()), run)
         forward.ops = self.placement.home.open(CAPACITY, self.monitor)
+        if self.placement.home.runs_c_kernels:
+            # torch's idle threads spin, on the cores that ours need. On two busy cores that cost a factor of 6 or more.
+            torch.set_num_threads(max(1, self.placement.home.threads // 4))
         workspace = Workspace(forward.ops, self.placement.dtype)
         packed = {layer: stand_in.packed(matrices[stand_in.key], workspace) for layer, stand_in in waiting.items()}
         for name, layer in layers.items():

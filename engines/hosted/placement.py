@@ -11,6 +11,7 @@ from chatui.engines.options import LoadOptions
 
 DEFAULT_CONTEXT = 8192
 USABLE_SHARE = 0.8  # The rest is for the cache and the activations.
+FEW_PARAMETERS = 2_000_000  # So little work for each operation that threads would mostly wait for each other.
 _BYTES_PER_WEIGHT = {"int8": 8.5 / 8, "int4": 4.5 / 8}
 
 
@@ -34,7 +35,8 @@ class Placement:
 def choose_placement(options: LoadOptions, parameters: int, monitor: Monitor, *, can_spread: bool) -> Placement:
     """`can_spread` says that the engine can use several cards, which packed layers cannot."""
     is_mac = options.device == "auto" and apple.has_gpu()  # Only our C kernels can beat a Mac's GPU.
-    home = choose_device(replace(options, device="mps") if is_mac else options, monitor)
+    threads = options.threads or (1 if parameters < FEW_PARAMETERS else None)
+    home = choose_device(replace(options, device="mps" if is_mac else options.device, threads=threads), monitor)
     can_spread = can_spread and home.is_card and ":" not in options.device
     own_room = USABLE_SHARE * home.free_bytes
     room = USABLE_SHARE * sum(card.free_bytes for card in cards.visible_cards()) if can_spread else own_room

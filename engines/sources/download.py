@@ -3,7 +3,9 @@
 import io
 import shutil
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.sources.hub.calling import call_hub
 from chatui.engines.sources.hub.needed import needed_files, small_files
 from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
-from chatui.engines.sources.hub_cache import hub_cache_folder, snapshots
+from chatui.engines.sources.hub_cache import hub_cache_folder, repo_folder, snapshots
 from chatui.engines.sources.hub_names import HubName
 
 _CHUNK_BYTES = 1 << 20
+_ABANDONED_AFTER_S = 600
 
 
 def download(model: HubName, monitor: Monitor, *, with_code: bool = False) -> Path:
@@ -42,6 +45,7 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
     listed = with_sizes(repo, missing, monitor).files
     sizes = {name: listed[name] for name in missing}
     finished, total = 0, sum(sizes.values())
+    _remove_abandoned(repo.id)
     _check_space(repo.id, total)
 
     def report(received: int) -> None:
@@ -78,6 +82,14 @@ def _reporting_bar(report: Callable[[int], None]) -> Any:
     Bar.monitor_interval = 0
     Bar.set_lock(threading.RLock())  # The default lock starts a process, which fails under redirected streams.
     return Bar
+
+
+def _remove_abandoned(repo_id: str) -> None:
+    """A killed download leaves its partial file behind, and the client never takes that up again."""
+    for partial in repo_folder(repo_id).glob("blobs/*.incomplete"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
+                partial.unlink()
 
 
 def _check_space(repo_id: str, needed: int) -> None:

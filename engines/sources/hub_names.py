@@ -6,7 +6,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, unquote
 
 _PART = r"\w[\w.-]{0,95}"
-_ID = re.compile(rf"((?:{_PART}/)?{_PART})(?::([\w./ +-]+))?", re.ASCII)
+_ID = re.compile(rf"({_PART}/{_PART}|{_PART}$)(?::(\w[\w./ +-]*))?", re.ASCII)
 _PAGE = re.compile(rf"/({_PART}(?:/{_PART})?)(?::([\w.-]+))?(?:/(?:blob|resolve|raw|tree)/[^/]+/(.+)|/.*)?", re.ASCII)
 _HOSTS = r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)"
 _NOT_MODELS = ("datasets", "spaces", "docs", "blog", "collections", "papers", "models")

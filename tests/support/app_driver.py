@@ -86,6 +86,13 @@ class Driver:
         await self.send(text)
         await self.idle()
 
+    async def pick(self, model):
+        """Choose a model in the open picker."""
+        await self.paste(model)
+        await self.press("enter")
+        await self.until(lambda: self.app.screen is self.screen)
+        await self.idle()
+
     async def until(self, condition):
         deadline = time.monotonic() + PATIENCE_S
         while not condition():

@@ -28,7 +28,7 @@ class RepoFiles(View):
                 Item(
                     name=str(model),
                     label=name,
- group="Its files: the smaller are faster, the larger more exact",
+                    group="Its files: the smaller are faster, the larger more exact",
                     note="downloaded" if is_here else "a good balance" * (name == usual),
                     size=sum(repo.files.get(part, 0) for part in shard_names(name)),
                     hub=model,

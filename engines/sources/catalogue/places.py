@@ -92,7 +92,8 @@ def _in_revision(repo_id: str, revision: Path, place: str) -> Iterator[LocalMode
 
 
 def _walk(root: Path, place: str) -> Iterator[LocalModel]:
-    queue, seen = [(Path(os.path.realpath(root)), 0)], set()
+    queue = [(Path(os.path.realpath(root)), 0)]
+    seen: set[Path] = set()
     for folder, depth in queue:
         if folder in seen or len(seen) >= MAX_FOLDERS:
             continue

@@ -36,14 +36,20 @@ def search(query: str, monitor: Monitor) -> list[Repo]:
     """Models that can chat, the most downloaded first."""
 
     def ask() -> list[Repo]:
-        from huggingface_hub import HfApi
+        from huggingface_hub import HfApi, ModelInfo, get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-        found = HfApi().list_models(
-            search=query,
-            sort="downloads",
-            limit=3 * MAX_RESULTS,
-            expand=["downloads", "gated", "tags", "pipeline_tag", "safetensors"],
+        # `list_models` has no time limit, and on a failed connection it retries for half a minute, each time closing
+        # the session that a running download uses.
+        fields = ["downloads", "gated", "tags", "pipeline_tag", "safetensors"]
+        response = get_session().get(
+            f"{HfApi().endpoint}/api/models",
+            params={"search": query, "sort": "downloads", "limit": 3 * MAX_RESULTS, "expand": fields},
+            headers=build_hf_headers(),
+            timeout=calling.ANSWER_TIMEOUT_S,
         )
+        hf_raise_for_status(response)
+        found = [ModelInfo(**item) for item in response.json()]  # type: ignore[no-untyped-call]
         return [_repo(info.id, info) for info in found if _can_chat(info)][:MAX_RESULTS]
 
     return call_hub("", ask, monitor)

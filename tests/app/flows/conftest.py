@@ -1,5 +1,9 @@
 import pytest
 
+from chatui.app.picker import knowledge
+from support.mock_hub import serving_hub
+from support.model_files import model_files, write_files
+
 
 @pytest.fixture(autouse=True)
 def plain_terminal(monkeypatch):
@@ -7,3 +11,11 @@ def plain_terminal(monkeypatch):
     monkeypatch.setenv("SSH_CONNECTION", "test")
     for name in ("SSH_TTY", "TMUX", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def other_model(tmp_path, monkeypatch):
+    """A model's folder for the picker, which meets only a stand-in hub."""
+    monkeypatch.setattr(knowledge, "measured", lambda machine, *_, **__: machine)
+    with serving_hub(tmp_path, monkeypatch):
+        yield str(write_files(tmp_path.resolve() / "second", model_files()))

@@ -43,12 +43,12 @@ async def test_a_stopped_reply_is_continued_with_its_spaces():
         assert "".join(token.text for token in app.session.chat.tokens[app.last.id]) == app.last.content
 
 
-async def test_another_try_with_another_model_and_the_two_side_by_side():
+async def test_another_try_with_another_model_and_the_two_side_by_side(other_model):
     async with chat_app("an answer", flags={"seed": 1}) as app:
         await app.say("go")
-        app.session.store.memory.save_settings("other/second", {"temperature": 1.25})
-        await app.press("tab", "m", *"other/second", "enter")
-        await app.idle()
+        app.session.store.memory.save_settings(other_model, {"temperature": 1.25})
+        await app.press("tab", "m")
+        await app.pick(other_model)
         await app.send("/compare")
         names = app.lines[app.find("2/2  second")[1]]
         assert "1/2  scripted" in names

@@ -1,4 +1,5 @@
 import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -127,7 +128,7 @@ async def test_a_reply_that_fills_the_context_is_marked():
         assert "cut short: the context is full" in app.text
 
 
-async def test_case_23_stop_during_a_load():
+async def test_case_23_stop_during_a_load(other_model):
     release = threading.Event()
     async with chat_app(loader=slow_loader(release, "new"), wait=False) as app:
         await app.send("held")
@@ -136,10 +137,9 @@ async def test_case_23_stop_during_a_load():
         assert app.draft == "held"
         release.set()
         await app.press("enter")
-        await app.send("other/model")
-        await app.idle()
+        await app.pick(other_model)
         assert app.contents == ["held", "new"]
-        assert app.last.generation.model == "other/model"
+        assert app.last.generation.model == other_model
 
 
 async def test_case_23_stop_while_the_prompt_is_read():
@@ -178,30 +178,28 @@ async def test_a_fault_in_a_reply_keeps_its_text_and_the_app():
         assert app.contents == ["a", "so far", "b", "better"]
 
 
-async def test_a_failed_load_gives_one_message_keeps_the_draft_and_brings_the_last_model_back():
+async def test_a_failed_load_gives_one_message_keeps_the_draft_and_brings_the_last_model_back(other_model):
     def load(name, options, monitor):
-        if name == "bad":
+        if name == other_model:
             raise ChatuiError("There is no such model.")
         return scripted_model("ok", name=name)
 
     async with chat_app(loader=load) as app:
         await app.type("my draft")
         await app.press("ctrl+l")
-        await app.press("b", "a", "d", "up", "enter")
-        await app.idle()
+        await app.pick(other_model)
         assert app.text.count("There is no such model.") == 1
         assert app.draft == "my draft"
         assert app.session.slot.model.name == app.session.store.memory.last_model == "scripted"
 
 
-async def test_real_faults_in_a_model_folder_are_named(tmp_path):
+async def test_real_faults_in_a_model_folder_are_named(other_model):
     from chatui.app.session.worker import load_model
 
-    (tmp_path / "config.json").write_text("{ not json")
+    Path(other_model, "tokenizer.json").write_text("{ not json")
     async with chat_app(model="./missing", loader=load_model, size=(200, 24)) as app:
         assert "There is no file or folder at ./missing" in app.words
         await app.send("kept")
-        await app.send(str(tmp_path))
-        await app.idle()
-        assert str(tmp_path) in app.session.notes[-1].text
+        await app.pick(other_model)
+        assert "tokenizer.json" in app.session.notes[-1].text
         assert app.draft == "kept"

@@ -140,7 +140,7 @@ async def test_a_wrong_binding_is_named(keys, message):
             pass
 
 
-async def test_every_listed_command_is_in_the_palette_and_the_help_and_runs():
+async def test_every_listed_command_is_in_the_palette_and_the_help_and_runs(other_model):
     async with chat_app("```\ncode\n```", size=(110, 100)) as app:
         commands = [command for command in app.app.keymap.commands.values() if command.title]
         await app.press("f1")

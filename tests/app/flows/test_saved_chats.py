@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from chatui.app.session.worker import load_model
 from chatui.app.store import Store
 from chatui.app.store.records import ChatMessage
 from support.app_driver import chat_app, saved_chat, stored_chats
@@ -121,3 +122,19 @@ async def test_code_is_copied_by_a_program_or_over_ssh_by_the_terminal(tmp_path,
         await app.post()
         assert copied() == "é = 1"
         assert (tmp_path / "copied").exists() != over_ssh
+
+
+async def test_a_reopened_chat_is_read_from_its_saved_state_before_the_next_message(smollm_folder, monkeypatch):
+    flags = {"temperature": 0.0, "max_tokens": 4, "context": 512}
+    async with chat_app(model=str(smollm_folder), loader=load_model, flags=flags) as app:
+        await app.paste("Remember these numbers: " + " ".join(map(str, range(50))))
+        await app.say("")
+        first = app.last
+    async with chat_app(model=str(smollm_folder), loader=load_model, flags=flags) as app:
+        await app.press("ctrl+o", "enter")
+        await app.until(lambda: len(app.session.slot.model._memory.ids) >= first.generation.prompt_tokens)
+        fed, feed = [], app.engine.feed
+        monkeypatch.setattr(app.engine, "feed", lambda ids, wanted: fed.extend(ids) or feed(ids, wanted))
+        await app.say("/retry")
+        assert app.last.content == first.content
+        assert len(fed) < 20 < first.generation.prompt_tokens

@@ -123,6 +123,14 @@ async def test_the_template_stop_strings_and_raw_completion_switch_in_the_app():
         assert app.draft == "/template nonsense"
 
 
+async def test_the_exact_prompt_tells_control_tokens_from_typed_text():
+    async with chat_app() as app:
+        await app.type("<s>")
+        await app.press("f7")
+        bold = {segment.text: segment.style.bold for segment in app.strips[app.find("<s><|im_end|>↵")[1]]}
+        assert (bold["<s>"], bold["<|im_end|>"]) == (None, True)
+
+
 async def test_the_panel_shows_which_candidates_are_kept_as_a_slider_moves():
     async with chat_app([logits_for({"a": 2, "b": 1, "c": 0})], flags={"temperature": 1.0}) as app:
         await app.say("go")

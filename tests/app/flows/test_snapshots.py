@@ -1,17 +1,12 @@
-"""The main screens against stored ones. `cat` shows a snapshot; UPDATE_SNAPSHOTS=1 writes them anew."""
-
-import os
-import re
-from pathlib import Path
+"""The main screens against stored ones."""
 
 import pytest
-from rich.color import ColorSystem
 
 from chatui.app.config import Config
 from support.app_driver import chat_app
 from support.scripted import logits_for
+from support.snapshots import assert_as_stored
 
-FOLDER = Path(__file__).parent / "snapshots"
 REPLY = [
     "<think>Trial division will do.</think>Try each **odd** number up to `√n`",
     logits_for({":": 0, ".": -0.5, ",": -2, ";": -3, "!": -4, " ": -5, ")": -6, "?": -7}),
@@ -33,13 +28,6 @@ SCREENS = {
 }
 
 
-def coloured(strip):
-    def code(segment):
-        return segment.style.render(segment.text, color_system=ColorSystem.TRUECOLOR) if segment.style else segment.text
-
-    return "".join(map(code, strip.simplify()))
-
-
 @pytest.mark.parametrize("name", SCREENS)
 async def test_screen(name, monkeypatch):
     theme, size, keys = SCREENS[name]
@@ -55,10 +43,4 @@ async def test_screen(name, monkeypatch):
         await app.resize(size[0] - 50, size[1])  # Lays the messages out again, with those figures.
         await app.resize(*size)
         await app.press(*keys)
-        lines, drawn = app.lines, "\n".join(map(coloured, app.strips)) + "\n"
-    path = FOLDER / f"{name}.ansi"
-    if os.environ.get("UPDATE_SNAPSHOTS"):
-        path.write_text(drawn, encoding="utf-8")
-    stored = path.read_text(encoding="utf-8")
-    assert lines == re.sub(r"\x1b\[[\d;]*m", "", stored).splitlines()
-    assert drawn == stored
+        assert_as_stored(app, name)

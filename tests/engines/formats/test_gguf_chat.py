@@ -130,7 +130,7 @@ def add_to_ollama(root, name, weights, **texts):
     return root / "blobs" / layers[0]["digest"].replace(":", "-")
 
 
-def test_ollamas_system_prompt_and_parameters_apply(llama, tmp_path):
+def test_ollamas_system_prompt_and_parameters_apply(llama, tmp_path, monkeypatch):
     parameters = {
         "temperature": 0.2,
         "repeat_penalty": 1.3,
@@ -154,8 +154,10 @@ def test_ollamas_system_prompt_and_parameters_apply(llama, tmp_path):
         assert TURN_START in model.end_ids
 
     add_to_ollama(root, "butler:7b", weights, system="Sir.")
-    assert read_preset(ModelSource("ollama:butler:7b", blob)).system == "Sir."
-    assert read_preset(ModelSource("pirate", blob)).system == "Arr."
+    monkeypatch.setenv("OLLAMA_MODELS", str(root))
+    for name, system in (("butler:7b", "Sir."), ("pirate", "Arr.")):
+        with load(name) as model:
+            assert model.template.system == system
     assert read_preset(ModelSource(str(blob), blob)) == Preset()
 
 

@@ -36,6 +36,10 @@ def test_every_family_gives_the_logits_of_transformers(case, tmp_path):
         assert isinstance(matrix, Packed) or name.endswith("mlp.gate.weight")
         assert relative_error(matrix.expand(), floats.matrix(name, *shape).expand()) < 1 / 200
 
+    # Rounding may send a token to another expert, so most rows must be close, not all.
+    rows = zip(logits_of(packed.path, quant="auto"), logits_of(packed.path), strict=True)
+    assert np.median([relative_error(found, expected) for found, expected in rows]) < 0.1
+
     estimate = take_inventory(architecture_from_keys(leading_keys(path.read_bytes()[:3000], path), path))
     assert estimate.cache_values_per_token == floats.inventory.cache_values_per_token
     assert estimate.state_values == floats.inventory.state_values

@@ -1,0 +1,17 @@
+import pytest
+
+from chatui.app.picker import downloads, knowledge
+from chatui.engines.fit.machine import Machine
+from support.mock_hub import serving_hub
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """The machine has 8 GB free, and reads 30 GB a second."""
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(knowledge, "this_machine", lambda _: Machine(8 * 10**9, bandwidth=3e10))
+    monkeypatch.setattr(knowledge, "measured", lambda machine, *_, **__: machine)
+    monkeypatch.setattr(knowledge, "TYPING_PAUSE_S", 0.01)
+    monkeypatch.setattr(downloads, "_REDRAW_S", 0.02)
+    with serving_hub(tmp_path, monkeypatch) as hub:
+        yield hub
