@@ -1,16 +1,13 @@
 """The user's config.toml, and the order in which flags, the panel, that file and the model decide a setting."""
 
 import difflib
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any
 
+from chatui.engines.config_file import misconfigured, read_document
 from chatui.engines.conversation import Message, Request
 from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_text
-from chatui.engines.folders import config_folder
 from chatui.engines.options import CHOICES, LoadOptions, Sampling, check
 
 VERSION = 1
@@ -18,6 +15,7 @@ LOAD_KEYS = tuple(option.name for option in fields(LoadOptions))
 SAMPLING_KEYS = tuple(option.name for option in fields(Sampling))
 REQUEST_KEYS = ("stop", "raw", "ignore_eos", "speculate", "top_logprobs", "thinking")
 KEYS = (*LOAD_KEYS, *SAMPLING_KEYS, *REQUEST_KEYS, "system", "model", "theme", "idle_minutes")
+TABLES = ("keys", "models", "endpoints")
 
 
 @dataclass(frozen=True)
@@ -57,21 +55,12 @@ def layer(config: Config, flags: Mapping[str, object], remembered: Mapping[str, 
     return Settings({**config.values, **(remembered or {}), **flags})
 
 
-def config_path() -> Path:
-    return config_folder() / "config.toml"
-
-
-def read_config(path: Path | None = None) -> Config:
-    path = path or config_path()
-    if not path.exists():
-        return Config()
-    text = read_text(path)
+def read_config() -> Config:
+    document = read_document()
     try:
-        return _parse(tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ChatuiError(f"{path} is not valid TOML: {error}. Correct it, or move the file away.") from error
+        return _parse(document)
     except ChatuiError as error:
-        raise ChatuiError(f"{path}: {error}") from error
+        raise misconfigured(str(error)) from error
 
 
 def _parse(document: dict[str, Any]) -> Config:
@@ -84,13 +73,17 @@ def _parse(document: dict[str, Any]) -> Config:
     version = entries.pop("version", VERSION)
     if str(version).strip() != str(VERSION):
         raise ChatuiError(f"its version is {version!r}, and this chatui reads version {VERSION}. Upgrade chatui.")
-    tables = {key: value for key, value in entries.items() if isinstance(value, dict) and key not in KEYS}
+    tables = {key: value for key, value in entries.items() if isinstance(value, dict) and key in TABLES}
     return Config({key: _checked(key, value) for key, value in entries.items() if key not in tables}, tables)
 
 
 def _checked(key: str, value: object) -> object:
+    if key in TABLES:
+        raise ChatuiError(f"{key} must be a table, under a line such as [{key}].")
     if key not in KEYS:
-        nearest = difflib.get_close_matches(key, KEYS, n=1, cutoff=0)[0]
+        nearest = difflib.get_close_matches(key, TABLES if isinstance(value, dict) else KEYS, n=1, cutoff=0)[0]
+        if isinstance(value, dict):
+            raise ChatuiError(f"there is no table [{key}]. Did you mean [{nearest}]? Settings go above all tables.")
         raise ChatuiError(f"there is no setting {key!r}. Did you mean {nearest!r}?")
     if isinstance(value, str):
         if key == "stop":

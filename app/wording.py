@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from chatui.app.safe_text import one_line
 from chatui.app.store.records import ChatMessage, Ending, Generation, Value
+from chatui.engines.units import size as size
 
 ENDINGS: dict[Ending, str] = {
     "stop": "",
@@ -18,12 +19,6 @@ ENDINGS: dict[Ending, str] = {
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def size(byte_count: float) -> str:
-    if byte_count >= 1e9:
-        return f"{byte_count / 1e9:.1f} GB"
-    return f"{byte_count / 1e6:.0f} MB" if byte_count >= 1e6 else f"{byte_count / 1e3:.0f} kB"
 
 
 def magnitude(number: float) -> str:

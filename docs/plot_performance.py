@@ -39,7 +39,9 @@ def main(paths):
     figure, panels = pyplot.subplots(1, len(reports[0]["speeds"]), figsize=(11, 4), sharey=True, layout="constrained")
     for index, axes in enumerate(panels):
         draw(axes, [report["speeds"][index] for report in reports])
-    names = [f"{Path(report['model']).name.removesuffix('-Instruct')} {report['engine']['quant']}" for report in reports]
+    names = [
+        f"{Path(report['model']).name.removesuffix('-Instruct')} {report['engine']['quant']}" for report in reports
+    ]
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
     title = "Labels are median tokens per second; lines span the slowest and fastest round"

@@ -2,27 +2,44 @@
 
 import json
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from chatui.engines.errors import ChatuiError
+from chatui.engines.units import size
+
+MAX_TEXT_BYTES = 100_000_000  # Three times the largest tokenizer.json in use.
 
 
 def decode_text(data: bytes, origin: str) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and make every line end `\\n`."""
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise ChatuiError(f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+        if b"\0" not in data:
+            raise ChatuiError(f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+        text = "\0"
+    if "\0" in text:
+        raise ChatuiError(f"{origin} is binary. Only text can be read.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
-    except OSError as error:
-        raise ChatuiError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
+            raise ChatuiError(f"{path} is not an ordinary file. Name a text file.")
+        if status.st_size > limit_bytes:
+            raise ChatuiError(f"{path} is too large: {size(status.st_size)}, and the limit is {size(limit_bytes)}.")
+        with path.open("rb") as file:
+            data = file.read(limit_bytes if status.st_size == 0 else -1)  # Files under /proc claim to be empty.
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise ChatuiError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from error
+    return decode_text(data, str(path))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

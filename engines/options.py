@@ -2,9 +2,14 @@
 
 import re
 import reprlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from chatui.engines.errors import ChatuiError
+
+DEFAULT_CONTEXT = 8192
+SMALLEST_CONTEXT = 1024
+"""A context is shortened no further than this to fit the memory."""
 
 
 @dataclass(frozen=True)
@@ -24,19 +29,76 @@ class Range:
         return f"{'a whole number' if self.whole else 'a number'} from {self.low} to {self.high}"
 
 
+@dataclass(frozen=True)
+class Knob:
+    """A sampling setting. Its flag, its config key, its checks and its control in the app all follow from this."""
+
+    label: str
+    about: str
+    allowed: Range
+    track: tuple[float, float, float] | None = None
+    """A slider's ends and step, which may be narrower than what is allowed."""
+    unset: str = ""
+    """What `None` means, where it is allowed."""
+    rare: bool = False
+
+
+def _knob(default: float | None, label: str, about: str, allowed: Range, **details: Any) -> Any:
+    return field(default=default, metadata={"knob": Knob(label, about, allowed, **details)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Choices that the generation loop reads again for every token."""
+
+    temperature: float = _knob(
+        0.7, "Temperature", "Higher is more varied; 0 takes the likeliest token.", Range(0, 5), track=(0, 2, 0.05)
+    )
+    top_p: float = _knob(
+        1.0, "Top-p", "Keeps the likeliest tokens up to this total chance.", Range(0, 1), track=(0, 1, 0.01)
+    )
+    top_k: int = _knob(
+        0,
+        "Top-k",
+        "Keeps this many of the likeliest tokens; 0 is off.",
+        Range(0, 1_000_000, whole=True),
+        track=(0, 100, 1),
+    )
+    min_p: float = _knob(
+        0.0, "Min-p", "Drops tokens below this share of the best one's chance.", Range(0, 1), track=(0, 0.5, 0.01)
+    )
+    repetition_penalty: float = _knob(
+        1.0, "Repetition", "Above 1, used tokens become less likely.", Range(0.1, 5), track=(1, 2, 0.01)
+    )
+    max_tokens: int | None = _knob(
+        None, "Token limit", "The most tokens in one reply.", Range(1, 10_000_000, whole=True), unset="none"
+    )
+    seed: int | None = _knob(
+        None, "Seed", "The same seed gives the same reply.", Range(0, 2**63 - 1, whole=True), unset="random"
+    )
+    presence_penalty: float = _knob(
+        0.0, "Presence", "Lowers each token that the reply has used.", Range(-2, 2), track=(0, 2, 0.05), rare=True
+    )
+    frequency_penalty: float = _knob(
+        0.0, "Frequency", "Lowers each token by how often it was used.", Range(-2, 2), track=(0, 2, 0.05), rare=True
+    )
+    dry_multiplier: float = _knob(
+        0.0, "DRY", "Lowers tokens that would repeat a phrase; 0 is off.", Range(0, 5), track=(0, 2, 0.05), rare=True
+    )
+    dry_base: float = _knob(
+        1.75, "DRY base", "How fast DRY grows with the phrase's length.", Range(1, 4), track=(1, 4, 0.05), rare=True
+    )
+    dry_allowed_length: int = _knob(
+        2, "DRY length", "Shorter repeats than this are free.", Range(1, 20, whole=True), track=(1, 20, 1), rare=True
+    )
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
+
+KNOBS: dict[str, Knob] = {setting.name: setting.metadata["knob"] for setting in fields(Sampling)}
 RANGES = {
-    "temperature": Range(0, 5),
-    "top_p": Range(0, 1),
-    "top_k": Range(0, 1_000_000, whole=True),
-    "min_p": Range(0, 1),
-    "repetition_penalty": Range(0.1, 5),
-    "presence_penalty": Range(-2, 2),
-    "frequency_penalty": Range(-2, 2),
-    "dry_multiplier": Range(0, 5),
-    "dry_base": Range(1, 4),
-    "dry_allowed_length": Range(1, 20, whole=True),
-    "seed": Range(0, 2**63 - 1, whole=True),
-    "max_tokens": Range(1, 10_000_000, whole=True),
+    **{name: knob.allowed for name, knob in KNOBS.items()},
     "top_logprobs": Range(0, 1000, whole=True),
     "threads": Range(1, 1024, whole=True),
     "context": Range(16, 10_000_000, whole=True),
@@ -50,7 +112,8 @@ CHOICES = {
 TEMPLATES = ("chatml", "llama3", "mistral", "gemma", "gemma4", "phi3", "granite", "olmo", "bitnet", "plain")
 SWITCHES = ("thinking", "bf16", "trust_remote_code", "raw", "ignore_eos", "speculate", "compile", "ignore_memory")
 _OPTIONAL = (
-    *("thinking", "seed", "max_tokens", "idle_minutes"),
+    *(name for name, knob in KNOBS.items() if knob.unset),
+    *("thinking", "idle_minutes"),
     *("threads", "context", "gpu_layers", "bf16", "template", "cache_dir", "code", "tokenizer", "config", "base"),
 )
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:\d{1,3})?")
@@ -80,6 +143,11 @@ def check(name: str, value: object) -> None:
         raise ChatuiError(f"{name} must be {allowed}, not {reprlib.repr(value)}.")
 
 
+def _check_fields(settings: Any) -> None:
+    for setting in fields(settings):
+        check(setting.name, getattr(settings, setting.name))
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     """Choices that take a reload to change. `None` and "auto" leave the choice to chatui."""
@@ -102,27 +170,4 @@ class LoadOptions:
     base: str | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            check(field.name, getattr(self, field.name))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """Choices that the generation loop reads again for every token."""
-
-    temperature: float = 0.7
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    seed: int | None = None
-    max_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            check(field.name, getattr(self, field.name))
+        _check_fields(self)

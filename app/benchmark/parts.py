@@ -12,7 +12,6 @@ import psutil
 from chatui.app.benchmark.rig import LAST_WORD, Rig, code
 from chatui.app.benchmark.terminal import Terminal
 from chatui.engines.errors import ChatuiError
-from chatui.engines.folders import cache_folder
 
 _ROUNDS = 5
 _DECODE = ("--max-tokens", "200", "--context", "2560")
@@ -156,12 +155,12 @@ PARTS: dict[str, Callable[[Rig], Iterator[Figure]]] = {
 }
 
 
-def measure_app(model: str, flags: Sequence[str] = (), parts: Sequence[str] = tuple(PARTS)) -> Iterator[Figure]:
+def measure_app(model: str, flags: Sequence[str], parts: Sequence[str], cache: Path) -> Iterator[Figure]:
     """`flags` are loading flags as on the command line. Of the user's own files, only packed models are used."""
     with tempfile.TemporaryDirectory(prefix="chatui-bench-") as home:
         rig = Rig(Path(home), model, flags)
         (rig.home / "cache").mkdir()
-        for folder in cache_folder().glob("*"):
+        for folder in cache.glob("*"):
             if folder.name != "states":
                 (rig.home / "cache" / folder.name).symlink_to(folder.absolute())
         rig.run_speed(1, "--max-tokens", "2")  # The first load packs the weights.

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import click
+from click.shell_completion import CompletionItem
 
+from chatui.app.cli import completion
 from chatui.app.cli.options import app_options, generating_options, given, loading_options
 from chatui.app.config import read_config
 from chatui.app.logs import describe_unexpected, log_exception
@@ -31,7 +33,7 @@ FAILED, INTERRUPTED = 1, 130
 
 
 @click.command("", hidden=True)
-@click.argument("model", required=False)
+@click.argument("model", required=False, shell_complete=completion.models)
 @loading_options
 @app_options
 @generating_options
@@ -68,8 +70,15 @@ class Commands(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        opens_app = not args or args[0] not in (*COMMANDS, *HELP_FLAGS, "--version")
-        return super().parse_args(ctx, ["", *args] if opens_app and not ctx.resilient_parsing else args)
+        opens_app = args[0] not in (*COMMANDS, *HELP_FLAGS, "--version") if args else not ctx.resilient_parsing
+        return super().parse_args(ctx, ["", *args] if opens_app else args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """The first word may be a command, one of the app's flags, or its model."""
+        if incomplete.startswith("-"):
+            return app_command.shell_complete(ctx, incomplete)
+        found = [CompletionItem(name, help=text) for name, (_, text) in COMMANDS.items() if name.startswith(incomplete)]
+        return found + [one for one in completion.models(ctx, None, incomplete) if one.type == "plain" or not found]
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

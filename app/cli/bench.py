@@ -10,6 +10,7 @@ import click
 import psutil
 
 from chatui.app.benchmark import PARTS, measure_app
+from chatui.app.cli import completion
 from chatui.app.cli.bench_report import Report, describe
 from chatui.app.cli.bench_startup import as_flags, measure_startup, peak_memory
 from chatui.app.cli.options import given, loading_options
@@ -49,7 +50,7 @@ class Job:
 
 
 @click.command("bench")
-@click.argument("model", required=False)
+@click.argument("model", required=False, shell_complete=completion.models)
 @click.option("--against", multiple=True, type=click.Choice(["llama.cpp", "transformers"]), help="A peer. Repeatable.")
 @click.option("--gguf", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="The file llama.cpp runs.")
 @click.option("--depth", multiple=True, type=click.IntRange(min=0), help="Decode after this many tokens. Repeatable.")
@@ -100,7 +101,7 @@ def bench_command(
 
 
 def _bench_app(model: str, options: LoadOptions, parts: tuple[str, ...], as_json: bool) -> None:
-    figures = measure_app(model, flags=as_flags(options), parts=parts)
+    figures = measure_app(model, as_flags(replace(options, cache_dir=None)), parts, cache_folder(options.cache_dir))
     if as_json:
         click.echo(json.dumps({"model": model, "figures": [figure._asdict() for figure in figures]}))
         return

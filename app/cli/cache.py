@@ -14,7 +14,13 @@ from chatui.engines.folders import cache_folder
 from chatui.engines.native.packed_cache import PackedCache
 
 # Only these are touched, since the user may have pointed `cache_dir` at a folder that holds other things.
-OTHER_CACHES = {"states": "KV caches of chats", "tokenizers": "converted tokenizers", "bench": "files for llama.cpp"}
+OTHER_CACHES = {
+    "states": "KV caches of chats",
+    "tokenizers": "converted tokenizers",
+    "profiles": "facts about models",
+    "servers": "servers' lists of models",
+    "bench": "files for llama.cpp",
+}
 
 
 @click.command("cache")

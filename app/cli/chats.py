@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from chatui.app.cli import completion
 from chatui.app.safe_text import one_line, visible
 
 if TYPE_CHECKING:
@@ -59,14 +60,20 @@ def chats_command(search: str | None, as_json: bool) -> None:
 
 
 @click.command("export")
-@click.argument("chat_id", metavar="ID")
+@click.argument("chat_id", metavar="ID", shell_complete=completion.chats)
 @click.option(
     "--format",
     "format_name",
     type=click.Choice(["md", "json", "html"], case_sensitive=False),
     help="By default the output file's ending decides, or else md.",
 )
-@click.option("-o", "--output", metavar="FILE", help="Write to this file instead of standard output.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Write to this file instead of standard output.",
+)
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def export_command(chat_id: str, format_name: str | None, output: str | None, force: bool) -> None:
     """Write a saved chat as Markdown, JSON or one HTML page."""
@@ -83,7 +90,7 @@ def export_command(chat_id: str, format_name: str | None, output: str | None, fo
 
 
 @click.command("import")
-@click.argument("file")
+@click.argument("file", shell_complete=completion.files)
 def import_command(file: str) -> None:
     """Save a JSON export, or a JSON list of role/content messages, as a chat, and print its id."""
     from chatui.app.transcripts.files import import_file

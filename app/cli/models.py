@@ -34,7 +34,7 @@ def models_command(words: tuple[str, ...], as_json: bool, refresh: bool) -> None
     """List the models on this machine and on your servers. FILTER is matched loosely against their names."""
     cache_dir, query, reporter = read_config().values.get("cache_dir"), " ".join(words), Reporter(sys.stderr)
     monitor = Monitor(reporter)
-    models: list[LocalModel | Record] = [*models_on_disk(added_folders()), *_served(refresh, monitor)]
+    models: list[LocalModel | Record] = [*models_on_disk(added_folders()), *_served(refresh, cache_dir, monitor)]
     models = fuzzy.matches(models, query, _texts)
     records = []
     for done, model in enumerate(models):
@@ -57,12 +57,12 @@ def _texts(model: LocalModel | Record) -> tuple[str, str]:
     return model["name"], model["source"]
 
 
-def _served(refresh: bool, monitor: Monitor) -> Iterator[Record]:
+def _served(refresh: bool, cache_dir: str | None, monitor: Monitor) -> Iterator[Record]:
     def listing(endpoint: Endpoint) -> list[ServedModel]:
-        known = last_known_models(endpoint)
+        known = last_known_models(endpoint, cache_dir)
         if refresh:
             try:
-                return ask_for_models(endpoint)
+                return ask_for_models(endpoint, cache_dir)
             except ChatuiError as error:
                 monitor.notice(str(error))
         elif known is None:

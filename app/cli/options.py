@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 
 import click
 
+from chatui.app.cli import completion
 from chatui.engines.errors import ChatuiError
-from chatui.engines.options import CHOICES, TEMPLATES, check
+from chatui.engines.options import CHOICES, KNOBS, TEMPLATES, check
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+_WORDS = {**CHOICES, "device": ("auto", "cpu", "cuda", "mps"), "template": TEMPLATES}
 
 
 def given(flags: Mapping[str, object]) -> dict[str, object]:
@@ -26,7 +28,9 @@ def validate(_context: click.Context, parameter: click.Parameter, value: object)
 
 
 def _flag(name: str, description: str, **details: Any) -> Callable[[Command], Command]:
-    return click.option(name, help=description, default=None, callback=validate, **details)
+    names_a_path = any(kind in details.get("metavar", "") for kind in ("FILE", "FOLDER", "MODEL"))
+    offers = completion.one_of(_WORDS.get(name.removeprefix("--"), ()), or_file=names_a_path)
+    return click.option(name, help=description, default=None, callback=validate, shell_complete=offers, **details)
 
 
 def _apply(command: Command, *flags: Callable[[Command], Command]) -> Command:
@@ -77,21 +81,16 @@ def app_options(command: Command) -> Command:
     return _apply(command, _flag("--idle-minutes", idle, type=float, metavar="X"))
 
 
+def _sampling_flag(key: str) -> Callable[[Command], Command]:
+    knob = KNOBS[key]
+    kind, metavar = (int, "N") if knob.allowed.whole else (float, "X")
+    return _flag(f"--{key.replace('_', '-')}", knob.about, type=kind, metavar=metavar)
+
+
 def generating_options(command: Command) -> Command:
     return _apply(
         command,
-        _flag("--temperature", "Randomness; 0 always takes the likeliest token.", type=float, metavar="X"),
-        _flag("--top-p", "Keep the likeliest tokens up to this total probability; 1 is off.", type=float, metavar="X"),
-        _flag("--top-k", "Keep the N likeliest tokens; 0 is off.", type=int, metavar="N"),
-        _flag("--min-p", "Drop tokens below this share of the top probability; 0 is off.", type=float, metavar="X"),
-        _flag("--repetition-penalty", "Discourage tokens already in the reply; 1 is off.", type=float, metavar="X"),
-        _flag("--presence-penalty", "Subtract X from tokens already in the reply.", type=float, metavar="X"),
-        _flag("--frequency-penalty", "Subtract X for each time a token is in the reply.", type=float, metavar="X"),
-        _flag("--dry-multiplier", "Discourage repeated phrases; 0 is off.", type=float, metavar="X"),
-        _flag("--dry-base", "How fast that penalty grows with a phrase's length.", type=float, metavar="X"),
-        _flag("--dry-allowed-length", "Longest phrase that may repeat freely, in tokens.", type=int, metavar="N"),
-        _flag("--seed", "Make the reply repeatable.", type=int, metavar="N"),
-        _flag("--max-tokens", "Longest reply, in tokens.", type=int, metavar="N"),
+        *map(_sampling_flag, KNOBS),
         _flag("--stop", "End the reply before this text. Repeatable.", multiple=True, metavar="TEXT"),
         _flag("--system", "System prompt.", metavar="TEXT"),
         _flag("--thinking/--no-thinking", "Switch reasoning on or off, where the template allows."),

@@ -6,6 +6,7 @@ import sys
 import click
 
 from chatui.app import wording
+from chatui.app.cli import completion
 from chatui.app.cli.options import given
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
@@ -23,8 +24,10 @@ VERDICTS = {0.02: "close to the original", 0.15: "a small loss", 0.5: "a clear l
 
 
 @click.command("quantize")
-@click.argument("model")
-@click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
+@click.argument("model", shell_complete=completion.models)
+@click.option(
+    "-o", "--output", required=True, metavar="DIR", shell_complete=completion.files, help="A new or empty folder."
+)
 @click.option(
     "--format", "kind", type=click.Choice(FORMATS, case_sensitive=False), help="Default: int4; with --bits, lut."
 )

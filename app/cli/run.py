@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import click
 
+from chatui.app.cli import completion
 from chatui.app.cli.options import generating_options, given, loading_options, validate
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Settings, layer, read_config
@@ -27,7 +28,7 @@ MAX_PIPED_BYTES = 16_000_000
 
 
 @click.command("run")
-@click.argument("model", required=False)
+@click.argument("model", required=False, shell_complete=completion.models)
 @click.option("-p", "--prompt", metavar="TEXT", callback=validate, help="The message. Piped input is added after it.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streaming.")
 @click.option("--save", is_flag=True, help="Keep the exchange as a chat.")
@@ -85,8 +86,6 @@ def _read_message(prompt: str | None) -> str:
     if len(data) > MAX_PIPED_BYTES:
         raise ChatuiError(f"The piped input is larger than {MAX_PIPED_BYTES // 10**6} MB. Send a part of it.")
     piped = decode_text(data, "The piped input").rstrip("\n")
-    if "\0" in piped:
-        raise ChatuiError("The piped input is binary. Only text can be sent.")
     if not (prompt or piped):
         raise click.UsageError("Give a message with -p TEXT, or pipe one in.")
     return "\n\n".join(part for part in (prompt, piped) if part)

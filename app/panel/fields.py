@@ -7,7 +7,7 @@ from typing import Literal
 
 from chatui.app import wording
 from chatui.app.store.records import Value
-from chatui.engines.options import CHOICES, RANGES, TEMPLATES, check
+from chatui.engines.options import CHOICES, KNOBS, RANGES, TEMPLATES, check
 
 
 @dataclass(frozen=True)
@@ -56,22 +56,15 @@ def _unescaped(line: str) -> str:
     return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t") for part in line.split("\\\\"))
 
 
-SAMPLING = (
-    Field("temperature", "Temperature", "slider", "Higher is more varied; 0 takes the likeliest token.", (0, 2, 0.05)),
-    Field("top_p", "Top-p", "slider", "Keeps the likeliest tokens up to this total chance.", (0, 1, 0.01)),
-    Field("top_k", "Top-k", "slider", "Keeps this many of the likeliest tokens; 0 is off.", (0, 100, 1)),
-    Field("min_p", "Min-p", "slider", "Drops tokens below this share of the best one's chance.", (0, 0.5, 0.01)),
-    Field("repetition_penalty", "Repetition", "slider", "Above 1, used tokens become less likely.", (1, 2, 0.01)),
-    Field("max_tokens", "Token limit", "number", "The most tokens in one reply; empty for no limit.", unset="none"),
-    Field("seed", "Seed", "number", "The same seed gives the same reply; empty for a new one.", unset="random"),
-)
-MORE = (
-    Field("presence_penalty", "Presence", "slider", "Lowers each token that the reply has used.", (0, 2, 0.05)),
-    Field("frequency_penalty", "Frequency", "slider", "Lowers each token by how often it was used.", (0, 2, 0.05)),
-    Field("dry_multiplier", "DRY", "slider", "Lowers tokens that would repeat a phrase; 0 is off.", (0, 2, 0.05)),
-    Field("dry_base", "DRY base", "slider", "How fast DRY grows with the phrase's length.", (1, 4, 0.05)),
-    Field("dry_allowed_length", "DRY length", "slider", "Shorter repeats than this are free.", (1, 20, 1)),
-)
+def _sampling_field(key: str) -> Field:
+    knob = KNOBS[key]
+    if knob.track:
+        return Field(key, knob.label, "slider", knob.about, knob.track)
+    return Field(key, knob.label, "number", f"{knob.about} Empty means {knob.unset}.", unset=knob.unset)
+
+
+SAMPLING = tuple(_sampling_field(key) for key, knob in KNOBS.items() if not knob.rare)
+MORE = tuple(_sampling_field(key) for key, knob in KNOBS.items() if knob.rare)
 PROMPT = (
     Field("system", "System", "text", "Instructions that the model reads before the chat.", unset="none"),
     Field("thinking", "Thinking", "switch", "Lets the model reason first, where its template allows."),

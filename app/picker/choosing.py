@@ -9,9 +9,10 @@ from chatui.app.picker.questions import TooLarge, quant_setting
 from chatui.app.picker.views.repo_files import RepoFiles
 from chatui.app.store.records import Value
 from chatui.app.widgets.line import Hint
-from chatui.engines.fit.estimates import SMALLEST_CONTEXT, choices, expected, wanted_context
+from chatui.engines.fit.estimates import choices, expected, wanted_context
 from chatui.engines.fit.guard import shortfall
 from chatui.engines.formats.gguf.files import gguf_models
+from chatui.engines.options import SMALLEST_CONTEXT
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
 from chatui.engines.sources.names import downloaded
 

@@ -65,7 +65,8 @@ class Knowledge:
 
     def served(self, endpoint: Endpoint) -> list[ServedModel] | ChatuiError | None:
         lane = self._servers.setdefault(endpoint, Lane(self._on_answer))
-        return lane.ask(endpoint, lambda monitor: ask_for_models(endpoint, check=monitor.check))
+        cache_dir = self.options().cache_dir
+        return lane.ask(endpoint, lambda monitor: ask_for_models(endpoint, cache_dir, monitor.check))
 
     def facts(self, item: Item, *, online: bool = True) -> Facts:
         """Only the chosen row is worth a question to the Hub."""

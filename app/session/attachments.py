@@ -7,8 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from chatui.app.store.records import Attachment
-from chatui.app.text_files import read_text_file
 from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_text
 from chatui.engines.folders import user_path
 
 MESSAGE_LIMIT = 1_000_000
@@ -36,9 +36,7 @@ def prepare(text: str, attached: Sequence[Attachment] = ()) -> Outgoing:
     for mention in dict.fromkeys(quoted or bare for quoted, bare in _MENTION.findall(text)):
         for name in (mention, mention.rstrip(".,;:!?)")):
             if name in known or os.path.isfile(user_path(name)):  # noqa: PTH113 (pathlib raises for odd names)
-                found[name] = known.get(name) or Attachment(
-                    name, read_text_file(user_path(name), ATTACHMENT_LIMIT_BYTES)
-                )
+                found[name] = known.get(name) or Attachment(name, read_text(user_path(name), ATTACHMENT_LIMIT_BYTES))
                 break
     return Outgoing(text, tuple(found.values()))
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from textual.app import App
 
 from chatui.app.session.attachments import MESSAGE_LIMIT
-from chatui.app.text_files import read_text_file
 from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_text
 
 
 async def edit_externally(app: App[None], text: str) -> str:
@@ -26,7 +26,7 @@ async def edit_externally(app: App[None], text: str) -> str:
             fault = await asyncio.to_thread(_run, editor, path)
         if fault:
             raise ChatuiError(f"The editor {editor!r} {fault}. The draft is as it was; check $EDITOR.")
-        return read_text_file(path, 4 * MESSAGE_LIMIT).removesuffix("\n")
+        return read_text(path, 4 * MESSAGE_LIMIT).removesuffix("\n")
 
 
 def _run(editor: str, path: Path) -> str:

@@ -2,16 +2,15 @@
 
 import os
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat, new_chat_id
 from chatui.app.store.database import StoreError
-from chatui.app.text_files import read_text_file
 from chatui.app.transcripts import json_format, markdown_format
 from chatui.engines.errors import ChatuiError
+from chatui.engines.files import read_text, replacing
 
 FORMATS = {"md": "Markdown", "html": "HTML", "json": "JSON"}
 IMPORT_LIMIT_BYTES = 256_000_000
@@ -49,23 +48,17 @@ def write_file(path: Path, text: str, *, overwrite: bool) -> None:
     if not overwrite and os.path.lexists(path):
         raise FileExists(f"{path} exists already. Choose another name, or pass --force to replace it.")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # A device or a pipe is written to, never replaced.
             path.write_text(text, encoding="utf-8")
             return
-        handle, partial = tempfile.mkstemp(dir=path.resolve().parent, prefix=".chatui-")
-        try:
-            with os.fdopen(handle, "w", encoding="utf-8", newline="") as file:
-                file.write(text)
-            Path(partial).replace(path.resolve())
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with replacing(path.resolve()) as file:
+            file.write(text.encode())
     except OSError as error:
         raise ChatuiError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 
 
 def import_file(store: Store, path: Path) -> Chat:
-    text = read_text_file(path, IMPORT_LIMIT_BYTES)
+    text = read_text(path, IMPORT_LIMIT_BYTES)
     try:
         chat = json_format.read(text)
     except ChatuiError as error:

@@ -1,5 +1,6 @@
 """A researcher's module behind the engine contract."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from chatui.engines.checkpoint.calling import Caller
 from chatui.engines.contract import EngineInfo, Wanted
 from chatui.engines.errors import ChatuiError
-from chatui.engines.hosted.placement import release_memory
+from chatui.engines.native.devices.memory import release
 
 # What a model's cache was seen to do right: take several new tokens at once, only one, or nothing.
 CacheUse = Literal["chunks", "steps", "none"]
@@ -70,7 +71,8 @@ class CheckpointEngine:
     def close(self) -> None:
         self._cache = None
         self._caller.forward.close()
-        release_memory(self.info.device)
+        gc.collect()  # Modules refer to each other.
+        release(self.info.device)
 
     def _logits(self, end: int, keep: int) -> Tensor:
         if self._cache_use == "none":

@@ -20,10 +20,10 @@ from chatui.engines.errors import ChatuiError, summary
 from chatui.engines.files import damaged
 from chatui.engines.folders import cache_folder
 from chatui.engines.generation.defaults import read_defaults, read_end_ids
-from chatui.engines.hosted.placement import DEFAULT_CONTEXT, Placement, choose_context, choose_placement
+from chatui.engines.hosted.placement import Placement, choose_context, choose_placement
 from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
-from chatui.engines.options import LoadOptions
+from chatui.engines.options import DEFAULT_CONTEXT, LoadOptions
 from chatui.engines.research.own_tokenizer import OwnTokenizer
 from chatui.engines.research.pickles import read_pickle, weights_in
 from chatui.engines.research.tensors import without_wrappers

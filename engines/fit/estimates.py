@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 from chatui.engines.fit.machine import Machine
 from chatui.engines.fit.profile import Profile
-from chatui.engines.options import LoadOptions
+from chatui.engines.options import DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
 
-DEFAULT_CONTEXT = 8192
-SMALLEST_CONTEXT = 1024
 # Beside the weights and the cache: the interpreter and a step's buffers, the tokenizer, and torch where it runs.
 BASE_BYTES = 65_000_000
 BYTES_PER_VOCABULARY_ENTRY = 600

@@ -16,6 +16,7 @@ from chatui.engines.sources.hub_cache import snapshots
 from chatui.engines.sources.hub_names import parse_hub_name
 from chatui.engines.sources.names import downloaded
 from chatui.engines.sources.ollama import find_ollama_model
+from chatui.engines.units import size
 
 _OVERRIDE = "To try all the same, add --ignore-memory, or choose it in the model picker."
 
@@ -51,8 +52,8 @@ def shortfall(profile: Profile, machine: Machine, options: LoadOptions) -> tuple
     needed = expected(profile, machine, options)
     if needed is None or needed.fits:
         return None
-    free = _size(machine.free_bytes) + (f" and {_size(machine.card_bytes)} on the GPU" if machine.card_bytes else "")
-    text = f"needs about {_size(needed.total)} {settings_of(needed)}, but only {free} is free."
+    free = size(machine.free_bytes) + (f" and {size(machine.card_bytes)} on the GPU" if machine.card_bytes else "")
+    text = f"needs about {size(needed.total)} {settings_of(needed)}, but only {free} is free."
     return text, nearest_that_fits(profile, machine, options, needed)
 
 
@@ -68,12 +69,8 @@ def _refuse(name: str, profile: Profile, options: LoadOptions, outcome: str = ""
     text, other = lack
     if other:
         quant = "auto" if other.quant == profile.stored_quant else other.quant
-        advice = f"It would fit in {_size(other.total)} with --quant {quant} --context {other.context}."
+        advice = f"It would fit in {size(other.total)} with --quant {quant} --context {other.context}."
     else:
         room = 0.7 * (machine.free_bytes + machine.card_bytes) / 0.6e9  # At 4 bits, with space left for the cache.
         advice = f"Models of up to about {room:.{0 if room >= 10 else 1}f}B parameters would fit at 4 bits."
     raise ChatuiError(f"{name} {text}{outcome} {advice} {_OVERRIDE}")
-
-
-def _size(byte_count: int) -> str:
-    return f"{byte_count / 1e9:.1f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:.0f} MB"

@@ -1,5 +1,6 @@
 """A transformers model behind the engine contract."""
 
+import gc
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from chatui.engines.contract import EngineInfo, Wanted
 from chatui.engines.errors import ChatuiError
 from chatui.engines.hosted.forward import Forward
-from chatui.engines.hosted.placement import release_memory
+from chatui.engines.native.devices.memory import release
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _PROBE = (3, 4, 5, 6, 7, 8)
@@ -86,4 +87,5 @@ class HostedEngine:
     def close(self) -> None:
         self._cache = None
         self._forward.close()
-        release_memory(self._device)
+        gc.collect()  # Modules refer to each other.
+        release(self._device)

@@ -1,18 +1,17 @@
 """Where a torch module runs, at what precision and with how long a context."""
 
-import gc
 from dataclasses import dataclass, replace
 
 import torch
 
 from chatui.engines.monitor import Monitor
 from chatui.engines.native.devices import Device, apple, cards, choose_device
-from chatui.engines.options import LoadOptions
+from chatui.engines.native.planning import BITS_PER_WEIGHT
+from chatui.engines.options import DEFAULT_CONTEXT, LoadOptions
+from chatui.engines.units import size
 
-DEFAULT_CONTEXT = 8192
 USABLE_SHARE = 0.8  # The rest is for the cache and the activations.
 FEW_PARAMETERS = 2_000_000  # So little work for each operation that threads would mostly wait for each other.
-_BYTES_PER_WEIGHT = {"int8": 8.5 / 8, "int4": 4.5 / 8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +43,10 @@ def choose_placement(options: LoadOptions, parameters: int, monitor: Monitor, *,
     if quant == "auto":
         quant = "none"
         if parameters * (4 if bf16 is False else 2) > room:
-            fitting = (name for name, size in _BYTES_PER_WEIGHT.items() if parameters * size < own_room)
+            fitting = (name for name, bits in BITS_PER_WEIGHT.items() if parameters * bits / 8 < own_room)
             quant = next(fitting, "none" if can_spread else "int4")
         if quant != "none":
-            monitor.notice(
-                f"Using {quant}, because the model does not fit in {home.free_bytes / 1e9:.1f} GB as floats."
-            )
+            monitor.notice(f"Using {quant}, because the model does not fit in {size(home.free_bytes)} as floats.")
     if bf16 is None:  # Most CPUs compute float32 faster.
         bf16 = quant == "none" and parameters * 4 > room
         if bf16:
@@ -67,11 +64,3 @@ def choose_context(requested: int | None, trained: int | None, monitor: Monitor)
     if requested:
         monitor.notice(f"This model's context holds at most {trained:,} tokens, so {requested:,} was lowered to that.")
     return trained
-
-
-def release_memory(device: str) -> None:
-    gc.collect()
-    if device.startswith("cuda"):
-        torch.cuda.empty_cache()
-    elif device == "mps":
-        torch.mps.empty_cache()

@@ -10,10 +10,9 @@ from chatui.engines.native.decoder import EMBEDDING, HEAD
 from chatui.engines.native.devices import Device
 from chatui.engines.native.parts import Inventory
 from chatui.engines.native.state_copies import MAX_COPIES
-from chatui.engines.options import LoadOptions
+from chatui.engines.options import DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
+from chatui.engines.units import size
 
-DEFAULT_CONTEXT = 8192
-SMALLEST_CONTEXT = 1024
 WORKING_BYTES = 200_000_000  # The interpreter, the tokenizer and the buffers of a step.
 BUFFER_BYTES_PER_HIDDEN = 40  # A GPU's chunks are long enough for their buffers to count.
 BITS_PER_WEIGHT = {"int8": 8.5, "int4": 4.5}
@@ -87,7 +86,7 @@ def make_plan(
     def fits(plan: Plan) -> bool:
         return needed_bytes(model, inventory, device, plan) <= device.free_bytes
 
-    free = f"{device.free_bytes / 1e9:.1f} GB of free memory{'' if device.name == 'cpu' else ' on ' + device.name}"
+    free = f"{size(device.free_bytes)} of free memory{'' if device.name == 'cpu' else ' on ' + device.name}"
     wanted = context = options.context or min(DEFAULT_CONTEXT, model.max_context)
     least = options.context or min(SMALLEST_CONTEXT, wanted)
     quant = _as_stored(inventory, options.quant, monitor)

@@ -11,9 +11,10 @@ from chatui.engines.native.devices import Device, choose_device, cpu_device
 from chatui.engines.native.devices.memory import is_out_of_memory, let_go, release
 from chatui.engines.native.engine import NativeEngine
 from chatui.engines.native.parts import Inventory
-from chatui.engines.native.planning import SMALLEST_CONTEXT, Plan, make_plan, needed_bytes
+from chatui.engines.native.planning import Plan, make_plan, needed_bytes
 from chatui.engines.native.weights import Weights
-from chatui.engines.options import LoadOptions
+from chatui.engines.options import SMALLEST_CONTEXT, LoadOptions
+from chatui.engines.units import size
 from chatui.kernels.cuda import KernelFailure
 
 # From a precision, and whether floats take 16 bits, to the weights and a key that names them.
@@ -71,6 +72,6 @@ def _shortage(name: str, model: Architecture, inventory: Inventory, device: Devi
     ways = [flags[0] for flags in fitting if flags] + ["--device cpu"] * (device.name != "cpu")
     return ChatuiError(
         f"There is not enough memory{'' if device.name == 'cpu' else ' on ' + device.name} for {name}, which needs "
-        f"about {needed / 1e9:.1f} GB with {plan.context:,} tokens of context. "
+        f"about {size(needed)} with {plan.context:,} tokens of context. "
         + (f"It should fit with {' or '.join(ways)}." if ways else "Close other programs, or choose a smaller model.")
     )

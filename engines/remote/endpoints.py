@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from chatui.engines.config_file import editing_table, misconfigured, read_table
 from chatui.engines.errors import ChatuiError
 from chatui.engines.options import Range
-from chatui.engines.sources.config_tables import editing_table, misconfigured, read_table
 from chatui.engines.sources.hub_names import is_hub_url
 
 DEFAULT_TIMEOUT_S = 120.0

@@ -34,7 +34,7 @@ def open_remote(name: str, options: LoadOptions, monitor: Monitor) -> Model:
 
     endpoint, wanted = split_name(name)
     monitor.report(Progress(f"Connecting to {endpoint.host}"))
-    served = _served(endpoint, wanted, monitor)
+    served = _served(endpoint, wanted, options.cache_dir, monitor)
     chosen, defaults = asdict(options), asdict(LoadOptions())
     if unused := [key for key in _LOCAL_ONLY if chosen[key] != defaults[key]]:
         monitor.notice(f"The server decides how its model runs, so these have no effect: {', '.join(unused)}.")
@@ -45,12 +45,12 @@ def open_remote(name: str, options: LoadOptions, monitor: Monitor) -> Model:
     return RemoteModel(endpoint, served, min(filter(None, (options.context, served.context)), default=0))
 
 
-def _served(endpoint: Endpoint, wanted: str, monitor: Monitor) -> ServedModel:
+def _served(endpoint: Endpoint, wanted: str, cache_dir: str | None, monitor: Monitor) -> ServedModel:
     from chatui.engines.remote.faults import NotFound
     from chatui.engines.remote.served import ServedModel, ask_for_models
 
     try:
-        models = ask_for_models(endpoint, check=monitor.check)
+        models = ask_for_models(endpoint, cache_dir, check=monitor.check)
     except NotFound:
         if not wanted:
             raise

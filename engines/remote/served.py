@@ -42,12 +42,12 @@ class _Listing(msgspec.Struct):
 
 
 def ask_for_models(
-    endpoint: Endpoint, timeout: float = LIST_TIMEOUT_S, check: Callable[[], None] = lambda: None
+    endpoint: Endpoint, cache_dir: str | None = None, check: Callable[[], None] = lambda: None
 ) -> list[ServedModel]:
     """`check` is called while waiting, and may raise to give up."""
     from chatui.engines.remote.exchange import exchange
 
-    text, timeout, began = "", min(timeout, endpoint.timeout), time.monotonic()
+    text, timeout, began = "", min(LIST_TIMEOUT_S, endpoint.timeout), time.monotonic()
     with closing(exchange(endpoint, "/models", timeout=timeout)) as lines:
         for line in lines:
             check()
@@ -59,14 +59,14 @@ def ask_for_models(
     except (msgspec.DecodeError, RecursionError):
         raise faults.malformed(endpoint, text) from None
     models = [ServedModel(one.id, max(_context(one), 0), one.owned_by or "") for one in listing.data or ()]
-    with suppress(OSError), replacing(_record(endpoint)) as file:
+    with suppress(OSError), replacing(_record(endpoint, cache_dir)) as file:
         file.write(msgspec.json.encode(models))
     return models
 
 
-def last_known_models(endpoint: Endpoint) -> list[ServedModel] | None:
+def last_known_models(endpoint: Endpoint, cache_dir: str | None = None) -> list[ServedModel] | None:
     try:
-        return msgspec.json.decode(_record(endpoint).read_bytes(), type=list[ServedModel])
+        return msgspec.json.decode(_record(endpoint, cache_dir).read_bytes(), type=list[ServedModel])
     except (OSError, ValueError):
         return None
 
@@ -75,5 +75,6 @@ def _context(model: _Listed) -> int:
     return model.max_model_len or model.context_length or (model.meta.n_ctx if model.meta else 0) or 0
 
 
-def _record(endpoint: Endpoint) -> Path:
-    return cache_folder() / "servers" / f"{hashlib.sha256(endpoint.url.encode()).hexdigest()[:32]}.v{VERSION}.json"
+def _record(endpoint: Endpoint, cache_dir: str | None) -> Path:
+    digest = hashlib.sha256(endpoint.url.encode()).hexdigest()[:32]
+    return cache_folder(cache_dir) / "servers" / f"{digest}.v{VERSION}.json"

@@ -16,6 +16,7 @@ from chatui.engines.sources.hub.needed import needed_files, small_files
 from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
 from chatui.engines.sources.hub_cache import hub_cache_folder, repo_folder, snapshots
 from chatui.engines.sources.hub_names import HubName
+from chatui.engines.units import size
 
 _CHUNK_BYTES = 1 << 20
 _ABANDONED_AFTER_S = 600
@@ -97,6 +98,6 @@ def _check_space(repo_id: str, needed: int) -> None:
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     if needed > free:
         raise ChatuiError(
-            f"{repo_id} needs {needed / 1e6:,.0f} MB in {cache}, where {free / 1e6:,.0f} MB is free. "
+            f"{repo_id} needs {size(needed)} in {cache}, where {size(free)} is free. "
             "Make room, or point HF_HUB_CACHE at another disk."
         )

@@ -1,16 +1,24 @@
+import tomllib
+from pathlib import Path
+
 import pytest
 
+from chatui.app.commands.keymap import Keymap
+from chatui.app.commands.table import COMMANDS
 from chatui.app.config import Config, layer, read_config
 from chatui.engines.errors import ChatuiError
 from chatui.engines.options import LoadOptions, Sampling
+from chatui.engines.remote.endpoints import Endpoint, read_endpoints
+from chatui.engines.sources.catalogue.folders import added_folders
 
 TEXT = 'version = 1\ntop_p = 0.9\nquant = "int8"\nsystem = "Sé bref"\nstop = ["END"]\n[keys]\nquit = "f10"\n'
 EXPECTED = Config({"top_p": 0.9, "quant": "int8", "system": "Sé bref", "stop": ["END"]}, {"keys": {"quit": "f10"}})
 
 
-def read(tmp_path, data):
-    (tmp_path / "config.toml").write_bytes(data)
-    return read_config(tmp_path / "config.toml")
+def read(home, data):
+    home.mkdir(exist_ok=True)
+    (home / "config.toml").write_bytes(data)
+    return read_config()
 
 
 def test_no_file_is_an_empty_config():
@@ -28,8 +36,8 @@ def test_no_file_is_an_empty_config():
         TEXT.replace('["END"]', '"END"').replace("version = 1\n", "").encode(),
     ],
 )
-def test_a_file_is_read_as_people_save_it(tmp_path, data):
-    assert read(tmp_path, data) == EXPECTED
+def test_a_file_is_read_as_people_save_it(chatui_home, data):
+    assert read(chatui_home, data) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -40,13 +48,17 @@ def test_a_file_is_read_as_people_save_it(tmp_path, data):
         (b"[temperature]", "from 0 to 5"),
         (b"top_p = 1\nTOP_P = 0.5", "set twice"),
         (b"version = 2", "Upgrade"),
+        (b"[key]\nquit = 'f10'", r"Did you mean \[keys\]"),
+        (b"[sampling]\ntop_p = 0.5", "Settings go above all tables"),
+        (b"models = 'a'", "must be a table"),
+        pytest.param(b"#" * 3_000_000, "the limit is 2 MB", id="oversized"),
         (b"top_p = 0,9", "line 1"),
         (TEXT.encode("cp1252"), "UTF-8"),
     ],
 )
-def test_a_fault_names_the_file_and_the_cause(tmp_path, data, cause):
+def test_a_fault_names_the_file_and_the_cause(chatui_home, data, cause):
     with pytest.raises(ChatuiError, match=f"config.toml.*{cause}"):
-        read(tmp_path, data)
+        read(chatui_home, data)
 
 
 def test_a_flag_beats_the_panel_which_beats_the_file_which_beats_the_model():
@@ -56,3 +68,16 @@ def test_a_flag_beats_the_panel_which_beats_the_file_which_beats_the_model():
     assert settings.sampling(defaults) == Sampling(temperature=0.4, top_p=0.3, min_p=0.2, top_k=1)
     assert settings.load_options() == LoadOptions(quant="none")
     assert settings.request(()).stop == ("x",)
+
+
+def test_a_version_1_file_keeps_its_meaning(chatui_home):
+    data = (Path(__file__).parent / "samples" / "config-v1.toml").read_bytes()
+    config, written = read(chatui_home, data), tomllib.loads(data.decode())
+    settings = layer(config, {})
+    understood = vars(settings.request(())) | vars(settings.load_options()) | vars(settings.sampling(Sampling()))
+    understood |= {key: config.values[key] for key in ("model", "theme", "idle_minutes")} | {"system": settings.system}
+    for key in written.keys() - {"version", "keys", "models", "endpoints"}:
+        assert understood[key] == (tuple(written[key]) if key == "stop" else written[key]), key
+    assert Keymap(COMMANDS, config.tables["keys"]).keys["new"] == ["ctrl+k", "f12"]
+    assert added_folders() == [Path.home() / "models"]
+    assert read_endpoints() == [Endpoint("https://lab.example/v1", "lab", "LAB_API_KEY", 60)]

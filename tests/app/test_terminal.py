@@ -4,29 +4,15 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from chatui.app.benchmark.terminal import CHATUI, Terminal
 from support.app_driver import stored_chats
+from support.processes import scripted_app, wait_until
 
-TESTS = Path(__file__).parent.parent
 LEAVE_SCREEN, ENTER_SCREEN = "\x1b[?1049l", "\x1b[?1049h"
-
-
-def scripted_app(*arguments, **environment):
-    command = [sys.executable, "-P", "-m", "support.scripted_app", *arguments]
-    return Terminal(command, {"PYTHONPATH": str(TESTS), **environment})
-
-
-def wait_until(terminal, condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        terminal.wait(0.02)
 
 
 def test_the_first_frame_needs_no_heavy_library():

@@ -20,10 +20,10 @@ _KEY_ABOUT = "The name of the environment variable that holds the key, such as L
 
 
 def items(picker: ModelPicker, endpoints: Sequence[Endpoint], recent: Sequence[str]) -> Iterator[Item]:
-    listed = set()
+    listed, cache_dir = set(), picker.knowledge.options().cache_dir
     for endpoint in endpoints:
         answer, group = picker.knowledge.served(endpoint), f"Server {endpoint.name}"
-        models = answer if isinstance(answer, list) else last_known_models(endpoint) or []
+        models = answer if isinstance(answer, list) else last_known_models(endpoint, cache_dir) or []
         if isinstance(answer, ChatuiError) or not models:
             note = "asking…" if answer is None else "no models" if isinstance(answer, list) else "cannot list"
             about = "" if isinstance(answer, list) else str(answer or "")

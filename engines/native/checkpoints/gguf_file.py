@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from chatui.engines import units
 from chatui.engines.formats.entries import Entry, flattened, float_entry, pack_in_pieces
 from chatui.engines.formats.gguf.container import Header, Tensor, read_gguf
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
@@ -136,5 +137,5 @@ def _notices(header: Header) -> tuple[str, ...]:
     after = sum(_entry(tensor).packed_bytes or tensor.stored.nbytes for tensor in tensors)
     return (
         f"{' and '.join(rare)} blocks run in the narrowest layout that holds them, "
-        f"so the weights take {after / 1e6:,.0f} MB in memory instead of {before / 1e6:,.0f} MB.",
+        f"so the weights take {units.size(after)} in memory instead of {units.size(before)}.",
     )

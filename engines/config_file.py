@@ -1,4 +1,4 @@
-"""The tables of config.toml that say where models are: `[models]` and `[endpoints.NAME]`."""
+"""Reading config.toml, and changing its tables with the user's comments kept."""
 
 import tomllib
 from collections.abc import Iterator, MutableMapping
@@ -10,6 +10,8 @@ from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_text, replacing
 from chatui.engines.folders import config_folder
 
+MAX_BYTES = 2_000_000
+
 
 def config_file() -> Path:
     return config_folder() / "config.toml"
@@ -19,8 +21,15 @@ def misconfigured(fault: str) -> ChatuiError:
     return ChatuiError(f"{config_file()}: {fault}")
 
 
+def read_document() -> dict[str, Any]:
+    try:
+        return tomllib.loads(_text())
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise misconfigured(f"it is not valid TOML ({error}). Correct it, or move the file away.") from error
+
+
 def read_table(name: str) -> dict[str, Any]:
-    document = _parsed(_text())
+    document = read_document()
     table = document.get(_spelling(name, document), {})
     if not isinstance(table, dict):
         raise misconfigured(f"{name} must be a table, under a line such as [{name}].")
@@ -46,14 +55,7 @@ def editing_table(name: str) -> Iterator[MutableMapping[str, Any]]:
 
 
 def _text() -> str:
-    return read_text(config_file()) if config_file().exists() else ""
-
-
-def _parsed(text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise misconfigured(f"it is not valid TOML ({error}). Correct it, or move the file away.") from error
+    return read_text(config_file(), MAX_BYTES) if config_file().exists() else ""
 
 
 def _spelling(name: str, document: MutableMapping[str, Any]) -> str:

@@ -1,0 +1,7 @@
+"""Amounts of memory and disk space in words."""
+
+
+def size(byte_count: float) -> str:
+    if byte_count >= 1e9:
+        return f"{byte_count / 1e9:.1f} GB"
+    return f"{byte_count / 1e6:.0f} MB" if byte_count >= 1e6 else f"{byte_count / 1e3:.0f} kB"
