@@ -193,9 +193,13 @@ class Table(Packed):
         return self.centroids
 
     def with_integer_centroids(self) -> Table:
-        """Nearly the same weights, with the centroids rounded to int8."""
-        step = float(np.abs(self.centroids).max()) / 127 or 1.0
-        return replace(self, centroids=np.rint(self.centroids / np.float32(step)), multiplier=self.multiplier * step)
+        """Nearly the same weights, with the centroids rounded to the step that moves them least."""
+        reach = float(np.abs(self.centroids).max()) or 1.0
+        steps = reach / np.arange(largest_centroid(self.bits), 0, -1)[:, None]
+        rounded = np.rint(self.centroids / steps)
+        best = np.abs(rounded * steps - self.centroids).max(axis=1).argmin()
+        multiplier = self.multiplier * float(steps[best, 0])
+        return replace(self, centroids=rounded[best].astype(np.float32), multiplier=multiplier)
 
 
 Matrix = Dense | Affine | Table
@@ -217,6 +221,11 @@ def stack(matrices: list[Matrix]) -> Matrix:
         planes=np.concatenate([matrix.planes for matrix in packed]),
         factors=np.concatenate([matrix.factors for matrix in packed]),
     )
+
+
+def largest_centroid(bits: int) -> int:
+    """As an integer. A few centroids round well to 7 bits, which AVX2 multiplies in fewer instructions than 8."""
+    return 63 if bits <= 2 else 127
 
 
 def bit_fields(bits: int) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ from chatui.kernels.layouts import (
     Floats,
     Matrix,
     Table,
+    largest_centroid,
     to_bfloat16,
     widen,
 )
@@ -47,9 +48,10 @@ def random_matrix(rng: np.random.Generator, form: str, rows: int, columns: int) 
     scales, offsets = normal(rng, 2, rows, -(-columns // group))
     if kind.startswith("affine"):
         return Affine.pack(codes, scales / (1 << bits), offsets if offset else None, bits=bits, group=group)
-    # Already whole numbers, so that a device that rounds centroids to int8 changes nothing.
-    centroids = np.sort([*rng.integers(-127, 127, (1 << bits) - 1), 127]).astype(np.float32)
-    return Table.pack(codes, scales, bits=bits, group=group, centroids=centroids, multiplier=1 / 64)
+    # Already whole numbers, so that a device that rounds centroids changes nothing.
+    largest = largest_centroid(bits)
+    centroids = np.sort([*rng.integers(-largest, largest, (1 << bits) - 1), largest]).astype(np.float32)
+    return Table.pack(codes, scales, bits=bits, group=group, centroids=centroids, multiplier=2 / (largest + 1))
 
 
 class Bench:

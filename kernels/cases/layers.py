@@ -135,7 +135,7 @@ def delta_rule(bench: Bench) -> None:
     qkv = bench.buffer(key_heads * key_size), bench.buffer(key_heads * key_size), bench.buffer(heads * size)
     out, decay, strength = bench.buffer(heads * size), bench.buffer(heads, 8), bench.buffer(heads)
     fixed = {
-        "rate": bench.ops.constant(np.exp(normal(bench.rng, heads)) / np.float32(-8)),
+        "rate": bench.ops.constant((np.exp(normal(bench.rng, heads)) / -8).astype(np.float32)),
         "decay_bias": bench.constant(heads),
         "state": bench.float_buffer(normal(bench.rng, heads * key_size, size)),
     }

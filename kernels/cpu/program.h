@@ -36,7 +36,8 @@ typedef struct {
   int64_t bits, group, blocks;
   const uint16_t *scales; // NULL when all are 1.
   int64_t has_offsets, rounds_per_token;
-  const uint8_t *centroids; // 16 bytes, each a rounded centroid plus 128.
+  // For each code in a nibble, 16 bytes that give its rounded centroid, plus `zero_level`, by the nibble's value.
+  const uint8_t *centroids;
   double multiplier;
 } Matrix;
 

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from chatui.kernels.cpu.memory import Arena, zeros
 from chatui.kernels.cpu.program import Field
-from chatui.kernels.layouts import BLOCK, PANEL, Affine, Dense, Matrix, Table, round_up
+from chatui.kernels.layouts import BLOCK, PANEL, Affine, Dense, Matrix, Table, largest_centroid, round_up
 
 SPAN = 128
 MAX_HEAD_SIZE = 512
@@ -29,11 +29,13 @@ def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
     centroids = None
     if isinstance(matrix, Table):
         matrix = matrix.with_integer_centroids()
-        centroids = np.resize((matrix.centroids + 128).astype(np.uint8), max(16, len(matrix.centroids)))
+        centroids = (matrix.centroids + largest_centroid(matrix.bits) + 1).astype(np.uint8)
         if matrix.bits == 8:  # Too many for a byte shuffle, but each fits in the place of its index.
             shared = {name: value for name, value in vars(matrix).items() if name != "centroids"}
             planes = centroids[np.ascontiguousarray(matrix.planes).view(np.uint8)].view(np.uint32)
             matrix, centroids = replace(Affine(**shared), planes=planes), None
+        else:
+            centroids = centroids[np.arange(16) >> np.arange(0, 4, matrix.bits)[:, None] & len(centroids) - 1]
     form = AFFINE_FORMAT if centroids is None else TABLE_FORMAT
     factor_count = matrix.factors.shape[2]
     fields = (

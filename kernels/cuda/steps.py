@@ -20,7 +20,7 @@ def capture_graph(actions: Sequence[Action]) -> Action:
     """Runs nothing. The kernels must have run before, since loading one is not allowed during a capture."""
     graph = torch.cuda.CUDAGraph()
     # `torch.cuda.graph` would also collect garbage and empty the allocator's cache, in the middle of a reply.
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             for action in actions:

@@ -127,4 +127,4 @@ def _as_nibbles(matrix: Affine, device: str, dtype: torch.dtype) -> list[Nibbles
     if matrix.bits <= 4:
         return [term(codes + (8 - (1 << matrix.bits - 1)), scales, offsets)]
     high = (codes >> np.uint8(4)) + np.uint8(8 - (1 << matrix.bits - 5))
-    return [term(high, 16 * scales, offsets), term(codes & 15, scales, 8 * scales)]
+    return [term(high, 16 * scales, offsets), term(codes & np.uint8(15), scales, 8 * scales)]

@@ -45,6 +45,14 @@ def test_integer_centroids_are_within_half_a_step(rng):
     assert 0 < error <= np.abs(centroids).max() / 254
 
 
+def test_the_usual_four_centroids_lose_no_more_in_7_bits_than_plain_rounding_to_8_may(rng):
+    centroids = np.array([-1.510, -0.4528, 0.4528, 1.510], np.float32)  # The best four for a normal distribution.
+    table = Table.pack(rng.integers(0, 4, (8, 64), np.uint8), np.ones((8, 1)), bits=2, group=64, centroids=centroids)
+    rounded = table.with_integer_centroids()
+    assert np.abs(rounded.centroids).max() <= 63
+    assert np.abs(rounded.expand() - table.expand()).max() <= 1.510 / 254
+
+
 def test_bfloat16_rounds_as_torch_does(rng):
     values = np.array([*normal(rng, 1000), 1 + 2**-8, 1 + 3 * 2**-8, np.inf, np.nan], np.float32)
     np.testing.assert_array_equal(widen(to_bfloat16(values)), torch.from_numpy(values).bfloat16().float())

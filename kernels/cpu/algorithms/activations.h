@@ -8,6 +8,10 @@ typedef struct {
   int32_t corrections[2]; // One for the block, or one for each half where groups are 16 wide.
 } Block;
 
+// The width of what a code stands for; see `largest_centroid` in `layouts.py`.
+INLINE int level_bits(int bits, bool is_table) { return !is_table ? bits : bits <= 2 ? 7 : 8; }
+INLINE int zero_level(const Matrix *matrix) { return 1 << (level_bits((int)matrix->bits, matrix->format == TABLE) - 1); }
+
 // A rounded row is its blocks, then the sum of each group of weights' activations, which the offsets multiply.
 INLINE int64_t group_count(const Matrix *matrix) { return matrix->blocks * BLOCK / matrix->group; }
 INLINE int64_t rounded_row_bytes(const Matrix *matrix) {
@@ -25,7 +29,7 @@ INLINE float largest_magnitude(const float *x, int64_t size, int64_t left, float
 KERNEL void round_activations(const Matrix *matrix, const float *x, void *rounded) {
   Block *blocks = rounded;
   float *totals = (float *)(blocks + matrix->blocks);
-  const int32_t zero = matrix->format == TABLE ? 128 : 1 << (matrix->bits - 1);
+  const int32_t zero = zero_level(matrix);
   const int64_t columns = matrix->columns, group = matrix->group;
   const float row_largest = matrix->rounds_per_token ? largest_magnitude(x, columns, columns, 1e-5f) : 0;
 

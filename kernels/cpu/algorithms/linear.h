@@ -17,6 +17,10 @@ typedef struct {
 
 INLINE bool is_packed(const Matrix *matrix) { return matrix->format >= AFFINE; }
 
+INLINE int64_t extent_of(const Product *product) {
+  return is_packed(product->matrix) ? packed_extent(product->rows, product->count) : product->rows;
+}
+
 KERNEL void multiply_rows(const void *argument, int64_t task) {
   const ProductJob *job = argument;
   const Product *product = job->products + job->count - 1;
@@ -24,9 +28,9 @@ KERNEL void multiply_rows(const void *argument, int64_t task) {
     product--;
   const Matrix *matrix = product->matrix;
   int64_t first = (task - product->first_task) * job->rows_per_task;
-  int64_t end = MIN(first + job->rows_per_task, product->rows);
+  int64_t end = MIN(first + job->rows_per_task, extent_of(product));
   if (is_packed(matrix)) {
-    multiply_packed(matrix, product->base, first, end, product->pairs, product->count);
+    multiply_packed(matrix, product->base, product->rows, first, end, product->pairs, product->count);
     return;
   }
   int64_t panel_bytes = matrix->columns * PANEL * format_bytes(matrix->format);
@@ -42,8 +46,9 @@ INLINE int64_t rows_for_a_task(const Runtime *runtime, const Product *products, 
     return DENSE_PANELS * PANEL;
   int64_t rows = 0, most = MOST_BYTES / (matrix->blocks * matrix->bits * 4) / products[0].count;
   for (int64_t i = 0; i < count; i++)
-    rows += products[i].rows;
-  return ROUND_UP(MAX(1, MIN(most, rows / (TASKS_PER_THREAD * pool_threads(runtime->pool)))), 2 * PANEL);
+    rows += extent_of(products + i);
+  int64_t share = MIN(most, rows / (TASKS_PER_THREAD * pool_threads(runtime->pool)));
+  return ROUND_UP(MAX(1, share), PACKED_PANELS * PANEL);
 }
 
 // The products' matrices share one format and one width.
@@ -51,7 +56,7 @@ KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
   int64_t rows_per_task = rows_for_a_task(runtime, products, count), tasks = 0;
   for (int64_t i = 0; i < count; i++) {
     products[i].first_task = tasks;
-    tasks += DIVIDE_UP(products[i].rows, rows_per_task);
+    tasks += DIVIDE_UP(extent_of(products + i), rows_per_task);
   }
   pool_for(runtime->pool, tasks, multiply_rows, &(ProductJob){products, count, rows_per_task});
 }

@@ -10,7 +10,7 @@ enum {
   PACKED_VECTORS = PACKED_PANELS * PANEL_VECTORS,
   // A tile keeps both integer and float sums. Where registers are few the float ones spill, once in eight steps.
   PACKED_TOKENS = LANES == 16 ? 6 : MIN(4, ACCUMULATORS / PANEL_VECTORS),
-  FETCH_DISTANCE = 4096,
+  TILE_VECTORS = MAX(PACKED_PANELS, STREAMS) * PANEL_VECTORS,
 };
 
 INLINE vu bit_field(const uint8_t *planes, int quad, int bits) {
@@ -26,6 +26,11 @@ INLINE vi unpack(const uint8_t *planes, int quad, int bits) {
   return (vi)bit_field(planes, quad, bits);
 }
 
+// Their centroids. A whole nibble is the index, so the codes that share one are unpacked once.
+INLINE vi look_up(const uint8_t *planes, const uint8_t *centroids, int quad, int bits) {
+  return vi_lookup(centroids + quad * bits % 4 / bits * 16, (vi)bit_field(planes, quad * bits / 4, 4));
+}
+
 INLINE vi splat_quad(const int8_t *values) {
   int32_t quad;
   memcpy(&quad, values, sizeof quad);
@@ -35,16 +40,17 @@ INLINE vi splat_quad(const int8_t *values) {
 INLINE int64_t scales_per_group(const Matrix *matrix) { return matrix->has_offsets ? 2 * PANEL : PANEL; }
 
 typedef struct {
-  const uint8_t *planes[PACKED_VECTORS];
-  const uint16_t *scales[PACKED_VECTORS];
+  const uint8_t *planes[TILE_VECTORS];
+  const uint16_t *scales[TILE_VECTORS];
   const Block *x[PACKED_TOKENS];
-  vf sums[PACKED_TOKENS][PACKED_VECTORS];
+  vf sums[PACKED_TOKENS][TILE_VECTORS];
 } Tile;
 
-// Adds the products of quads `first` to `end` of one block, which share the scales at `scale_at`.
+// Adds the products of quads `first` to `end` of one block, which share the scales at `scale_at`, to the tile's
+// `vectors` sums from `at` on.
 INLINE void add_quads(Tile *tile, const uint8_t *centroids, int64_t block, int64_t scale_at, int first, int end,
-                      int bits, bool is_table, int vectors, int tokens) {
-  const int width = is_table ? 8 : bits, half = first > 0;
+                      int bits, bool is_table, int at, int vectors, int tokens) {
+  const int width = level_bits(bits, is_table), half = first > 0;
   vi dots[PACKED_TOKENS][PACKED_VECTORS];
   UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) dots[t][v] =
       dot_begin(tile->x[t][block].corrections[half], width);
@@ -52,9 +58,8 @@ INLINE void add_quads(Tile *tile, const uint8_t *centroids, int64_t block, int64
   UNROLL for (int quad = first; quad < end; quad++) {
     vi codes[PACKED_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) {
-      codes[v] = unpack(tile->planes[v] + block * bits * PLANE_BYTES, quad, bits);
-      if (is_table)
-        codes[v] = vi_lookup(centroids, codes[v]);
+      const uint8_t *planes = tile->planes[at + v] + block * bits * PLANE_BYTES;
+      codes[v] = is_table ? look_up(planes, centroids, quad, bits) : unpack(planes, quad, bits);
     }
     UNROLL for (int t = 0; t < tokens; t++) {
       vi x = splat_quad(tile->x[t][block].values + 4 * quad);
@@ -63,18 +68,19 @@ INLINE void add_quads(Tile *tile, const uint8_t *centroids, int64_t block, int64
   }
 
   vf scales[PACKED_VECTORS];
-  UNROLL for (int v = 0; v < vectors; v++) scales[v] = vf_load_half(tile->scales[v] + scale_at);
+  UNROLL for (int v = 0; v < vectors; v++) scales[v] = vf_load_half(tile->scales[at + v] + scale_at);
   UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) {
     const Block *x = &tile->x[t][block];
     vf dot = __builtin_convertvector(dot_end(dots[t][v], x->corrections[half], width), vf);
-    tile->sums[t][v] = vf_fma(dot, scales[v] * x->scale, tile->sums[t][v]);
+    tile->sums[t][at + v] = vf_fma(dot, scales[v] * x->scale, tile->sums[t][at + v]);
   }
 }
 
-// Where a tile's work lies. It fetches from `ahead` on as it goes: a whole tile's worth, or one line for each block.
+// Where a tile's work lies; its panels are `row_step` rows apart. A tile of several tokens fetches from `ahead` on as
+// it goes: a whole tile's worth, or one line for each block.
 typedef struct {
   const Matrix *matrix;
-  int64_t row, rows_left, out_at;
+  int64_t row, row_step, rows_left, out_at;
   const Pair *pairs;
   int64_t count;
   const uint8_t *ahead;
@@ -89,12 +95,14 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
   const int64_t blocks = matrix->blocks, groups = group_count(matrix);
   const int64_t scale_step = matrix->scales ? scales_per_group(matrix) : 0;
   const int group_shift = matrix->group == 64;
-  const bool fetches_all = tokens == 1 || job->fetches_all;
+  const int at_once = tokens == 1 ? PANEL_VECTORS : vectors, middle = has_halves ? QUADS / 2 : QUADS;
+  const bool fetches_all = job->fetches_all;
   const uint8_t *ahead = job->ahead, *centroids = matrix->centroids;
 
   Tile tile;
   UNROLL for (int v = 0; v < vectors; v++) {
-    int64_t panel = job->row / PANEL + v / PANEL_VECTORS, lane = v % PANEL_VECTORS * LANES;
+    int64_t offset = v / PANEL_VECTORS * job->row_step, lane = v % PANEL_VECTORS * LANES;
+    int64_t panel = (job->row + (offset < job->rows_left ? offset : 0)) / PANEL; // Past the end, it repeats its first.
     tile.planes[v] = matrix->values + panel * blocks * bits * PLANE_BYTES + 4 * lane;
     tile.scales[v] = (matrix->scales ? matrix->scales : ones) + panel * groups * scale_step + lane;
   }
@@ -106,18 +114,24 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
 
   for (int64_t block = 0; block < blocks; block++) {
     int64_t scale_at = (has_halves ? 2 * block : block >> group_shift) * scale_step;
-    __builtin_prefetch(scales_ahead + panels * scale_at);
-    if (fetches_all) {
-      UNROLL for (int line = 0; line < panels * bits; line++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
-    } else {
-      __builtin_prefetch(ahead, 0, 2);
-      ahead += CACHE_LINE;
+    if (tokens > 1) {
+      __builtin_prefetch(scales_ahead + panels * scale_at);
+      if (fetches_all) {
+        UNROLL for (int line = 0; line < panels * bits; line++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
+      } else {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += CACHE_LINE;
+      }
     }
-    if (has_halves) {
-      add_quads(&tile, centroids, block, scale_at, 0, QUADS / 2, bits, is_table, vectors, tokens);
-      add_quads(&tile, centroids, block, scale_at + scale_step, QUADS / 2, QUADS, bits, is_table, vectors, tokens);
-    } else {
-      add_quads(&tile, centroids, block, scale_at, 0, QUADS, bits, is_table, vectors, tokens);
+    UNROLL for (int at = 0; at < vectors; at += at_once) {
+      if (tokens == 1) {
+        const uint8_t *soon = tile.planes[at] + block * bits * PLANE_BYTES + FETCH_DISTANCE;
+        UNROLL for (int line = 0; line < bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
+        __builtin_prefetch(tile.scales[at] + scale_at + FETCH_DISTANCE / 4);
+      }
+      add_quads(&tile, centroids, block, scale_at, 0, middle, bits, is_table, at, at_once, tokens);
+      if (has_halves)
+        add_quads(&tile, centroids, block, scale_at + scale_step, middle, QUADS, bits, is_table, at, at_once, tokens);
     }
   }
 
@@ -128,7 +142,18 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
           vf_fma(offsets, vf_splat(((const float *)(tile.x[t] + blocks))[group]), tile.sums[t][v]);
     }
 
-  float results[PACKED_TOKENS][PACKED_PANELS * PANEL];
+  if (tokens == 1) {
+    UNROLL for (int v = 0; v < vectors; v++) {
+      int64_t offset = v / PANEL_VECTORS * job->row_step + v % PANEL_VECTORS * LANES;
+      vf result = tile.sums[0][v] * (float)matrix->multiplier;
+      if (offset < job->rows_left)
+        vf_store_some(job->pairs->y + job->out_at + offset, result, job->rows_left - offset);
+    }
+    return;
+  }
+
+  // A branch for each vector, as above, costs prefill a tenth of its speed.
+  float results[PACKED_TOKENS][TILE_VECTORS * LANES];
   bool is_whole = panels * PANEL <= job->rows_left;
   UNROLL for (int t = 0; t < tokens; t++) {
     float *to = is_whole && t < job->count ? job->pairs[t].y + job->out_at : results[t];
@@ -154,7 +179,7 @@ typedef struct {
 enum { FEW_TOKENS = DIVIDE_UP(PACKED_TOKENS, 2) };
 
 #define DEFINE_TILES(name, bits, is_table)                                                                             \
-  KERNEL void name##_one(const TileJob *job) { packed_tile(job, bits, is_table, 1, 1); }                               \
+  KERNEL void name##_one(const TileJob *job) { packed_tile(job, bits, is_table, STREAMS, 1); }                         \
   KERNEL void name##_few(const TileJob *job) { packed_tile(job, bits, is_table, PACKED_PANELS, FEW_TOKENS); }          \
   KERNEL void name##_many(const TileJob *job) { packed_tile(job, bits, is_table, PACKED_PANELS, PACKED_TOKENS); }
 #define TILES(name) {name##_one, name##_few, name##_many}
@@ -172,14 +197,21 @@ static const TileKernels affine_tiles[] = {
     [2] = TILES(affine2), [4] = TILES(affine4), [5] = TILES(affine5), [6] = TILES(affine6), [8] = TILES(affine8)};
 static const TileKernels table_tiles[] = {[1] = TILES(table1), [2] = TILES(table2), [4] = TILES(table4)};
 
-// y[i] = matrix[base + i] · x for i from `first` to `end`, for each pair. `base` and `first` are multiples of 32.
-KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t first, int64_t end, const Pair *pairs,
-                            int64_t count) {
+// How many of a product's rows its tasks share out. For one token, each stands for a row of every stream.
+INLINE int64_t packed_extent(int64_t rows, int64_t count) {
+  return count == 1 ? ROUND_UP(DIVIDE_UP(rows, STREAMS), PANEL) : rows;
+}
+
+// y[i] = matrix[base + i] · x for i below `rows`, for each pair: the part from `first` to `end` of `packed_extent`.
+// `base` and `first` begin a tile's panels.
+KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t rows, int64_t first, int64_t end,
+                            const Pair *pairs, int64_t count) {
   const TileKernels *tiles = &(matrix->format == TABLE ? table_tiles : affine_tiles)[matrix->bits];
   const int64_t panels = count == 1 ? 1 : PACKED_PANELS, panel_bytes = matrix->blocks * matrix->bits * PLANE_BYTES;
+  const int64_t row_step = count == 1 ? packed_extent(rows, 1) : PANEL;
   for (int64_t row = first; row < end; row += panels * PANEL) {
     const uint8_t *values = matrix->values + (base + row) / PANEL * panel_bytes;
-    TileJob job = {matrix, base + row, end - row, row, pairs, count, values + FETCH_DISTANCE, true};
+    TileJob job = {matrix, base + row, row_step, rows - row, row, pairs, count, NULL, false};
     if (count == 1) {
       tiles->one(&job);
       continue;

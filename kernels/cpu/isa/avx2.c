@@ -1,6 +1,9 @@
 #if defined(__x86_64__)
 
 #define TARGET __attribute__((target("avx2,fma,f16c")))
+// Decodes 7 to 16% faster than one stream on Zen 3. On Zen 4, which has VNNI, it is slower by about as much.
+#define STREAMS 3
+#define FETCH_DISTANCE 384
 #include "x86_256.h"
 
 INLINE vi widen(__m256i pairs) { return (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }

@@ -12,6 +12,12 @@
 
 #include "../program.h"
 
+// One token reads this many distant parts of a matrix at once, and fetches this many bytes ahead in each.
+#ifndef STREAMS
+#define STREAMS 1
+#define FETCH_DISTANCE 4096
+#endif
+
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define KERNEL static TARGET
 #if defined(__clang__)
