@@ -40,10 +40,12 @@ $(BIN)/pip:
 $(VENV)/installed: pyproject.toml $(C_FILES) $(C_HEADERS) | $(BIN)/pip
 	@echo "Installing chatui into $(VENV). The first time, this takes a few minutes."
 	$(BIN)/pip install --disable-pip-version-check '$(TORCH)' --editable .
+	@$(BIN)/python -P -m compileall -q app engines kernels
 	@touch $@
 
 $(VENV)/installed-dev: pyproject.toml $(C_FILES) $(C_HEADERS) | $(BIN)/pip
 	$(BIN)/pip install --disable-pip-version-check '$(TORCH)' --editable '.[dev]'
+	@$(BIN)/python -P -m compileall -q app engines kernels
 	@touch $@ $(VENV)/installed
 
 screenshots: $(VENV)/installed

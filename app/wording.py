@@ -1,11 +1,16 @@
 """How figures, settings and endings are put into words, the same on screen and in exports."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from chatui.app.safe_text import one_line
-from chatui.app.store.records import ChatMessage, Ending, Generation, Value
 from chatui.engines.units import size as size
+
+if TYPE_CHECKING:  # `chatui run` words its progress before it needs the store.
+    from chatui.app.store.records import ChatMessage, Ending, Generation, Value
 
 ENDINGS: dict[Ending, str] = {
     "stop": "",

@@ -55,6 +55,7 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
     gc.disable()
     from chatui.engines.loading import load
 
+    gc.freeze()
     gc.enable()
     system = (Message("system", settings.system),) if settings.system else ()
     request = settings.request((*system, Message("user", message)))

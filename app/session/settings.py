@@ -79,7 +79,8 @@ class ModelSettings:
         """Those that another model would be loaded with."""
         remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
         flags = {key: value for key, value in self._flags.items() if key not in _FOR_ONE_MODEL}
-        return layer(self._config, flags, remembered | (self._remembered if self._model is None else {})).load_options()
+        unsaved = self._remembered if self._model is None else {}
+        return layer(self._config, flags, {**remembered, **unsaved}).load_options()
 
     def prepare(self, model: str, values: Mapping[str, Value]) -> None:
         """As `change`, for a model that is about to be loaded."""

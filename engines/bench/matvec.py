@@ -44,7 +44,7 @@ def card_timer() -> Callable[[Action], float]:
     flush = torch.zeros(FLUSH_BYTES // 4, device="cuda")
 
     def seconds(action: Action) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.sum()
         start.record()
         action()

@@ -43,7 +43,7 @@ def random_matrix(layout: str, rows: int, columns: int, seed: int = 0, sixteen_b
     bits = int(layout[-1])
     if layout.startswith("lut"):
         even = np.linspace(-1, 1, 1 << bits, dtype=np.float32)
-        centroids = even * (np.float32(0.5) + np.abs(even))
+        centroids = (even * (0.5 + np.abs(even))).astype(np.float32)
         return Table(**_packed_fields(rows, columns, bits, 64, [spread], seed), centroids=centroids)
     scale = spread * 12**0.5 / (1 << bits)
     group, factors = (BLOCK, [scale]) if bits == 8 else (64, [scale, scale / 2])

@@ -70,7 +70,8 @@ def _stepped(
 
 
 def _odd(blocks: Codes, scales: Array, divisor: int) -> Array:
-    return half(blocks, 0) * (2 * scales + 1) / divisor
+    steps: Array = half(blocks, 0) * (2 * scales + 1) / divisor
+    return steps
 
 
 RARE_TYPES = {
