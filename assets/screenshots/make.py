@@ -51,6 +51,9 @@ async def shoot(session: Session) -> None:
         await say("Describe a lighthouse in a storm, in one paragraph.")
         await pilot.press("ctrl+t", "n", "n", "n", "n", "down")
         await save("inspector")
+        await pilot.press("escape", "escape", "ctrl+l")
+        await pilot.pause(3)
+        await save("picker")
 
 
 with tempfile.TemporaryDirectory() as home:
