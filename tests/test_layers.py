@@ -39,8 +39,10 @@ def test_imports_run_one_way(layer, forbidden):
     assert [(path, name) for path, name in found if name.startswith(forbidden)] == []
 
 
-def test_the_command_line_and_the_model_list_import_nothing_heavy():
-    modules = modules_after("from chatui.app.cli import main; main(['models'])")
+def test_the_command_line_and_a_known_list_of_models_import_nothing_heavy():
+    code = "from chatui.app.cli import main; main(['models'])"
+    assert not modules_after(code) & {*SLOW, "textual"}  # A model's first listing reads its header.
+    modules = modules_after(code)
     assert not modules & {*SLOW, "numpy", "tokenizers", "jinja2", "textual"}
 
 

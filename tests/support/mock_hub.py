@@ -104,7 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub.queries.append(query)
         found = [hub.describe(repo) for repo in hub.repos if query.lower() in repo.lower()]
         found.sort(key=lambda card: -card["downloads"])
-        self._send(200 if hub.searches else 403, json.dumps(found).encode())
+        self._send(200 if hub.searches else 403, json.dumps(found if hub.searches else {"error": "Forbidden"}).encode())
 
     def _file(self, name, data):
         hub = self.server

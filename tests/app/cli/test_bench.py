@@ -94,10 +94,10 @@ def test_the_cache_is_listed_and_cleared(chatui, model, chatui_home):
     (cache / "states").mkdir(exist_ok=True)
     (cache / "states" / "one").write_bytes(bytes(5000))
     (cache / "notes.txt").write_text("not ours")
-    assert [item["kind"] for item in json.loads(chatui("cache", "--json"))] == ["packed", "states"]
+    assert [item["kind"] for item in json.loads(chatui("cache", "--json"))] == ["packed", "states", "profiles"]
     assert f"int8    {model}" in chatui("cache")
     assert "No cached model" in chatui("cache", "clear", "other", status=1)
     chatui("cache", "clear", "TINY")
-    assert [item["kind"] for item in json.loads(chatui("cache", "--json"))] == ["states"]
+    assert [item["kind"] for item in json.loads(chatui("cache", "--json"))] == ["states", "profiles"]
     assert chatui("cache", "clear") == "Freed 5 kB.\n"
     assert json.loads(chatui("cache", "--json")) == [] and (cache / "notes.txt").exists()

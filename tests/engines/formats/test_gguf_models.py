@@ -1,4 +1,5 @@
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from chatui.engines.native.checkpoints.gguf_config import architecture_from_keys
 from chatui.engines.native.decoder import take_inventory
 from chatui.engines.options import LoadOptions
 from chatui.kernels.layouts import Packed
+from chatui.kernels.reference import ops as reference
 from support.families import open_native, random_ids, relative_error, true_logits
 from support.gguf_files import GGUF_CASES, Types, convert_case, need_llama_cpp, write_gguf
 
@@ -25,7 +27,7 @@ def logits_of(path, **options):
 
 
 @pytest.mark.parametrize("case", GGUF_CASES)
-def test_every_family_gives_the_logits_of_transformers(case, tmp_path):
+def test_every_family_gives_the_logits_of_transformers(case, tmp_path, monkeypatch):
     module, keys, tensors = convert_case(tmp_path, case)
     path = write_gguf(tmp_path / "floats.gguf", keys, tensors)
     assert relative_error(logits_of(path), true_logits(module, IDS)[40:]) < 1e-4
@@ -36,9 +38,13 @@ def test_every_family_gives_the_logits_of_transformers(case, tmp_path):
         assert isinstance(matrix, Packed) or name.endswith("mlp.gate.weight")
         assert relative_error(matrix.expand(), floats.matrix(name, *shape).expand()) < 1 / 200
 
-    # Rounding may send a token to another expert, so most rows must be close, not all.
-    rows = zip(logits_of(packed.path, quant="auto"), logits_of(packed.path), strict=True)
-    assert np.median([relative_error(found, expected) for found, expected in rows]) < 0.1
+    in_c = logits_of(packed.path, quant="auto")
+    monkeypatch.setenv("CHATUI_KERNELS", "torch")
+    assert relative_error(logits_of(packed.path, quant="auto"), logits_of(packed.path)) < 1e-4
+    # The C kernels round activations to int8. A value on the edge may round either way, so not every row is close.
+    monkeypatch.setattr(reference, "TorchOps", partial(reference.TorchOps, rounds_activations=True))
+    rows = zip(in_c, logits_of(packed.path, quant="auto"), strict=True)
+    assert np.median([relative_error(found, expected) for found, expected in rows]) < 0.04
 
     estimate = take_inventory(architecture_from_keys(leading_keys(path.read_bytes()[:3000], path), path))
     assert estimate.cache_values_per_token == floats.inventory.cache_values_per_token

@@ -71,7 +71,7 @@ def test_a_full_card_leaves_the_model_to_the_cpu_at_its_usual_precision(monkeypa
     info = random_engine("tiny", LoadOptions(), None, Monitor(heard.hear)).info
     assert (info.device, info.quant) == ("cpu", "int8")
     assert [text for text in heard if text != "Loading"] == [
-        "Not one layer fits in 0.1 GB of free memory on cuda:0, so the CPU runs the model."
+        "Not one layer fits in 100 MB of free memory on cuda:0, so the CPU runs the model."
     ]
 
 
