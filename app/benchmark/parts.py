@@ -13,7 +13,7 @@ from chatui.app.benchmark.rig import LAST_WORD, Rig, code
 from chatui.app.benchmark.terminal import Terminal
 from chatui.engines.errors import ChatuiError
 
-_ROUNDS = 5
+_ROUNDS = 9
 _DECODE = ("--max-tokens", "200", "--context", "2560")
 _ENDED = "by the token limit"
 _CLEAR_LINE = "\x15"
