@@ -45,7 +45,9 @@ def main(paths):
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
     title = "Labels are median tokens per second; lines span the slowest and fastest round"
-    figure.legend(loc="outside lower center", ncols=2, frameon=False, title=title)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False, title=title
+    )
     figure.savefig(Path(__file__).with_name("performance.svg"), metadata={"Date": None})
 
 

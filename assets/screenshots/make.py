@@ -39,6 +39,7 @@ async def shoot(session: Session) -> None:
             await pilot.pause(0.2)
             svg = re.sub(r"@font-face \{.*?\}", "", app.export_screenshot(), flags=re.DOTALL)  # Loads no web font.
             svg = svg.replace("Fira Code, monospace", "Menlo, Consolas, DejaVu Sans Mono, monospace")
+            svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)  # Some viewers drop a span's leading spaces.
             Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
 
         await until(lambda: session.slot.model)
