@@ -83,6 +83,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def on_mount(self) -> None:
         self.set_focus(self.composer)
 
+    def on_resize(self) -> None:
+        self.composer.refresh(layout=True)  # Its height follows the screen's.
+
     @property
     def main_widget(self) -> Widget:
         return self.chat_log if self.chat_log.inspection else self.composer

@@ -33,7 +33,7 @@ class TextDialog(Dialog):
         super().__init__(title, [*hints, *[("^j", "new line", "ctrl+j")] * lines])
         self._accept = accept
         self._replacing = replacing
-        self.field = Editor(text) if lines else line_input(text)
+        self.field = Editor(text, screen_share=0.5) if lines else line_input(text)
         self._about = Static(Content(visible(about)), id="about")
         self._about.display = bool(about)
 

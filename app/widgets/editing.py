@@ -5,6 +5,7 @@ over SSH, can act out of order. Here each key has acted before the next is read.
 """
 
 from textual import events
+from textual.geometry import Size
 from textual.widgets import Input, TextArea
 
 from chatui.app.safe_text import visible
@@ -12,10 +13,15 @@ from chatui.app.session.attachments import check_length
 
 
 class Editor(TextArea):
-    def __init__(self, text: str = "", *, placeholder: str = "", id: str | None = None) -> None:
-        super().__init__(visible(text), placeholder=placeholder, highlight_cursor_line=False, compact=True, id=id)
+    def __init__(self, text: str = "", *, placeholder: str = "", screen_share: float = 0.4) -> None:
+        super().__init__(visible(text), placeholder=placeholder, highlight_cursor_line=False, compact=True)
         self.cursor_blink = False
         self.match_cursor_bracket = False
+        self._screen_share = screen_share
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        """Textual ignores a relative `max-height` while it measures a parent whose own height is automatic."""
+        return min(super().get_content_height(container, viewport, width), int(self._screen_share * viewport.height))
 
     @property
     def before_cursor(self) -> str:

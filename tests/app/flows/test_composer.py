@@ -19,6 +19,24 @@ async def test_case_19_a_paste_is_one_draft_and_one_message():
         assert "288 more lines" in app.text
 
 
+async def test_a_long_text_leaves_the_composer_at_the_bottom_and_a_dialog_on_the_screen():
+    text = "\n".join(f"line {number}" for number in range(60))
+    async with chat_app("an answer") as app:
+        await app.say("hello")
+        await app.paste(text)
+        await app.see("line 59")
+        assert "line 59" in app.lines[-4] and "line 51" in app.lines[-12]
+        assert "an answer" in app.text
+        await app.resize(80, 40)
+        await app.until(lambda: "line 44" in app.lines[-19])
+        await app.resize(80, 24)
+        await app.say("")
+        await app.press("tab", "up", "e")
+        await app.see("esc")
+        await app.until(lambda: "line 59" in app.text)
+        assert [line for line in app.lines if "enter" in line and "esc" in line and "│" in line]
+
+
 async def test_new_lines_and_keys_that_arrive_in_one_burst():
     async with chat_app("ok") as app:
         await app.press(*"abx", "backspace", "c", "ctrl+j", "d", "\\", "enter", "f", "left", "e", "enter")
