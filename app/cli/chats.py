@@ -20,10 +20,10 @@ _SEARCH_LIMIT = 1000
 
 
 @contextmanager
-def _store() -> Iterator["Store"]:
+def _store(*, must_last: bool = False) -> Iterator["Store"]:
     from chatui.app.store import Store
 
-    with Store.open() as store:
+    with Store.open(must_last=must_last) as store:
         for notice in store.notices:
             click.echo(visible(notice), err=True)
         yield store
@@ -96,5 +96,5 @@ def import_command(file: str) -> None:
     from chatui.app.transcripts.files import import_file
     from chatui.engines.folders import user_path
 
-    with _store() as store:
+    with _store(must_last=True) as store:
         click.echo(import_file(store, user_path(file)).id)

@@ -186,7 +186,7 @@ def _remember(model: str, exchange: tuple[str, str, Reply, Sampling] | None, rep
     from chatui.app.store import Store
 
     try:
-        with Store.open() as store:
+        with Store.open(must_last=True) as store:
             for text in store.notices:
                 reporter(Notice(text))
             if exchange:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 group = Group("The app")
 _QUIT_HINT = "Press Ctrl+C again to quit."
+_UNSAVED_HINT = "A chat is not saved. /export it, or quit again to lose it."
 _HELP_NOTE = (
     "^x is Ctrl+X. Letters and arrows act on the selected message: press Tab or click one. "
     "In the composer, ↑ recalls earlier prompts. To change a key, put its command's name under [keys] in config.toml."
@@ -81,8 +82,8 @@ def interrupt(screen: ChatScreen, _: str) -> None:
         screen.session.stop()
     elif selected := screen.composer.selected_text:
         screen.copy(selected, "the selection")
-    elif screen.flashed == _QUIT_HINT:
-        screen.app.exit()
+    elif screen.flashed in (_QUIT_HINT, _UNSAVED_HINT):
+        quit_app(screen, "")
     else:
         screen.flash(_QUIT_HINT)
 
@@ -95,4 +96,10 @@ def suspend(screen: ChatScreen, _: str) -> None:
 
 @group.command("quit", "Quit; so does Ctrl+C twice", "ctrl+q", scope="app")
 def quit_app(screen: ChatScreen, _: str) -> None:
-    screen.app.exit()
+    saver = screen.session.saver
+    if saver.unsaved:
+        saver.save(screen.session.chat)
+    if saver.has_chats_at_risk and screen.flashed != _UNSAVED_HINT:
+        screen.flash(_UNSAVED_HINT)
+    else:
+        screen.app.exit()

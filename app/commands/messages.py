@@ -157,7 +157,8 @@ def next_branch(screen: ChatScreen, _: str) -> None:
 def compare(screen: ChatScreen, _: str) -> None:
     message = _forked(screen)
     siblings = screen.session.chat.children(message.parent)
-    screen.app.push_screen(Comparison(siblings, message, lambda kept: _show(screen, kept)))
+    running = screen.session.reply.message if screen.session.reply else None
+    screen.app.push_screen(Comparison(siblings, message, running, lambda kept: _show(screen, kept)))
 
 
 def _forked(screen: ChatScreen) -> ChatMessage:

@@ -15,7 +15,11 @@ _DIVIDER = Span(" │ ", "faint")
 
 class Comparison(Reader):
     def __init__(
-        self, siblings: Sequence[ChatMessage], shown: ChatMessage, keep: Callable[[ChatMessage], None]
+        self,
+        siblings: Sequence[ChatMessage],
+        shown: ChatMessage,
+        running: ChatMessage | None,
+        keep: Callable[[ChatMessage], None],
     ) -> None:
         keys: dict[str, Callable[[], None]] = {
             "left": lambda: self._step(-1),
@@ -26,6 +30,7 @@ class Comparison(Reader):
         hints = [("1", "take left", "1"), ("2", "take right", "2"), *[("←→", "another", "right")] * (len(siblings) > 2)]
         super().__init__("Side by side", self._lay_out, hints=hints, keys=keys)
         self._siblings, self._shown, self._keep = siblings, shown, keep
+        self._unfinished = running
         self._others = [sibling for sibling in siblings if sibling is not shown]
         self._other = max(siblings.index(shown) - 1, 0)
 
@@ -52,11 +57,8 @@ class Comparison(Reader):
         place = Span(f"{self._siblings.index(message) + 1}/{len(self._siblings)}  ", "muted")
         rows = [clipped([place, Span(wording.speaker(message), "accent bold")], width)]
         if generation := message.generation:
-            rows += paragraph(
-                " · ".join(filter(None, [*wording.figures(generation), wording.ENDINGS[generation.ending]])),
-                width,
-                "muted",
-            )
+            ending = "unfinished" if message is self._unfinished else wording.ENDINGS[generation.ending]
+            rows += paragraph(" · ".join(filter(None, [*wording.figures(generation), ending])), width, "muted")
             theirs: dict[str, Value] = other.generation.settings if other.generation else generation.settings
             spans = [
                 Span(f"{wording.settings({key: value})}  ", "muted" if theirs.get(key) == value else "warn")

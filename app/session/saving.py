@@ -12,6 +12,14 @@ class Saver:
         self._store = store
         self._notes = notes
         self.unsaved: dict[Chat, dict[str, ChatMessage]] = {}
+        self._only_in_memory: set[str] = set()
+
+    def is_at_risk(self, chat: Chat) -> bool:
+        return chat in self.unsaved or chat.id in self._only_in_memory
+
+    @property
+    def has_chats_at_risk(self) -> bool:
+        return bool(self.unsaved or self._only_in_memory)
 
     def save(self, chat: Chat, *messages: ChatMessage, running: bool = False) -> None:
         if chat.messages:
@@ -24,6 +32,8 @@ class Saver:
                 self._notes.fail(f"This chat is not saved; it stays here and can be exported. {error}")
                 return
             del self.unsaved[waiting]
+            if self._store.is_temporary:
+                self._only_in_memory.add(waiting.id)
 
     def take_back(self, chat: Chat, message: ChatMessage) -> None:
         """Forget a message that the model refused, and the chat too if that was all of it."""

@@ -30,6 +30,8 @@ class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.notices: list[str] = []
+        self.unwritable = ""
+        """Why the file cannot be written, if this is only a copy in memory."""
         self._damage_flag = path.with_name(path.name + ".check")
         try:
             self.connection = self._open()
@@ -122,9 +124,8 @@ class Database:
         connection = sqlite3.connect(":memory:", isolation_level=None)
         _prepare(connection)
         _recover(self.path, connection)
-        self.notices.append(
-            f"Chats cannot be saved in {self.path} ({cause}). They last until chatui closes: export what you need."
-        )
+        self.unwritable = f"Chats cannot be saved in {self.path} ({cause})."
+        self.notices.append(f"{self.unwritable} They last until chatui closes: export what you need.")
         return connection
 
 

@@ -34,11 +34,17 @@ class Store:
     def __init__(self, path: Path) -> None:
         self._database = Database(path)
         self.notices = self._database.notices
+        self.is_temporary = bool(self._database.unwritable)
         self.memory = Memory(self._database)
 
     @classmethod
-    def open(cls) -> Self:
-        return cls(data_folder() / FILE_NAME)
+    def open(cls, *, must_last: bool = False) -> Self:
+        """Where the file cannot be written, this gives a store in memory, unless what is saved `must_last`."""
+        store = cls(data_folder() / FILE_NAME)
+        if must_last and store.is_temporary:
+            store.close()
+            raise StoreError(f"{store._database.unwritable} Check the folder's permissions, or set CHATUI_HOME.")
+        return store
 
     def close(self) -> None:
         self._database.connection.close()

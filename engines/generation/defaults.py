@@ -47,7 +47,7 @@ def read_end_ids(path: Path, tokenizer: Tokenizer) -> frozenset[int]:
         found.extend(declared if isinstance(declared, list) else [declared])
     named = tokenizer.named_tokens
     found.extend(tokenizer.token_id(named[name]) for name in ("eos_token", "eot_token") if name in named)
-    return frozenset(token for token in found if isinstance(token, int))
+    return frozenset(int(text) for token in found if (text := str(token).strip()).isdecimal() and len(text) < 10)
 
 
 def _generation_config(path: Path) -> dict[str, Any]:

@@ -101,6 +101,17 @@ def test_the_last_model_is_the_default_and_save_keeps_a_chat(chatui):
     assert [message["content"] for message in messages] == ["kept", "猫\ufffd"]
 
 
+def test_a_chat_that_cannot_be_kept_is_not_called_saved(chatui, chatui_home, tmp_path):
+    chatui_home.mkdir()
+    (chatui_home / "data").write_text("a file is in the way")
+    (tmp_path / "chat.json").write_text('[{"role": "user", "content": "hi"}]')
+    assert chatui("run", "m", "-p", "hi")[:2] == (0, "Hello\n")
+    status, out, err = chatui("run", "m", "-p", "hi", "--save")
+    assert (status, out) == (1, "Hello\n") and "cannot be saved" in err and "Saved as" not in err
+    status, out, err = chatui("import", str(tmp_path / "chat.json"))
+    assert (status, out) == (1, "") and "cannot be saved" in err
+
+
 def test_files_get_the_reply_as_it_is_and_nothing_of_ours(chatui):
     _, out, err = chatui("run", "m", "-p", "hi", script=ESCAPES)
     assert out == ESCAPES + "\n"

@@ -75,6 +75,23 @@ async def test_a_full_disk_gives_a_notice_and_the_chat_is_exported_and_saved_lat
     assert len(stored_chats()[0].branch()) == 4
 
 
+@pytest.mark.parametrize("keys", [["ctrl+q"], ["ctrl+c", "ctrl+c"]])
+async def test_a_chat_that_is_only_in_memory_stays_marked_and_quitting_warns_first(chatui_home, monkeypatch, keys):
+    chatui_home.mkdir()
+    (chatui_home / "data").write_text("a file is in the way")
+    async with chat_app("ok") as app:
+        exits = []
+        await app.say("hello")
+        assert "not saved" in app.lines[0]
+        with monkeypatch.context() as patch:
+            patch.setattr(app.app, "exit", lambda: exits.append(True))
+            await app.press(*keys)
+            await app.see("quit again to lose it")
+            assert not exits
+            await app.press(keys[0])
+            assert exits
+
+
 async def test_case_24_a_zeroed_store_is_reported_and_kept_and_the_app_starts(chatui_home):
     saved_chat("lost", "reply")
     path = chatui_home / "data" / "chats.db"

@@ -25,6 +25,6 @@ def test_defaults_come_from_the_model(tmp_path, config, expected, notices):
 
 
 def test_end_ids_from_all_sources_count(tmp_path):
-    write_json(tmp_path / "generation_config.json", {"eos_token_id": [2, 9]})
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": [2, "9"]})
     write_json(tmp_path / "config.json", {"eos_token_id": 3, "text_config": {"eos_token_id": [4]}})
     assert read_end_ids(tmp_path, Tokenizer(byte_backend(), {"eos_token": "!"})) == {2, 9, 3, 4, ord("!")}
