@@ -49,7 +49,7 @@ $(VENV)/installed-dev: pyproject.toml $(C_FILES) $(C_HEADERS) | $(BIN)/pip
 	@touch $@ $(VENV)/installed
 
 screenshots: $(VENV)/installed
-	$(BIN)/python -P assets/screenshots/make.py
+	$(BIN)/python -P docs/make_screenshots.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info kernels/cpu/*.so

@@ -1,4 +1,4 @@
-"""Makes the screenshots in this folder from the real app and the real model: `python -P assets/screenshots/make.py`."""
+"""Makes the screenshots from the real app and a real model: `make screenshots`."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ from chatui.app.store import Store
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FLAGS = {"seed": 1, "temperature": 0.6, "top_p": 0.9}
 SIZE = (126, 37)
+FOLDER = Path(__file__).parent.parent / "assets" / "screenshots"
 
 
 async def shoot(session: Session) -> None:
@@ -40,7 +41,7 @@ async def shoot(session: Session) -> None:
             svg = re.sub(r"@font-face \{.*?\}", "", app.export_screenshot(), flags=re.DOTALL)  # Loads no web font.
             svg = svg.replace("Fira Code, monospace", "Menlo, Consolas, DejaVu Sans Mono, monospace")
             svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)  # Some viewers drop a span's leading spaces.
-            Path(__file__).with_name(f"{name}.svg").write_text(svg, encoding="utf-8")
+            (FOLDER / f"{name}.svg").write_text(svg, encoding="utf-8")
 
         await until(lambda: session.slot.model)
         await say("Show me how to check if a number is prime in Python.")
