@@ -97,8 +97,7 @@ def suspend(screen: ChatScreen, _: str) -> None:
 @group.command("quit", "Quit; so does Ctrl+C twice", "ctrl+q", scope="app")
 def quit_app(screen: ChatScreen, _: str) -> None:
     saver = screen.session.saver
-    if saver.unsaved:
-        saver.save(screen.session.chat)
+    saver.try_again(screen.session.chat)
     if saver.has_chats_at_risk and screen.flashed != _UNSAVED_HINT:
         screen.flash(_UNSAVED_HINT)
     else:

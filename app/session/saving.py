@@ -35,6 +35,10 @@ class Saver:
             if self._store.is_temporary:
                 self._only_in_memory.add(waiting.id)
 
+    def try_again(self, chat: Chat) -> None:
+        if self.unsaved:
+            self.save(chat)
+
     def take_back(self, chat: Chat, message: ChatMessage) -> None:
         """Forget a message that the model refused, and the chat too if that was all of it."""
         chat.remove(message)

@@ -165,8 +165,7 @@ class Session:
     def _leave_chat(self) -> None:
         self._drop_waiting()
         self.stop_reply()
-        if self.saver.unsaved:
-            self.saver.save(self.chat)
+        self.saver.try_again(self.chat)
         self.keep_draft()
 
     def _unsent(self) -> str:
