@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import chatui.engines
+from support.mock_hub import serving_hub
 from support.tiny_models import save_tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +38,12 @@ def test_imports_run_one_way(layer, forbidden):
     found = [(path, name) for path in (ROOT / layer).rglob("*.py") for name in imports_of(path)]
     assert found
     assert [(path, name) for path, name in found if name.startswith(forbidden)] == []
+
+
+def test_the_command_line_and_the_model_list_import_nothing_heavy(tmp_path, monkeypatch):
+    with serving_hub(tmp_path, monkeypatch):  # A home that holds no models.
+        modules = modules_after("from chatui.app.cli import main; main(['models'])")
+    assert not modules & {*SLOW, "numpy", "tokenizers", "jinja2", "textual"}
 
 
 def test_the_command_line_and_a_known_list_of_models_import_nothing_heavy():
