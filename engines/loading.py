@@ -5,11 +5,11 @@ from dataclasses import replace
 from chatui.engines.contract import Engine, ModelSource
 from chatui.engines.errors import ChatuiError
 from chatui.engines.fit.guard import check_before_download, check_before_load
-from chatui.engines.folders import cache_folder
 from chatui.engines.formats.gguf.container import read_gguf
 from chatui.engines.formats.gguf.ollama import read_preset
 from chatui.engines.formats.gguf.vocabulary import split_notice
 from chatui.engines.generation.defaults import read_defaults, read_end_ids
+from chatui.engines.generation.saved_states import states_folder
 from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.native import loader as native
@@ -55,7 +55,7 @@ def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None 
         template=template,
         end_ids=end_ids,
         defaults=defaults,
-        states_folder=cache_folder(options.cache_dir) / "states",
+        states_folder=states_folder(options.cache_dir),
     )
 
 

@@ -64,10 +64,13 @@ class Model:
         self._running = self._events(request, control or Control(self.defaults))
         return self._running
 
-    def save_state(self) -> None:
-        """Keep the KV cache on disk, where the engine allows, so that a long chat resumes at once after a restart."""
+    def save_state(self, owner: str = "") -> None:
+        """Keep the KV cache on disk, where the engine allows, so that a long chat resumes at once after a restart.
+
+        `owner` is the id of a saved chat, with which the state is then deleted.
+        """
         if not self._closed:
-            self._memory.save()
+            self._memory.save(owner)
 
     def recall_state(self, request: Request) -> None:
         """Read now the saved KV cache that a reply to this conversation will need. `generate` would do it itself."""

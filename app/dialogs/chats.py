@@ -75,8 +75,10 @@ class ChatList(ListDialog[Target]):
             self._changed()
 
         def delete() -> None:
-            self._session.delete_chat(target.chat_id)
-            self._changed()
+            try:
+                self._session.delete_chat(target.chat_id)
+            finally:
+                self._changed()
 
         if action == "ctrl+r":
             self.app.push_screen(TextDialog("Rename the chat", target.title, retitle, replacing=True))

@@ -48,7 +48,7 @@ class Recording:
         self._sampling = asdict(settings.sampling())
         self._resumed = len(start)
         self.control = Control(settings.sampling())
-        self.job = worker.generate(request, self.control)
+        self.job = worker.generate(chat.id, request, self.control)
         used = {key: settings[key] for key in ("stop", "template", "raw", "thinking")} | {"system": chat.system}
         machine = {key: getattr(model.info, key) for key in ("engine", "device", "quant", "bf16", "context")}
         self.generation = Generation(model=model.name, settings=self._sampling | used | machine, tokens=len(start))

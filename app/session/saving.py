@@ -39,6 +39,11 @@ class Saver:
         if self.unsaved:
             self.save(chat)
 
+    def delete(self, chat_id: str) -> None:
+        self.unsaved = {chat: changed for chat, changed in self.unsaved.items() if chat.id != chat_id}
+        self._store.delete(chat_id)
+        self._only_in_memory.discard(chat_id)
+
     def take_back(self, chat: Chat, message: ChatMessage) -> None:
         """Forget a message that the model refused, and the chat too if that was all of it."""
         chat.remove(message)
@@ -47,7 +52,6 @@ class Saver:
                 self._store.delete_message(chat, message)
             else:
                 chat.title = ""
-                self.unsaved.pop(chat, None)
-                self._store.delete(chat.id)
+                self.delete(chat.id)
         except StoreError as error:
             self._notes.fail(str(error))

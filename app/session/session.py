@@ -137,10 +137,9 @@ class Session:
 
     def delete_chat(self, chat_id: str) -> None:
         if chat_id == self.chat.id:
-            chat = self.chat
             self.open_chat(None)
-            self.saver.unsaved.pop(chat, None)
-        self.store.delete(chat_id)
+        self.saver.delete(chat_id)
+        self.worker.erase_states(chat_id, self.settings.load_options().cache_dir)
 
     def keep_draft(self) -> None:
         """Waiting messages are kept with the draft, and come back in it after a restart."""

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from chatui.app.logs import describe_unexpected, log_exception
-from chatui.engines.conversation import Control, Event, Request, Token
+from chatui.engines.conversation import Control, Event, Request, Started, Token
 from chatui.engines.errors import Cancelled, ChatuiError
 from chatui.engines.monitor import Monitor
 from chatui.engines.options import LoadOptions
@@ -56,6 +56,7 @@ class Worker:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._model: Model | None = None
+        self._chat_in_model: str | None = None  # Whose tokens the model has read since its state was last saved.
         self._jobs: SimpleQueue[tuple[Job, Callable[[Job], None]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="chatui-worker", daemon=True)
         self._thread.start()
@@ -70,11 +71,13 @@ class Worker:
 
         return self._submit(work)
 
-    def generate(self, request: Request, control: Control) -> Job:
+    def generate(self, chat_id: str, request: Request, control: Control) -> Job:
         def work(job: Job) -> None:
             assert self._model
             for event in self._model.generate(request, control):
-                if type(event) is Token:
+                if type(event) is Started:
+                    self._chat_in_model = chat_id
+                elif type(event) is Token:
                     job.last_token_at = time.perf_counter()
                     job.first_token_at = job.first_token_at or job.last_token_at
                 job.events.append(event)
@@ -83,7 +86,20 @@ class Worker:
 
     def keep_state(self) -> None:
         """Put what the model has read on disk, so that the chat resumes at once."""
-        self._submit(lambda _: self._model.save_state() if self._model else None)
+        self._submit(lambda _: self._save_state(self._model) if self._model else None)
+
+    def erase_states(self, chat_id: str, cache_dir: str | None) -> None:
+        """A state holds its chat's text, as token ids."""
+        from chatui.engines.generation.saved_states import erase_states, states_folder
+
+        folder = states_folder(cache_dir)
+        self._submit(lambda _: erase_states(folder, chat_id))  # After a save that may be waiting.
+        try:
+            erase_states(folder, chat_id)
+        except OSError as error:
+            raise ChatuiError(
+                f"The chat is deleted, but not its KV cache: {error.strerror}. Delete {error.filename} yourself."
+            ) from error
 
     def recall_state(self, request: Request) -> None:
         self._submit(lambda _: self._model.recall_state(request) if self._model else None)
@@ -113,11 +129,16 @@ class Worker:
                 job.events.append(Failed(explain(error)))
             del job, work  # They may hold the model.
 
+    def _save_state(self, model: Model) -> None:
+        chat_id, self._chat_in_model = self._chat_in_model, None
+        if chat_id:
+            model.save_state(chat_id)
+
     def _unload(self) -> None:
         model, self._model = self._model, None
         if model:
             with model:
-                model.save_state()
+                self._save_state(model)
             del model
             gc.collect()
 

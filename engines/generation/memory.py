@@ -28,9 +28,9 @@ class Memory:
             self.ids = []
             self.ids = self._saved.restore(better)
 
-    def save(self) -> None:
+    def save(self, owner: str = "") -> None:
         if self._saved:
-            self._saved.save(self.ids)
+            self._saved.save(self.ids, owner)
 
     def rewind(self, length: int) -> None:
         held, self.ids = self.ids, []  # If the engine fails, nothing that it holds is trusted.

@@ -10,6 +10,7 @@ import numpy as np
 
 from chatui.engines.contract import Resumable
 from chatui.engines.files import replacing
+from chatui.engines.folders import cache_folder
 
 VERSION = 1
 MAX_BYTES = 4_000_000_000
@@ -22,6 +23,16 @@ _IDS = "token_ids"
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def states_folder(cache_dir: str | None) -> Path:
+    return cache_folder(cache_dir) / "states"
+
+
+def erase_states(folder: Path, owner: str) -> None:
+    """Those of every model, and any that a crash left half written."""
+    for path in folder.glob(f"*-{_digest(owner.encode())}.npz*"):
+        path.unlink(missing_ok=True)
 
 
 class SavedStates:
@@ -53,7 +64,7 @@ class SavedStates:
             path.touch(mode=0o600)
         return ids
 
-    def save(self, ids: Sequence[int]) -> None:
+    def save(self, ids: Sequence[int], owner: str) -> None:
         if len(ids) <= WORTH_TOKENS:
             return
         overlaps = [(path, len(saved), common_length(saved, ids)) for path, saved in self._entries()]
@@ -63,8 +74,9 @@ class SavedStates:
         if sum(array.nbytes for array in state.values()) > MAX_BYTES:
             return
         tokens = np.array(ids, np.int32)
+        name = f"{self._prefix()}-{_digest(tokens.tobytes())}-{_digest(owner.encode())}.npz"
         try:
-            with replacing(self._folder / f"{self._prefix()}-{_digest(tokens.tobytes())}.npz") as file:
+            with replacing(self._folder / name) as file:
                 np.savez(file, allow_pickle=False, **state, **{_IDS: tokens})
             for path, length, shared in overlaps:
                 if length - shared < WORTH_TOKENS:

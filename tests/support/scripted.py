@@ -107,8 +107,27 @@ def _steps(script):
         yield from part.encode() if isinstance(part, str) else [part]
 
 
+class ResumableEngine(ScriptedEngine):
+    state_key = "one"
+
+    def save_state(self):
+        return {"kv": np.array(self.ids, np.int32)}
+
+    def load_state(self, state, length):
+        self.ids = state["kv"].tolist()
+        assert len(self.ids) == length
+
+
 def scripted_model(
-    *scripts, name="scripted", template=None, defaults=None, engine=None, backend=None, end_ids=(END,), **details
+    *scripts,
+    name="scripted",
+    template=None,
+    defaults=None,
+    engine=None,
+    backend=None,
+    end_ids=(END,),
+    states_folder=None,
+    **details,
 ):
     """A Model over a ScriptedEngine(*scripts, **details). `template` is Jinja source; the default is ChatML."""
     return Model(
@@ -119,6 +138,7 @@ def scripted_model(
         template=ChatTemplate(template, "of the test") if template else named_template("chatml"),
         end_ids=frozenset(end_ids),
         defaults=defaults or Sampling(),
+        states_folder=states_folder,
     )
 
 

@@ -1,12 +1,15 @@
 import json
 import os
 
+import numpy as np
 import pytest
 
 from chatui.app.session.worker import load_model
 from chatui.app.store import Store
 from chatui.app.store.records import ChatMessage
+from chatui.engines.generation.saved_states import states_folder
 from support.app_driver import chat_app, saved_chat, stored_chats
+from support.scripted import ResumableEngine, scripted_model
 
 
 async def test_search_jumps_to_the_message_even_in_another_branch():
@@ -35,6 +38,25 @@ async def test_chats_are_renamed_and_deleted_from_the_list():
         await app.press("ctrl+d", "y", "escape")
         assert app.contents == []
     assert [chat.title for chat in stored_chats()] == ["renamed"]
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+async def test_a_deleted_chat_leaves_no_saved_state_of_any_model(is_open):
+    def load(name, options, monitor):
+        engine = ResumableEngine("ok")
+        engine.state_key = name
+        return scripted_model(name=name, engine=engine, states_folder=states_folder(None))
+
+    async with chat_app(loader=load) as app:
+        await app.say("k" * 100)
+        await app.press("ctrl+n")
+        await app.say("s" * 100)
+        await app.say("/model other")
+        await app.say("more")
+        await app.press(*["ctrl+n"] * (not is_open), "ctrl+o", "ctrl+d", "y")
+    (path,) = states_folder(None).iterdir()
+    with np.load(path) as state:
+        assert state["token_ids"].tolist().count(ord("k")) >= 100
 
 
 async def test_export_takes_its_name_from_the_title_and_asks_before_it_overwrites(tmp_path, monkeypatch):
@@ -90,6 +112,16 @@ async def test_a_chat_that_is_only_in_memory_stays_marked_and_quitting_warns_fir
             assert not exits
             await app.press(keys[0])
             assert exits
+
+
+async def test_a_deleted_chat_is_no_longer_at_risk(chatui_home):
+    chatui_home.mkdir()
+    (chatui_home / "data").write_text("a file is in the way")
+    async with chat_app("ok") as app:
+        await app.say("hello")
+        assert app.session.saver.has_chats_at_risk
+        await app.press("ctrl+o", "ctrl+d", "y")
+        assert not app.session.saver.has_chats_at_risk
 
 
 async def test_case_24_a_zeroed_store_is_reported_and_kept_and_the_app_starts(chatui_home):

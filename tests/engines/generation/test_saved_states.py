@@ -1,22 +1,10 @@
-import numpy as np
 import pytest
 
 from chatui.engines.generation import saved_states
 from chatui.engines.generation.memory import Memory
-from support.scripted import ScriptedEngine
+from support.scripted import ResumableEngine
 
 CHAT = [*range(200)]
-
-
-class ResumableEngine(ScriptedEngine):
-    state_key = "one"
-
-    def save_state(self):
-        return {"kv": np.array(self.ids, np.uint8)}
-
-    def load_state(self, state, length):
-        self.ids = state["kv"].tolist()
-        assert len(self.ids) == length
 
 
 def save(folder, ids):
@@ -42,7 +30,7 @@ def test_another_model_or_a_smaller_context_does_not_take_it(tmp_path):
     assert Memory(ResumableEngine(context=190), tmp_path).keep_prefix(CHAT[:150]) == 0
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:99], lambda data: data.replace(bytes(CHAT), bytes(200))])
+@pytest.mark.parametrize("damage", [lambda data: data[:99], lambda data: data.replace(b"\x96\0\0\0", bytes(4), 1)])
 def test_a_damaged_state_is_dropped(tmp_path, damage):
     save(tmp_path, CHAT)
     (path,) = tmp_path.iterdir()
