@@ -17,6 +17,7 @@ from chatui.app.config import Config
 from chatui.app.dialogs.dialog import Dialog
 from chatui.app.drawing.canvas import ActionClicked
 from chatui.app.drawing.palette import COLOURLESS, DARK, LIGHT
+from chatui.app.picker import open_picker
 from chatui.app.screen import ChatScreen
 from chatui.app.session.session import Session
 
@@ -67,7 +68,11 @@ class ChatApp(App[None], inherit_bindings=False):
             gc.freeze()
             gc.set_threshold(20_000)
         with self.chat_screen.guard():
-            self.chat_screen.run(f"model {self._first_model or ''}")
+            if self._first_model:
+                self.session.use_model(self._first_model)
+            else:  # The picker covers the notes, which may say why it is there.
+                warning = "\n".join(note.text for note in self.session.notes)
+                open_picker(self.chat_screen.downloads, self.session.use_model, warning=warning)
 
     async def on_event(self, event: events.Event) -> None:
         if not isinstance(event, events.Key | events.Paste) or event.is_forwarded:

@@ -7,7 +7,9 @@ from chatui.app.picker.downloads import DownloadBar
 __all__ = ["DownloadBar", "open_picker"]
 
 
-def open_picker(downloads: DownloadBar, on_choose: Callable[[str], None], title: str = "Choose a model") -> None:
+def open_picker(
+    downloads: DownloadBar, on_choose: Callable[[str], None], title: str = "Choose a model", warning: str = ""
+) -> None:
     from chatui.app.picker.dialog import ModelPicker  # The first frame does not wait for all that this imports.
 
-    downloads.app.push_screen(ModelPicker(downloads, on_choose, title))
+    downloads.app.push_screen(ModelPicker(downloads, on_choose, title, warning))

@@ -10,7 +10,7 @@ from textual import events
 from textual.containers import Container
 from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Input
+from textual.widgets import Input, Static
 
 from chatui.app.dialogs.dialog import Dialog
 from chatui.app.drawing.rows import Row, Span, clipped
@@ -25,7 +25,7 @@ from chatui.app.picker.views import servers
 from chatui.app.picker.views.everything import Everything
 from chatui.app.picker.views.folder import FolderView
 from chatui.app.picker.views.view import View
-from chatui.app.safe_text import one_line
+from chatui.app.safe_text import one_line, visible
 from chatui.app.store.records import Value
 from chatui.app.widgets.editing import line_input
 from chatui.app.widgets.line import Hint, Line, hint_row
@@ -40,7 +40,7 @@ class ModelPicker(Dialog):
     CSS = files("chatui.assets").joinpath("picker.tcss").read_text(encoding="utf-8")
     field: Input
 
-    def __init__(self, downloads: DownloadBar, on_choose: Callable[[str], None], title: str) -> None:
+    def __init__(self, downloads: DownloadBar, on_choose: Callable[[str], None], title: str, warning: str) -> None:
         super().__init__(title, ())
         self.session, self.downloads, self._on_choose = downloads.session, downloads, on_choose
         self._loop, self._is_stale = asyncio.get_running_loop(), False
@@ -50,6 +50,8 @@ class ModelPicker(Dialog):
         self.details = Details(self.knowledge, downloads, lambda: self.list.item)
         self.hints = Line(self._hint_row, id="hints")
         self._status = Line(self._status_row, id="finding")
+        self._warning = Static(Content(visible(warning)), id="warning")
+        self._warning.display = bool(warning)
         self._said = ""
         self.awaited: Item | None = None
         """Enter was pressed on this row before the Hub had answered about it."""
@@ -59,7 +61,7 @@ class ModelPicker(Dialog):
         downloads.just_finished = None
 
     def body(self) -> Iterable[Widget]:
-        return self.field, self._status, Container(self.list, self.details, id="panes")
+        return self._warning, self.field, self._status, Container(self.list, self.details, id="panes")
 
     def on_mount(self) -> None:
         self.downloads.watcher = lambda ended: self.start_over(in_place=True) if ended else self._refill()

@@ -82,6 +82,7 @@ def test_a_native_crash_restores_the_terminal_and_the_next_launch_opens_the_pick
     assert stored_chats()[0].branch()[0].content == "go"
     with scripted_app() as terminal:
         terminal.expect("Choose a model")
+        terminal.expect("crashed last time")
     assert "Segmentation fault" in (chatui_home / "data" / "chatui.log").read_text()
 
 
