@@ -35,6 +35,7 @@ from chatui.app.widgets.candidates import Alternatives
 from chatui.app.widgets.line import Line
 
 PANEL_FITS_FROM = 124
+_PANEL_BESIDE_FROM = 72
 _FLASH_S = 4.0
 _DRAFT_RESTS_S = 0.4
 _FIGURES_EVERY_S = 0.5
@@ -83,7 +84,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def on_mount(self) -> None:
         self.set_focus(self.composer)
 
-    def on_resize(self) -> None:
+    def on_resize(self, event: events.Resize) -> None:
+        self.set_class(event.size.width < _PANEL_BESIDE_FROM, "narrow")
         self.composer.refresh(layout=True)  # Its height follows the screen's.
 
     @property

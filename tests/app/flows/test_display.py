@@ -98,6 +98,13 @@ async def test_case_21_the_view_stays_put_when_scrolled_up_and_follows_again_at_
         assert "line 59" in app.text
 
 
+async def test_in_a_narrow_terminal_the_panel_goes_under_the_chat():
+    async with chat_app("a reply that needs the whole line", size=(44, 30)) as app:
+        await app.say("go")
+        await app.press("ctrl+s")
+        assert app.find("a reply that needs the whole line")[1] < app.find("Temperature")[1]
+
+
 async def test_a_resize_during_a_reply_loses_no_word():
     words = " ".join(f"w{number}" for number in range(80))
     async with chat_app(words, gated=True, size=(140, 30)) as app:
