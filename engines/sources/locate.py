@@ -5,7 +5,7 @@ from pathlib import Path
 from chatui.engines.contract import ModelSource
 from chatui.engines.errors import ChatuiError
 from chatui.engines.folders import user_path
-from chatui.engines.formats.gguf.files import gguf_in, is_gguf, shards
+from chatui.engines.formats.gguf.files import choose_gguf, is_gguf, shards, whole_ggufs
 from chatui.engines.monitor import Monitor
 from chatui.engines.sources.folder import missing_files
 from chatui.engines.sources.names import find_named
@@ -15,19 +15,19 @@ _FOLDER_MEMBERS = (".safetensors", ".json", ".bin")
 
 def locate(name: str, monitor: Monitor | None = None, *, with_code: bool = False) -> ModelSource:
     """Find a folder, a file or a Hub id. The network is used only for a Hub model that is not wholly on disk."""
-    name = name.strip()
+    name, monitor = name.strip(), monitor or Monitor()
     if not name:
         raise ChatuiError("No model was named. Give a folder or a Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
     try:
         path = user_path(name).absolute()
         if path.exists():
-            return _local(path)
+            return _local(path, monitor)
     except OSError as error:
         raise ChatuiError(f"Cannot open {name}: {error.strerror}. Check the path and its permissions.") from error
-    return find_named(name, monitor or Monitor(), with_code=with_code)
+    return find_named(name, monitor, with_code=with_code)
 
 
-def _local(path: Path) -> ModelSource:
+def _local(path: Path, monitor: Monitor) -> ModelSource:
     # A file's own link is not followed: in the Hub cache that leads to a nameless blob.
     folder = (path.parent if path.is_file() else path).resolve()
     if is_gguf(path):
@@ -37,7 +37,9 @@ def _local(path: Path) -> ModelSource:
     if path.is_file() and path.suffix not in _FOLDER_MEMBERS:
         raise ChatuiError(f"{path} is not a model that chatui reads. Give a GGUF file, or a folder with config.json.")
     if missing := missing_files(folder):
-        if best := gguf_in(folder):
-            return ModelSource(str(best), best)
+        if best := choose_gguf(models := whole_ggufs(folder)):
+            if len(models) > 1:
+                monitor.notice(f"{folder} holds {len(models)} GGUF models. Using {best}; name a file to use another.")
+            return ModelSource(str(folder / best), folder / best)
         raise ChatuiError(f"{folder} is not a complete model: it lacks {', '.join(missing)}. Check the path.")
     return ModelSource(str(folder), folder)

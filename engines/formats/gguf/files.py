@@ -68,9 +68,12 @@ def choose_gguf(names: Iterable[str], tag: str | None = None) -> str | None:
     return next(iter(exact + [name for name in models if tag_of(name) == f"UD-{wanted}"]), None)
 
 
-def gguf_in(folder: Path, tag: str | None = None) -> Path | None:
-    """The best whole model in a folder or its subfolders."""
+def whole_ggufs(folder: Path) -> list[str]:
+    """The models in a folder or its subfolders that lack no shard."""
     names = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*.gguf") for path in folder.glob(pattern)]
-    whole = [name for name in gguf_models(names) if all(path.exists() for path in shards(folder / name))]
-    chosen = choose_gguf(whole, tag)
+    return [name for name in gguf_models(names) if all(path.exists() for path in shards(folder / name))]
+
+
+def gguf_in(folder: Path, tag: str | None = None) -> Path | None:
+    chosen = choose_gguf(whole_ggufs(folder), tag)
     return folder / chosen if chosen else None

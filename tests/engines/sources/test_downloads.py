@@ -218,3 +218,13 @@ def test_a_missing_path_is_not_looked_up_on_the_hub(hub, name):
     with pytest.raises(ChatuiError, match="no file or folder"):
         load(name)
     assert hub.requests == []
+
+
+def test_a_folder_of_several_gguf_models_says_which_it_took(tmp_path):
+    events = []
+    for name in ("m-Q8_0.gguf", "mmproj-F16.gguf", "m-Q4_K_M.gguf"):
+        assert events == []
+        (tmp_path / name).write_bytes(gguf_start())
+        source = locate(str(tmp_path), Monitor(events.append))
+    assert source.path.name == "m-Q4_K_M.gguf"
+    assert "holds 2 GGUF models. Using m-Q4_K_M.gguf" in events[0].text
