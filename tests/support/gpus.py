@@ -8,7 +8,8 @@ import pytest
 from chatui.engines.native.devices import Device, cards, choosing
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-TRITON_DEVICE = "cpu" if INTERPRETING else "cuda:0"
+EMULATING = "EMULATED_CARD" in os.environ
+TRITON_DEVICE = "cpu" if INTERPRETING or EMULATING else "cuda:0"
 # numpy warns where a card quietly gives infinity, which the kernels rely on.
 quiet_interpreter = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

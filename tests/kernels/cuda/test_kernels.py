@@ -1,4 +1,4 @@
-"""Each Triton kernel against its reference: on a card if there is one, otherwise under the interpreter."""
+"""Each Triton kernel against its reference: on a card, real or emulated, otherwise under the interpreter."""
 
 import numpy as np
 import pytest

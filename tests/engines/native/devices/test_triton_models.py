@@ -12,7 +12,7 @@ from chatui.engines.monitor import Monitor
 from chatui.engines.options import LoadOptions
 from chatui.kernels.cuda.launch import Launch
 from support.families import CASES, open_native, random_ids, relative_error, save_case, true_logits
-from support.gpus import INTERPRETING, TRITON_DEVICE, quiet_interpreter
+from support.gpus import EMULATING, INTERPRETING, card, pretend_cards, quiet_interpreter
 
 pytestmark = quiet_interpreter
 interpreter_only = pytest.mark.skipif(not INTERPRETING, reason="stands in for a card, and one is here")
@@ -28,13 +28,16 @@ QUICK_CASES = {
 def triton_kernels(monkeypatch):
     if INTERPRETING:
         monkeypatch.setenv("CHATUI_KERNELS", "triton")
+    elif EMULATING:
+        pretend_cards(monkeypatch, card())
+        monkeypatch.setattr("chatui.engines.native.building._warm_up", lambda *arguments: None)
 
 
 @pytest.mark.parametrize("case", QUICK_CASES if INTERPRETING else CASES)
 def test_prefill_decode_and_drafts_give_the_logits_of_transformers(case, tmp_path):
     ids = random_ids(20)
     expected = true_logits(save_case(tmp_path, case, **QUICK_CASES.get(case, {})), ids)
-    engine = open_native(tmp_path, device=TRITON_DEVICE)
+    engine = open_native(tmp_path, device="cpu" if INTERPRETING else "cuda:0")
     found = [engine.feed(ids[:17], "last").copy(), engine.feed(ids[17:18], "last").copy(), engine.feed(ids[18:], "all")]
     assert engine.info.kernels == "triton"
     assert relative_error(np.concatenate(found), expected[16:]) < 1e-4
