@@ -46,7 +46,7 @@ def every_kernel() -> Iterator[Trial]:
         yield Trial(matrices.aligned_linear, 1, seed, form)
         yield Trial(matrices.aligned_linear, (5, 40, 150)[seed % 3], seed, form)
     yield Trial(matrices.linear, 1, 1, "affine4-32")
-    yield Trial(matrices.linear, 520, 1, "affine4-64-offset")
+    yield from (Trial(matrices.linear, 520, 1, form) for form in ("affine4-64-offset", "table4-64"))
     for form in ("bfloat16", "affine6-16"):
         yield Trial(matrices.embed, 3, 1, form)
         yield from (Trial(matrices.expert_linear, count, 1, form) for count in (1, 40))

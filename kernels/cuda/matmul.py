@@ -1,6 +1,6 @@
 """A matrix times several vectors on the tensor cores, for drafts and prefill.
 
-The weights are the left operand, which the tensor cores can take from the registers where they were unpacked.
+The weights are unpacked in registers, and are the left operand, so that a few tokens need only a narrow tile.
 """
 
 from dataclasses import dataclass
@@ -95,7 +95,7 @@ def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, processors: int, count: i
         tiling = _fitted(x, form, Tiling(64, 64, 64, 4) if count <= MEDIUM_STEP else Tiling(128, 128, 64, 8))
     grid = tiles(count, tiling.tokens), tiles(matrix.rows, tiling.rows)
     arguments = out, x, (out.stride(0), x.stride(0)), matrix.parts, count, matrix.rows, form, tiling
-    return Launch(matmul_kernel, grid, *arguments, num_warps=tiling.warps, num_stages=_stages(x, form))
+    return Launch(matmul_kernel, grid, *arguments, num_warps=tiling.warps, num_stages=_stages(x))
 
 
 def expert_matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, queues: Tensor, count: int) -> Launch:
@@ -105,7 +105,7 @@ def expert_matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, queues: Tensor, co
     buffers = out, x, queues, (out.stride(0), x.stride(0), queues.stride(0)), matrix.parts
     constants = height, out.shape[1] // height, 0 if x.shape[1] == form.columns else form.columns, form, tiling
     grid = tiles(count, tiling.tokens), tiles(height, tiling.rows), len(queues)
-    return Launch(expert_matmul_kernel, grid, *buffers, *constants, num_warps=tiling.warps, num_stages=_stages(x, form))
+    return Launch(expert_matmul_kernel, grid, *buffers, *constants, num_warps=tiling.warps, num_stages=_stages(x))
 
 
 def has_tensor_cores(x: Tensor) -> bool:
@@ -119,8 +119,6 @@ def _fitted(x: Tensor, form: Format, tiling: Tiling) -> Tiling:
     return Tiling(tiling.rows, tiling.tokens, power_of_two(form.columns, least=64, most=tiling.depth), tiling.warps)
 
 
-def _stages(x: Tensor, form: Format) -> int:
+def _stages(x: Tensor) -> int:
     """As many as fit the 99 KiB of shared memory that a program gets on a desktop card."""
-    if form.has_table and form.bits > 1:
-        return 1  # A pipeline would copy every centroid that is looked up through shared memory.
     return 3 if x.element_size() == 2 else 2

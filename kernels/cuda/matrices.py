@@ -9,6 +9,8 @@ from torch import Tensor
 from chatui.kernels.layouts import Dense, Floats, Matrix, Table
 from chatui.kernels.reference.matrices import to_tensor
 
+WARP = 32
+
 
 @dataclass(frozen=True)
 class Format:
@@ -45,7 +47,5 @@ def place_matrix(matrix: Matrix, device: str, dtype: torch.dtype) -> CudaMatrix:
 
 
 def _place_table(centroids: Floats, device: str) -> Tensor:
-    """Aligned to its own size, which `unpack.look_up` relies on."""
-    room = torch.zeros(2 * len(centroids) + 4, dtype=torch.float32, device=device)
-    start = -room.data_ptr() % (4 * len(centroids)) // 4
-    return room[start : start + len(centroids)].copy_(to_tensor(centroids))
+    """A small table is repeated, so that `unpack.look_up` finds a centroid for each lane of a warp."""
+    return to_tensor(np.resize(centroids, max(len(centroids), WARP))).to(device, torch.float32)

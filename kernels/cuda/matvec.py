@@ -20,6 +20,8 @@ from chatui.kernels.layouts import BLOCK, PANEL
 # by 2^LIFT, which makes the products normal numbers and so loses nothing.
 LIFT = tl.constexpr(80)
 WARPS_PER_PROCESSOR = 24  # Enough loads in flight to cover the latency of memory.
+# Left to itself, the assembler saves registers by loading each plane just before its use, so the waits add up.
+PACKED_REGISTERS = 64
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def _term(
     BIT: tl.constexpr = COLUMN % 4 * 8 + (0 if FORMAT.bits > 4 else COLUMN // 4 * FORMAT.bits % 8)
     MASK: tl.constexpr = (1 << FORMAT.bits) - 1
     if FORMAT.has_table and FORMAT.bits > 1:
-        term = look_up(centroids, (word >> BIT - 2 if BIT >= 2 else word << 2 - BIT) & MASK << 2) * value
+        term = look_up(centroids, word >> BIT, FORMAT.bits) * value
     else:
         code = word >> BIT // 16 * 16 & MASK << BIT % 16
         term = code.to(tl.float32, bitcast=True) * (value * 2.0 ** (LIFT - BIT % 16))
@@ -190,7 +192,7 @@ def matvec(x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]], processo
     tiling = _tiling(x, form, sum(heights), processors)
     grid = (sum(tiles(height, tiling.rows) for height in heights),)
     parts = tuple(matrix.parts for matrix in matrices)
-    return Launch(matvec_kernel, grid, x, outs, parts, heights, form, tiling, num_warps=tiling.warps)
+    return Launch(matvec_kernel, grid, x, outs, parts, heights, form, tiling, **_options(form, tiling))
 
 
 def expert_matvec(
@@ -201,7 +203,11 @@ def expert_matvec(
     buffers = out, x, choice, (out.stride(0), x.stride(0), choice.stride(0))
     constants = height, 0 if x.shape[1] == form.columns else form.columns, form, tiling
     grid = tiles(height, tiling.rows), chosen, count
-    return Launch(expert_matvec_kernel, grid, *buffers, matrix.parts, *constants, num_warps=tiling.warps)
+    return Launch(expert_matvec_kernel, grid, *buffers, matrix.parts, *constants, **_options(form, tiling))
+
+
+def _options(form: Format, tiling: Tiling) -> dict[str, int | None]:
+    return {"num_warps": tiling.warps, "maxnreg": PACKED_REGISTERS if form.bits else None}
 
 
 def _tiling(x: Tensor, form: Format, height: int, processors: int) -> Tiling:

@@ -1,17 +1,32 @@
 """From packed codes to weights, in registers."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
 from chatui.kernels.cuda.matrices import CudaMatrix
 
+INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
+# Each lane of a warp holds a centroid, loaded once however often this stands, and a code's low five bits name a lane.
+SHUFFLE = tl.constexpr("""{
+    .reg .b32 lane, held; .reg .b64 address;
+    mov.u32 lane, %laneid; mad.wide.u32 address, lane, 4, $1; ld.global.nc.b32 held, [address];
+    shfl.sync.idx.b32 $0, held, $2, 31, -1;
+}""")
+LOAD = tl.constexpr("{ .reg .b64 address; mad.wide.u32 address, $2, 4, $1; ld.global.nc.b32 $0, [address]; }")
+
 
 @jit
-def look_up(centroids: tl.tensor, byte_offset: tl.tensor) -> tl.tensor:
-    """The table is aligned, so an OR makes the address, where a 64-bit sum would take two instructions more."""
-    address = centroids.to(tl.int64) | byte_offset.to(tl.uint32).to(tl.int64)
-    return tl.load(address.to(tl.pointer_type(tl.float32)))
+def look_up(centroids: tl.tensor, code: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Of the low `BITS` of `code`. For a plain load, Triton may send each address through shared memory."""
+    if INTERPRETING:  # It runs no PTX.
+        centroid = tl.load(centroids + (code & (1 << BITS) - 1))
+    elif BITS <= 4:
+        centroid = tl.inline_asm_elementwise(SHUFFLE, "=r,l,r", [centroids.to(tl.int64), code], tl.float32, True, 1)
+    else:
+        centroid = tl.inline_asm_elementwise(LOAD, "=r,l,r", [centroids.to(tl.int64), code & 255], tl.float32, True, 1)
+    return centroid
 
 
 @jit
@@ -31,7 +46,7 @@ def _weight(loaded: tl.tuple, centroids: tl.tensor, COLUMN: tl.constexpr, FORMAT
     elif FORMAT.bits == 1:
         weight = tl.where(code == 0, tl.load(centroids), tl.load(centroids + 1))
     else:
-        weight = look_up(centroids, code << 2)
+        weight = look_up(centroids, words >> BIT, FORMAT.bits)
     if FORMAT.factors >= 1:
         weight *= scales
     if FORMAT.factors == 2:

@@ -53,6 +53,7 @@ def main(every_variant):
                 compiled = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)
                 instructions = sorted(set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)[ \t;]", compiled.asm["ptx"], re.M)))
                 about = {"name": name, "dtype": dtype, "architecture": architecture, "instructions": instructions}
+                about["barriers"] = len(re.findall(r"\bbar(?:rier)?\.sync", compiled.asm["ptx"]))
                 print(json.dumps({**about, "shared": compiled.metadata.shared, "cubin": len(compiled.asm["cubin"])}))
 
 

@@ -54,6 +54,11 @@ def test_products_in_16_bits_use_the_tensor_cores(compiled):
             assert uses_them == (kernel["dtype"] != "float32")
 
 
+def test_unpacking_takes_no_barrier_for_each_weight(compiled):
+    unpacking = [kernel for kernel in compiled if kernel["name"] in ("matvec_kernel", "expand_kernel")]
+    assert 0 < max(kernel["barriers"] for kernel in unpacking) < 16
+
+
 def test_the_matrix_vector_kernels_keep_subnormals(compiled):
     for kernel in compiled:
         if "matvec" in kernel["name"]:
