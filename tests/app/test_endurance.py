@@ -90,6 +90,13 @@ def test_a_kill_during_a_cache_write_changes_no_later_reply(tmp_path, chatui_hom
     assert not [event for event in events if isinstance(event, Notice) and "damaged" in event.text]
 
 
+async def worker_at_rest(app):
+    """It reads and writes KV states after the app has gone idle, and has a file open meanwhile."""
+    reached = threading.Event()
+    app.session.worker._submit(lambda job: reached.set())
+    await app.until(reached.is_set)
+
+
 async def test_200_turns_with_stops_edits_and_switches_leak_nothing(tmp_path):
     files = model_files(hidden_size=256, max_position_embeddings=512)
     names = [str(write_files(tmp_path / name, files)) for name in "ab"]
@@ -110,6 +117,7 @@ async def test_200_turns_with_stops_edits_and_switches_leak_nothing(tmp_path):
             if turn % 50 == 0:
                 assert sum(one.role == "user" for one in app.session.chat.branch()) == 50
                 await app.press("ctrl+n")
+                await worker_at_rest(app)
                 gc.collect()
                 in_use[turn] = (
                     process.memory_info().rss,
