@@ -18,8 +18,8 @@ from chatui.engines.checkpoint.engine import CheckpointEngine, probe_cache
 from chatui.engines.contract import Engine, EngineInfo, ModelSource
 from chatui.engines.errors import ChatuiError, summary
 from chatui.engines.files import damaged
-from chatui.engines.folders import cache_folder
 from chatui.engines.generation.defaults import read_defaults, read_end_ids
+from chatui.engines.generation.saved_states import states_folder
 from chatui.engines.hosted.placement import Placement, choose_context, choose_placement
 from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
@@ -60,7 +60,7 @@ def load_checkpoint(source: ModelSource, options: LoadOptions, monitor: Monitor)
         template=named_template(options.template) if options.template else model_template(folder, tokenizer, monitor),
         end_ids=read_end_ids(folder, tokenizer) | _end_ids(settings, tokenizer, options, engine.info.vocab_size),
         defaults=read_defaults(folder, monitor),
-        states_folder=cache_folder(options.cache_dir) / "states",
+        states_folder=states_folder(options.cache_dir),
     )
 
 
