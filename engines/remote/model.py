@@ -80,9 +80,6 @@ class RemoteModel(Model):
         ids = (0,) * payload.estimated_prompt_tokens(messages)
         return Prompt(json.dumps(sent, indent=2, ensure_ascii=False), ids, left_out)
 
-    def save_state(self, owner: str = "") -> None:
-        """The server keeps its own cache."""
-
     def _events(self, request: Request, control: Control) -> Generator[Event]:
         if self._closed:
             raise ChatuiError(f"{self.name} is closed. Load it again.")
