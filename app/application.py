@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
 from textual import events
 from textual.app import App
+from textual.filter import LineFilter
 from textual.screen import Screen
 
 from chatui.app.commands.keymap import Keymap
@@ -17,9 +18,15 @@ from chatui.app.config import Config
 from chatui.app.dialogs.dialog import Dialog
 from chatui.app.drawing.canvas import ActionClicked
 from chatui.app.drawing.palette import COLOURLESS, DARK, LIGHT
+from chatui.app.drawing.safe_filter import SafeFilter
 from chatui.app.picker import open_picker
 from chatui.app.screen import ChatScreen
 from chatui.app.session.session import Session
+from chatui.app.system.terminal_input import InputFailed, TerminalDriver
+from chatui.app.widgets.editing import as_written
+from chatui.engines.errors import ChatuiError, summary
+
+_SAFE_FILTER = SafeFilter()
 
 
 class ChatApp(App[None], inherit_bindings=False):
@@ -27,13 +34,14 @@ class ChatApp(App[None], inherit_bindings=False):
     TITLE = "chatui"
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = None
+    ALLOW_SELECT = False
 
     def __init__(self, session: Session, config: Config, model: str | None) -> None:
         """With no `model`, the app opens with the picker."""
         if not os.environ.get("NO_COLOR"):
             os.environ.pop("NO_COLOR", None)  # An empty one does not count, but Textual would obey it.
         # Otherwise Textual turns the terminal's own colours into greys, black on black.
-        super().__init__(ansi_color=True if "NO_COLOR" in os.environ else None)
+        super().__init__(driver_class=TerminalDriver, ansi_color=True if "NO_COLOR" in os.environ else None)
         self.session = session
         self.keymap = Keymap(COMMANDS, config.tables.get("keys", {}))
         self.failure: Exception | None = None
@@ -42,7 +50,7 @@ class ChatApp(App[None], inherit_bindings=False):
         self.animation_level = "none"
         self.register_theme(DARK)
         self.register_theme(LIGHT)
-        theme = session.store.memory.get("theme", str, "") or config.values.get("theme", DARK.name)
+        theme = session.store.memory.theme or config.values.get("theme", DARK.name)
         if theme not in self.available_themes:
             session.notes.fail(f"There is no theme {theme!r}. /theme lists them.")
             theme = DARK.name
@@ -51,6 +59,16 @@ class ChatApp(App[None], inherit_bindings=False):
     def get_default_screen(self) -> Screen[None]:
         self.chat_screen = ChatScreen(self.session, self.keymap)
         return self.chat_screen
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), _SAFE_FILTER]
+
+    def copy_to_clipboard(self, text: str) -> None:
+        super().copy_to_clipboard(as_written(text))  # An editor's own cut key comes straight here.
+
+    def on_not_utf8(self) -> None:
+        with self.chat_screen.guard():
+            self.session.notes.fail("The terminal sent bytes that are not UTF-8; they show as �. Set it to UTF-8.")
 
     def on_mount(self) -> None:
         for number, handler in self.signal_handlers.items():
@@ -71,7 +89,7 @@ class ChatApp(App[None], inherit_bindings=False):
             if self._first_model:
                 self.session.use_model(self._first_model)
             else:  # The picker covers the notes, which may say why it is there.
-                warning = "\n".join(note.text for note in self.session.notes)
+                warning = "\n".join(note.text for note in self.session.shown_notes)
                 open_picker(self.chat_screen.downloads, self.session.use_model, warning=warning)
 
     async def on_event(self, event: events.Event) -> None:
@@ -97,6 +115,10 @@ class ChatApp(App[None], inherit_bindings=False):
         screen: Screen[Any] = self.screen
         await screen._mounted_event.wait()  # Keys that were typed ahead belong to the dialog that is opening.
         return screen if isinstance(screen, Dialog) else self.chat_screen
+
+    def on_input_failed(self, event: InputFailed) -> None:
+        self.failure = ChatuiError(f"The terminal can no longer be read ({summary(event.error)}). Start chatui again.")
+        self.exit()
 
     def _handle_exception(self, error: Exception) -> None:
         self.failure = self.failure or error

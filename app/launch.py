@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from chatui.app.application import ChatApp
+from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Config
 from chatui.app.logs import log_path, stderr_to_log
 from chatui.app.session.session import Session
@@ -54,9 +55,19 @@ def launch(model: str | None, flags: Mapping[str, object], config: Config, loade
                 app.run()
             finally:
                 worker_ended = session.close(_WAIT_FOR_WORKER_S)
+        if lost := store.backlog.subjects:
+            _report_lost(lost, session)
     if app.failure:
         raise app.failure
     if not worker_ended:
         # The interpreter's own exit would wait for a library's threads, or pull memory from under them.
         sys.stdout.flush()
         os._exit(0)
+
+
+def _report_lost(subjects: list[str], session: Session) -> None:
+    """The terminal's scrollback is the last place where a draft can be kept."""
+    reporter = Reporter(sys.stderr)
+    reporter.notice(f"Not saved: {', '.join(subjects)}. {session.store.backlog.fault}")
+    if session.draft:
+        reporter.write(f"The draft was:\n{session.draft}\n")

@@ -39,11 +39,10 @@ _PANEL_BESIDE_FROM = 72
 _FLASH_S = 4.0
 _DRAFT_RESTS_S = 0.4
 _FIGURES_EVERY_S = 0.5
+_RETRY_SAVING_S = 3.0
 
 
 class ChatScreen(Screen[None], inherit_bindings=False):
-    ALLOW_SELECT = False
-
     def __init__(self, session: Session, keymap: Keymap) -> None:
         super().__init__()
         self.session = session
@@ -69,6 +68,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._flash_timer: Timer | None = None
         self._draft_timer: Timer | None = None
         self._idle_timer: Timer | None = None
+        self._retry_timer: Timer | None = None
         self._following = False
 
     def compose(self) -> ComposeResult:
@@ -220,6 +220,13 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         if session.busy and not self._following:
             self._following = True
             self.run_worker(self._follow_session())
+        if session.store.backlog and not self._retry_timer:
+            self._retry_timer = self.set_timer(_RETRY_SAVING_S, self._retry_saving)
+
+    def _retry_saving(self) -> None:
+        self._retry_timer = None
+        with self.guard():
+            self.session.store.backlog.flush()
 
     async def _follow_session(self) -> None:
         """Runs only while something is going on, so an idle app has no timer at all."""
@@ -267,7 +274,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def _draft_changed(self) -> None:
         def keep() -> None:
             self._draft_timer = None
-            self.session.keep_draft()
+            with self.guard():
+                self.session.keep_draft()
 
         self._draft_timer = self._draft_timer or self.set_timer(_DRAFT_RESTS_S, keep)
 

@@ -55,6 +55,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def file_stamp(path: Path) -> tuple[int, int, int, int]:
+    """Changes with the contents. `cp -p` and `rsync` keep the size and the modification time, but not the other two."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
 def damaged(path: Path, fault: str) -> ChatuiError:
     return ChatuiError(f"{path} is damaged ({fault}). Restore the file or download the model again.")
 

@@ -51,7 +51,7 @@ def closing(session: Session, width: int) -> list[Row]:
     if chat.children(chat.current):
         rows += [joined([Span("Deleted messages follow in another branch", "muted"), Span("undo", "accent", "undo")])]
         rows.append(BLANK)
-    for note in session.notes:
+    for note in session.shown_notes:
         symbol, ink = ("✗ ", "bad") if note.is_error else ("• ", "muted")
         lines = paragraph(note.text, width - 2, ink)
         rows += [(Span("  " if number else symbol, ink), *line) for number, line in enumerate(lines)]

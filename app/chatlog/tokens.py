@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from chatui.app.chatlog.marks import SYMBOL, gestures
 from chatui.app.drawing.rows import Row, Span, wrap
-from chatui.app.safe_text import visible
 from chatui.app.store.records import ChatMessage, DrawnToken
 
 HEATS = ((0.8, ""), (0.5, "heat1"), (0.2, "heat2"), (0.05, "heat3"), (0.0, "heat4"))
@@ -24,7 +23,7 @@ def percent(share: float) -> str:
 
 def token_label(text: str) -> str:
     """A token on one line, with its white space showing."""
-    return visible(text).replace("\n", "↵").replace("\t", "→").replace(" ", "·") or "∅"
+    return text.replace("\n", "↵").replace("\t", "→").replace(" ", "·") or "∅"
 
 
 class Inspection:
@@ -71,6 +70,6 @@ class Inspection:
                 spans.append(Span(SYMBOL, "second"))
             likelihood = chance(token.logprob)
             ink = next(ink for least, ink in HEATS if likelihood >= least)
-            text = visible(token.text).replace("\n", "↵\n").replace("\t", "→   ") or "‥"
+            text = token.text.replace("\n", "↵\n").replace("\t", "→   ") or "‥"
             spans.append(Span(text, ink, f"token {position}"))
         return spans

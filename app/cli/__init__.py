@@ -12,7 +12,7 @@ from chatui.app.cli import completion
 from chatui.app.cli.options import app_options, generating_options, given, loading_options
 from chatui.app.config import read_config
 from chatui.app.logs import describe_unexpected, log_exception
-from chatui.app.safe_text import visible
+from chatui.app.safe_text import safe_output
 from chatui.engines.errors import Cancelled, ChatuiError
 
 # Name: (module in this package, summary). The module defines `NAME_command`.
@@ -103,7 +103,8 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))
+    with safe_output():
+        sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))
 
 
 def _exit_status(arguments: list[str]) -> int:
@@ -120,5 +121,5 @@ def _exit_status(arguments: list[str]) -> int:
         message = str(error)
     except Exception as error:
         message = describe_unexpected(error)
-    click.echo(f"chatui: {visible(message)}", err=True)
+    click.echo(f"chatui: {message}", err=True)
     return FAILED

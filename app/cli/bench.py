@@ -17,7 +17,6 @@ from chatui.app.cli.options import given, loading_options
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
 from chatui.app.logs import stderr_to_log
-from chatui.app.safe_text import visible
 from chatui.engines.bench import quality
 from chatui.engines.bench.contenders import Contender, Feedable
 from chatui.engines.bench.llama_cpp_peer import LlamaCppEngine, import_llama_cpp, llama_cpp_contenders
@@ -97,7 +96,7 @@ def bench_command(
             report = _bench_model(model, job) if model else _bench_shape(str(random_weights), layout, job)
         finally:
             reporter.wipe()
-    click.echo(json.dumps(asdict(report)) if as_json else visible("\n".join(describe(report))))
+    click.echo(json.dumps(asdict(report)) if as_json else "\n".join(describe(report)))
 
 
 def _bench_app(model: str, options: LoadOptions, parts: tuple[str, ...], as_json: bool) -> None:

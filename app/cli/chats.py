@@ -3,45 +3,44 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import click
 
 from chatui.app.cli import completion
-from chatui.app.safe_text import one_line, visible
+from chatui.app.cli.reporter import Reporter
+from chatui.app.safe_text import one_line
 
 if TYPE_CHECKING:
     from chatui.app.store import Store
 
-_SEARCH_LIMIT = 1000
 
-
-@contextmanager
-def _store(*, must_last: bool = False) -> Iterator["Store"]:
+def _store() -> "Store":
     from chatui.app.store import Store
 
-    with Store.open(must_last=must_last) as store:
-        for notice in store.notices:
-            click.echo(visible(notice), err=True)
-        yield store
+    return Store.open(Reporter(sys.stderr).notice)
 
 
 @click.command("chats")
-@click.option("--search", metavar="TEXT", help="List only the chats with a message that holds these words.")
+@click.option(
+    "--search",
+    metavar="TEXT",
+    help="List only the chats that hold these words.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print an array of objects.")
 def chats_command(search: str | None, as_json: bool) -> None:
     """List the saved chats, newest first."""
-    from chatui.app.store.search import fold
+    from chatui.app.store.search import is_in_title
 
     with _store() as store:
+        hits = store.search(search).hits if search else []
         chats = store.chats()
-        hits = store.search(search, _SEARCH_LIMIT) if search else []
+        if store.unwritable:
+            Reporter(sys.stderr).notice(store.unwritable)
     excerpts = {hit.chat_id: one_line(hit.before + hit.match + hit.after, 100) for hit in reversed(hits)}
     if search:
-        chats = [chat for chat in chats if chat.id in excerpts or fold(search) in fold(chat.title)]
+        chats = [chat for chat in chats if chat.id in excerpts or is_in_title(search, chat.title)]
     if as_json:
         rows = [
             {"id": chat.id, "title": chat.title, "updated": datetime.fromtimestamp(int(chat.updated), UTC).isoformat()}
@@ -86,7 +85,7 @@ def export_command(chat_id: str, format_name: str | None, output: str | None, fo
     if path:
         write_file(path, text, overwrite=force)
     else:
-        sys.stdout.buffer.write((visible(text) if sys.stdout.isatty() else text).encode())
+        click.echo(text if sys.stdout.isatty() else text.encode(), nl=False)
 
 
 @click.command("import")
@@ -96,5 +95,5 @@ def import_command(file: str) -> None:
     from chatui.app.transcripts.files import import_file
     from chatui.engines.folders import user_path
 
-    with _store(must_last=True) as store:
+    with _store() as store:
         click.echo(import_file(store, user_path(file)).id)

@@ -12,7 +12,6 @@ from chatui.app.cli.options import device_option
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import read_config
 from chatui.app.logs import log_path, stderr_to_log
-from chatui.app.safe_text import visible
 from chatui.engines.doctor.survey import Survey, survey
 from chatui.engines.errors import ChatuiError
 from chatui.engines.monitor import Monitor
@@ -28,7 +27,7 @@ def doctor_command(check: bool, device: str | None, as_json: bool) -> None:
         raise click.UsageError("--device goes with --check.")
     machine = _survey()
     if not as_json:
-        click.echo(visible("\n".join(f"{label:<10}{text}" for label, text in _describe(machine))))
+        click.echo("\n".join(f"{label:<10}{text}" for label, text in _describe(machine)))
     checked = list(_check(device or "auto", as_json)) if check else []
     if as_json:
         click.echo(json.dumps({**asdict(machine), "checks": checked}, default=str, indent=2))
@@ -95,6 +94,6 @@ def _check(asked: str, quietly: bool) -> Iterator[dict[str, Any]]:
                 click.echo(f"{'Check':<10}{device.name} ({device.kernels}, {device.precision}): {tally}")
                 for outcome in failures:
                     cause = outcome.fault or f"off by {outcome.error:.1e}, where {outcome.tolerance:.1e} is allowed"
-                    click.echo(visible(f"{'':<10}FAILED {outcome.name}: {cause}"))
+                    click.echo(f"{'':<10}FAILED {outcome.name}: {cause}")
             about = {"device": device.name, "kernels": device.kernels, "precision": device.precision}
             yield {**about, "passed": not failures, "outcomes": [asdict(outcome) for outcome in outcomes]}

@@ -6,7 +6,6 @@ from chatui.app.cli.options import given, loading_options
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
 from chatui.app.logs import stderr_to_log
-from chatui.app.safe_text import visible
 from chatui.engines.errors import ChatuiError
 from chatui.engines.fit.guard import check_before_download
 from chatui.engines.monitor import Monitor
@@ -34,4 +33,4 @@ def pull_command(model: str, **flags: object) -> None:
         finally:
             reporter.wipe()
         reporter.write(f"{source.name} is on this machine.\n")
-    click.echo(visible(str(source.path)))
+    click.echo(source.path)

@@ -10,7 +10,6 @@ from chatui.app.cli import completion
 from chatui.app.cli.options import given
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
-from chatui.app.safe_text import visible
 from chatui.engines.folders import user_path
 from chatui.engines.monitor import Monitor
 from chatui.engines.options import LoadOptions
@@ -61,7 +60,7 @@ def quantize_command(
         outcome = quantize(model, folder, target, options, monitor)
     finally:
         reporter.wipe()
-    click.echo(visible(_report(outcome, str(folder))))
+    click.echo(_report(outcome, str(folder)))
 
 
 def _report(outcome: Outcome, folder: str) -> str:

@@ -2,9 +2,10 @@
 
 import os
 import time
+from pathlib import Path
 from typing import TextIO
 
-from chatui.app.safe_text import one_line, visible
+from chatui.app.safe_text import SafeStream, one_line
 from chatui.app.transfer import Transfer
 from chatui.engines.monitor import Notice, Progress
 
@@ -12,11 +13,17 @@ _QUIET_START_S = 0.5
 _REDRAW_S = 0.1
 
 
+def silence(stream: TextIO | SafeStream) -> None:
+    """Send the rest of a stream that has failed nowhere. Otherwise it fails again when it is closed."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class Reporter:
     """Notices always show. Progress shows only on a terminal, as one line that is wiped afterwards."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self._stream = SafeStream(stream)
         self._is_terminal = stream.isatty()
         self._next_draw = time.monotonic() + _QUIET_START_S
         self._drawn = 0
@@ -25,24 +32,38 @@ class Reporter:
 
     def __call__(self, event: Progress | Notice) -> None:
         if isinstance(event, Notice):
-            self.write(f"chatui: {event.text}\n")
+            self.notice(event.text)
         elif self._is_terminal and (time.monotonic() >= self._next_draw or self._is_new_stage(event)):
-            columns = os.get_terminal_size(self._stream.fileno()).columns or 80
+            columns = self._columns()
             line = one_line(self._describe(event), columns - 1)
-            self._stream.write(f"\r{line.ljust(self._drawn)}")
-            self._stream.flush()
+            self._put(self._stream.raw, f"\r{line.ljust(self._drawn)}")
             self._next_draw, self._drawn, self._stage = time.monotonic() + _REDRAW_S, len(line), event.stage
+
+    def notice(self, text: str) -> None:
+        self.write(f"chatui: {text}\n")
 
     def write(self, text: str) -> None:
         self.wipe()
-        self._stream.write(visible(text))
-        self._stream.flush()
+        self._put(self._stream, text)
 
     def wipe(self) -> None:
         if self._drawn:
-            self._stream.write(f"\r{' ' * self._drawn}\r")
-            self._stream.flush()
+            self._put(self._stream.raw, f"\r{' ' * self._drawn}\r")
             self._drawn = 0
+
+    @staticmethod
+    def _put(stream: TextIO | SafeStream, text: str) -> None:
+        try:
+            stream.write(text)
+            stream.flush()
+        except OSError:  # Nobody is listening any more, and the work may still have to be saved.
+            silence(stream)
+
+    def _columns(self) -> int:
+        try:
+            return os.get_terminal_size(self._stream.fileno()).columns or 80
+        except OSError:  # The terminal has been closed.
+            return 80
 
     def _is_new_stage(self, progress: Progress) -> bool:
         """A stage that counts nothing reports only once, and may be long."""

@@ -1,28 +1,36 @@
 """`chatui run`: one reply, streamed to stdout."""
 
+from __future__ import annotations
+
 import gc
-import io
 import json
+import re
 import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from chatui.app.cli import completion
 from chatui.app.cli.options import generating_options, given, loading_options, validate
+from chatui.app.cli.reply_output import ReplyOutput
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Settings, layer, read_config
 from chatui.app.logs import stderr_to_log
-from chatui.app.safe_text import visible
 from chatui.engines.contract import EngineInfo
 from chatui.engines.conversation import BrokenReply, Control, Event, Message, Reply, Text, Token
-from chatui.engines.errors import Cancelled, ChatuiError
+from chatui.engines.errors import ChatuiError
 from chatui.engines.files import decode_text
-from chatui.engines.monitor import Monitor, Notice, Progress
+from chatui.engines.monitor import Monitor
 from chatui.engines.options import Sampling
+
+if TYPE_CHECKING:  # The store is imported only after the reply, for a quicker first token.
+    from chatui.app.store.chat import Chat
+    from chatui.app.store.records import Ending
 
 MAX_PIPED_BYTES = 16_000_000
 
@@ -34,22 +42,21 @@ MAX_PIPED_BYTES = 16_000_000
 @click.option("--save", is_flag=True, help="Keep the exchange as a chat.")
 @loading_options
 @generating_options
-def run_command(model: str | None, prompt: str | None, as_json: bool, save: bool, **flags: object) -> None:
+def run_command(model: str | None, prompt: str | None, as_json: bool, save: bool, **flags: Any) -> None:
     """Print one reply. MODEL is a Hub id or a path; without it, the last one used."""
     settings = layer(read_config(), given(flags))
     name = model or settings.values.get("model") or _last_model()
     message = _read_message(prompt)
     with stderr_to_log() as stderr:
         reporter = Reporter(stderr)
+        _hint_at_escapes(flags["stop"], reporter)
         try:
-            reply = _answer(name, message, settings, reporter, as_json=as_json, save=save)
+            _answer(name, message, settings, reporter, as_json=as_json, save=save)
         finally:
             reporter.wipe()
-    if reply.finish_reason == "cancelled":
-        raise Cancelled
 
 
-def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, as_json: bool, save: bool) -> Reply:
+def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, as_json: bool, save: bool) -> None:
     began = time.perf_counter()
     # Imports make many objects and no garbage: collecting among them only delays the first token.
     gc.disable()
@@ -62,24 +69,36 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
     with load(name, settings.load_options(), Monitor(reporter)) as model:
         load_s = time.perf_counter() - began
         control, info = Control(settings.sampling(model.defaults)), model.info
-        events: list[Event] = []
-        broken = None
-        try:
-            with _cancel_on_interrupt(control):
-                events.extend(_show(model.generate(request, control), reporter, with_text=not as_json))
-        except BrokenReply as error:
-            events.append((broken := error).reply)
+        output = ReplyOutput(reporter, lambda: setattr(control, "cancelled", True))
+        with _cancel_on_signals(control) as signals:
+            events, broken = _stream(model.generate(request, control), output, with_text=not as_json)
     reply = next(event for event in events if isinstance(event, Reply))
     if as_json:
         tokens = [event for event in events if isinstance(event, Token)] if request.top_logprobs else []
-        click.echo(json.dumps(_as_json(reply, tokens, info, load_s)))
+        output.print(json.dumps(_as_json(reply, tokens, info, load_s)) + "\n")
     if reply.context_full and info.engine != "remote":
-        reporter(Notice(f"The reply filled the context of {info.context:,} tokens. Raise it with --context."))
-    reporter.write(f"{_figures(reply, info, load_s)}\n")
-    _remember(model.name, (settings.system, message, reply, control.sampling) if save else None, reporter)
+        reporter.notice(f"The reply filled the context of {info.context:,} tokens. Raise it with --context.")
+    ending: Ending = "error" if broken else "context" if reply.context_full else reply.finish_reason
+    reporter.write(f"{_figures(reply, info, load_s, ending)}\n")
+    chat = _as_chat(settings.system, message, reply, model.name, control.sampling, ending) if save else None
+    _remember(model.name, chat, reporter)
     if broken:
         raise broken
-    return reply
+    if isinstance(output.failure, BrokenPipeError):  # Its reader has had enough, as `head` does.
+        raise click.exceptions.Exit(1)
+    if output.failure:
+        raise ChatuiError(f"Cannot write the reply: {output.failure.strerror}. Send it to another place.")
+    if reply.finish_reason == "cancelled":
+        raise click.exceptions.Exit(128 + (signals[0] if signals else signal.SIGINT))
+
+
+def _hint_at_escapes(stops: tuple[str, ...], reporter: Reporter) -> None:
+    for stop in stops:
+        if escape := re.search(r"\\[nrt]", stop):
+            reporter.notice(
+                f"--stop reads no escapes, so {escape[0]} is a backslash and a letter. "
+                f"For the character itself, let the shell write it: --stop $'{escape[0]}'"
+            )
 
 
 def _read_message(prompt: str | None) -> str:
@@ -93,47 +112,42 @@ def _read_message(prompt: str | None) -> str:
 
 
 @contextmanager
-def _cancel_on_interrupt(control: Control) -> Iterator[None]:
-    """The first Ctrl+C ends the reply and keeps its text. A second one ends the program."""
+def _cancel_on_signals(control: Control) -> Iterator[list[int]]:
+    """The first signal ends the reply and keeps its text. A second one ends the program. Yields those that came."""
+    received: list[int] = []
+    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    previous = {number: handler for number in endings if (handler := signal.getsignal(number)) != signal.SIG_IGN}
 
-    def cancel(*_: object) -> None:
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def cancel(number: int, _frame: object) -> None:
         control.cancelled = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        received.append(number)
+        restore()
 
-    previous = signal.signal(signal.SIGINT, cancel)
+    for number in previous:
+        signal.signal(number, cancel)
     try:
-        yield
+        yield received
     finally:
-        signal.signal(signal.SIGINT, previous)
+        restore()
 
 
-def _show(events: Iterable[Event], reporter: Reporter, *, with_text: bool) -> Iterator[Event]:
-    """Print the events while passing them on: the answer to stdout, all else to stderr."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    on_terminal = sys.stdout.isatty()
-
-    def write(piece: Text) -> None:
-        if piece.is_reasoning:
-            reporter.write(piece.text)
-        else:
-            reporter.wipe()
-            sys.stdout.write(visible(piece.text) if on_terminal else piece.text)
-            sys.stdout.flush()
-
-    last = None
+def _stream(events: Iterable[Event], output: ReplyOutput, *, with_text: bool) -> tuple[list[Event], BrokenReply | None]:
+    """Show the events as they come, and answer with them and with the fault that cut them short."""
+    seen = []
     try:
         for event in events:
-            if isinstance(event, Progress | Notice):
-                reporter(event)
-            elif isinstance(event, Text) and with_text:
-                if last and last.is_reasoning and not event.is_reasoning:
-                    reporter.write("\n\n")
-                write(last := event)
-            yield event
+            seen.append(event)
+            if with_text or not isinstance(event, Text):
+                output.show(event)
+    except BrokenReply as error:
+        return [*seen, error.reply], error
     finally:
-        if last and not last.text.endswith("\n"):
-            write(Text("\n", last.is_reasoning))
+        output.end_line()
+    return seen, None
 
 
 def _as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float) -> dict[str, object]:
@@ -154,17 +168,17 @@ def _as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float)
     }
 
 
-def _figures(reply: Reply, info: EngineInfo, load_s: float) -> str:
+def _figures(reply: Reply, info: EngineInfo, load_s: float, ending: Ending) -> str:
     from chatui.app import wording
 
     count = reply.counts.tokens
     # The first token comes from the prompt's logits, and an end token takes a step without being counted.
     steps = count if reply.finish_reason == "stop" else count - 1
     speed = f" at {wording.speed(steps / reply.decode_s)}" if steps > 0 else ""
-    ending = wording.ENDINGS["context" if reply.context_full else reply.finish_reason]
+    cut = f" ({wording.ENDINGS[ending]})" if ending != "stop" else ""
     how = "" if info.engine == "remote" else f" {info.kernels}, quant {info.quant}"
     return (
-        f"{wording.count(count, 'token')}{speed}{f' ({ending})' if ending else ''}; "
+        f"{wording.count(count, 'token')}{speed}{cut}; "
         f"prompt {reply.counts.prompt_tokens:,} in {reply.prefill_s:.2f} s; load {load_s:.2f} s; "
         f"{info.engine} {info.device}{how}; seed {reply.seed}"
     )
@@ -173,28 +187,45 @@ def _figures(reply: Reply, info: EngineInfo, load_s: float) -> str:
 def _last_model() -> str:
     from chatui.app.store import Store
 
-    with Store.open() as store:
-        for text in store.notices:
-            Reporter(sys.stderr)(Notice(text))
+    with Store.open(Reporter(sys.stderr).notice) as store:
         name = store.memory.last_model
     if not name:
         raise click.UsageError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct: none has been used yet.")
     return name
 
 
-def _remember(model: str, exchange: tuple[str, str, Reply, Sampling] | None, reporter: Reporter) -> None:
+def _as_chat(system: str, prompt: str, reply: Reply, model: str, sampling: Sampling, ending: Ending) -> Chat:
+    from chatui.app.store.chat import Chat
+    from chatui.app.store.records import ChatMessage, Generation
+
+    generation = Generation(
+        model=model,
+        settings=asdict(sampling) | {"seed": reply.seed},
+        ending=ending,
+        prompt_tokens=reply.counts.prompt_tokens,
+        tokens=reply.counts.tokens,
+        prefill_s=reply.prefill_s,
+        tokens_per_s=reply.counts.tokens / reply.decode_s if reply.decode_s else 0.0,
+    )
+    chat = Chat(system=system)
+    question = chat.add(ChatMessage(role="user", content=prompt))
+    answer = chat.add(ChatMessage(parent=question.id, role="assistant", generation=generation))
+    answer.content, answer.reasoning = reply.text, reply.reasoning
+    return chat
+
+
+def _remember(model: str, chat: Chat | None, reporter: Reporter) -> None:
     from chatui.app.store import Store
 
     try:
-        with Store.open(must_last=True) as store:
-            for text in store.notices:
-                reporter(Notice(text))
-            if exchange:
-                system, prompt, reply, sampling = exchange
-                chat_id = store.save_exchange(system=system, prompt=prompt, reply=reply, model=model, sampling=sampling)
-                reporter.write(f"Saved as chat {chat_id}.\n")
+        with Store.open(reporter.notice) as store:
+            if chat:
+                store.save(chat)
+                reporter.write(f"Saved as chat {chat.id}.\n")
             store.memory.last_model = model
+            if store.backlog:
+                reporter.notice(f"Could not remember the model. {store.backlog.fault}")
     except ChatuiError as error:
-        if exchange:
-            raise
-        reporter(Notice(f"Could not remember the model. {error}"))
+        if chat:
+            raise ChatuiError(f"The chat is not saved. {error}") from error
+        reporter.notice(f"Could not remember the model. {error}")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 group = Group("The app")
 _QUIT_HINT = "Press Ctrl+C again to quit."
-_UNSAVED_HINT = "A chat is not saved. /export it, or quit again to lose it."
+_UNSAVED_HINT = "Something is not saved. /export or copy it, or quit again to lose it."
 _HELP_NOTE = (
     "^x is Ctrl+X. Letters and arrows act on the selected message: press Tab or click one. "
     "In the composer, ↑ recalls earlier prompts. To change a key, put its command's name under [keys] in config.toml."
@@ -66,7 +66,7 @@ def theme(screen: ChatScreen, name: str) -> None:
         app.push_screen(ListDialog("Theme", lambda one: theme(screen, one), choices, start=names.index(app.theme)))
     elif name in names:
         app.theme = name
-        screen.session.store.memory.put("theme", name)
+        screen.session.store.memory.theme = name
     else:
         raise ChatuiError(f"There is no theme {name!r}. /theme lists them.")
 
@@ -96,9 +96,11 @@ def suspend(screen: ChatScreen, _: str) -> None:
 
 @group.command("quit", "Quit; so does Ctrl+C twice", "ctrl+q", scope="app")
 def quit_app(screen: ChatScreen, _: str) -> None:
-    saver = screen.session.saver
-    saver.try_again(screen.session.chat)
-    if saver.has_chats_at_risk and screen.flashed != _UNSAVED_HINT:
+    screen.session.save_now()
+    if screen.session.store.backlog.subjects and screen.flashed != _UNSAVED_HINT:
+        while screen.app.screen is not screen:  # A dialog would cover the warning.
+            screen.app.pop_screen()
+        screen.chat_log.follow()
         screen.flash(_UNSAVED_HINT)
     else:
         screen.app.exit()

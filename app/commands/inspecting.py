@@ -12,7 +12,6 @@ from chatui.app.commands.command import Group, Unavailable
 from chatui.app.commands.targets import reply_in_view
 from chatui.app.dialogs.reading import Reader
 from chatui.app.drawing.rows import Span, wrap
-from chatui.app.safe_text import visible
 from chatui.app.session.attachments import prepare
 from chatui.app.session.recording import request_for
 from chatui.app.store.records import ChatMessage, DrawnToken
@@ -70,7 +69,7 @@ def _prompt_spans(exact: Prompt, tokenizer: Tokenizer) -> list[Span]:
     return [
         Span("↵\n", "faint") if part == "\n" else Span(part.replace("\t", "→   "), "second bold" if is_control else "")
         for text, is_control in runs
-        for part in re.split("(\n)", visible(text))
+        for part in re.split("(\n)", text)
     ]
 
 

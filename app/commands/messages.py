@@ -37,7 +37,7 @@ def edit(screen: ChatScreen, _: str) -> None:
         attachments = prepare(text, message.attachments).attachments if message.role == "user" else ()
         session.stop_reply()
         edited = branching.edit(session.chat, message, text, attachments)
-        session.saver.save(session.chat, edited)
+        session.store.keep(session.chat, edited)
         screen.write()
         if edited.role == "user" and session.slot.name:
             session.answer(edited.id)
@@ -123,7 +123,7 @@ def delete(screen: ChatScreen, _: str) -> None:
     session.stop_reply()
     place = log.branch.index(message)
     session.undo.append(session.chat.current)
-    session.saver.save(session.chat, *branching.delete(session.chat, message))
+    session.store.keep(session.chat, *branching.delete(session.chat, message))
     if log.selected and log.branch:
         log.select(log.branch[min(place, len(log.branch) - 1)])
     screen.flash(f"Deleted. {screen.keymap.label('undo', True) if log.selected else '/undo'} brings it back.")
@@ -139,7 +139,7 @@ def undo(screen: ChatScreen, _: str) -> None:
         chat.current = session.undo.pop()
     else:
         chat.show(chat.children(chat.current)[-1])
-    session.saver.save(chat)
+    session.store.keep(chat)
     screen.flash("Restored.")
 
 
@@ -179,5 +179,5 @@ def _show(screen: ChatScreen, message: ChatMessage) -> None:
     session = screen.session
     session.stop_reply()
     session.chat.show(message)
-    session.saver.save(session.chat)
+    session.store.keep(session.chat)
     screen.select(message)

@@ -64,7 +64,7 @@ def delete_or_quit(screen: ChatScreen, _: str) -> None:
     if screen.composer.text:
         screen.composer.action_delete_right()
     else:
-        screen.app.exit()
+        screen.run("quit")
 
 
 @group.command("editor", "Write the draft in $EDITOR", "ctrl+g f4")

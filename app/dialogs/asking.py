@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Input, Static
+from textual.widgets import Input
 
 from chatui.app.dialogs.dialog import Dialog
-from chatui.app.safe_text import visible
 from chatui.app.widgets.editing import Editor, line_input
 from chatui.app.widgets.line import Hint
+from chatui.app.widgets.plain_text import PlainText
 from chatui.engines.errors import ChatuiError
 
 
@@ -34,7 +33,7 @@ class TextDialog(Dialog):
         self._accept = accept
         self._replacing = replacing
         self.field = Editor(text, screen_share=0.5) if lines else line_input(text)
-        self._about = Static(Content(visible(about)), id="about")
+        self._about = PlainText(about, id="about")
         self._about.display = bool(about)
 
     def body(self) -> Iterable[Widget]:
@@ -45,7 +44,7 @@ class TextDialog(Dialog):
             self.field.select_all()
 
     def say(self, text: str, *, is_error: bool) -> None:
-        self._about.update(Content(visible(text)))
+        self._about.show(text)
         self._about.set_class(is_error, "error")
         self._about.display = True
 
@@ -71,7 +70,7 @@ class Question(Dialog):
         self._on_yes = on_yes
 
     def body(self) -> Iterable[Widget]:
-        yield Static(Content(visible(self._text)), id="question")
+        yield PlainText(self._text, id="question")
 
     def take_action(self, action: str) -> bool:
         if action not in ("y", "n"):

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from chatui.app import wording
 from chatui.app.dialogs.asking import Question, TextDialog
 from chatui.app.dialogs.choosing import ListDialog
 from chatui.app.drawing.rows import Span
-from chatui.app.safe_text import one_line, visible
+from chatui.app.safe_text import one_line
 from chatui.app.session.session import Session
-from chatui.app.store.search import Hit, fold
+from chatui.app.store.search import Hit, is_in_title
 from chatui.app.widgets.choices import Choice
 from chatui.engines.errors import ChatuiError
 
-_MOST_TITLES = 20
+_MOST_CHATS = 100
+"""The search runs for every key, so it lists more chats only on request."""
 
 
 class Target(NamedTuple):
@@ -22,6 +24,9 @@ class Target(NamedTuple):
     title: str
     message_id: str | None = None
     match: str = ""
+
+
+_SHOW_ALL = Target("", "")
 
 
 def rename(session: Session, chat_id: str, title: str) -> None:
@@ -43,6 +48,7 @@ class ChatList(ListDialog[Target]):
         )
         self._session = session
         self._asked = query
+        self._in_full: str | None = None
         self._read_titles()
 
     def on_mount(self) -> None:
@@ -53,20 +59,27 @@ class ChatList(ListDialog[Target]):
             Choice(Target(chat.id, chat.title), one_line(chat.title) or "Untitled", wording.age(chat.updated))
             for chat in self._session.store.chats()
         ]
-        self._folded = [fold(choice.label) for choice in self._titles]
 
     def find(self, query: str) -> Sequence[Choice[Target]]:
-        if not (words := fold(query).split()):
+        if not query.strip():
             return self._titles
-        pairs = zip(self._titles, self._folded, strict=True)
-        titles = [choice for choice, folded in pairs if all(word in folded for word in words)][:_MOST_TITLES]
-        return [
-            *(Choice(choice.value, choice.label, choice.detail, "Titles") for choice in titles),
-            *map(_found, self._session.store.search(query)),
-        ]
+        titles = [choice for choice in self._titles if is_in_title(query, choice.label)]
+        most = None if query == self._in_full else _MOST_CHATS
+        hits, is_cut = self._session.store.search(query, most)
+        choices = [*(replace(choice, group="Titles") for choice in titles[:most]), *map(_found, hits)]
+        if is_cut or len(titles[:most]) < len(titles):
+            choices.insert(0, Choice(_SHOW_ALL, f"More than {most} chats match. Show them all"))
+        return choices
+
+    def choose(self, target: Target) -> None:
+        if target is _SHOW_ALL:
+            self._in_full = self.field.value
+            self.refill()
+        else:
+            super().choose(target)
 
     def take_action(self, action: str) -> bool:
-        if action not in ("ctrl+r", "ctrl+d") or not self.list.current:
+        if action not in ("ctrl+r", "ctrl+d") or not self.list.current or self.list.current.value is _SHOW_ALL:
             return super().take_action(action)
         target = self.list.current.value
 
@@ -93,7 +106,12 @@ class ChatList(ListDialog[Target]):
 
 
 def _found(hit: Hit) -> Choice[Target]:
-    before, match, after = (re.sub(r"\s+", " ", visible(part)) for part in hit[-3:])
+    before, match, after = (re.sub(r"\s+", " ", part) for part in hit[-3:])
     excerpt = Span(before.lstrip(), "muted"), Span(match, "accent bold"), Span(after, "muted")
     target = Target(hit.chat_id, hit.title, hit.message_id, hit.match)
-    return Choice(target, one_line(hit.title), wording.age(hit.updated), "Messages", excerpt)
+    detail = wording.age(hit.updated)
+    if hit.message_id is None:
+        detail = f"system prompt · {detail}"
+    elif hit.has_more:
+        detail = f"and older matches · {detail}"
+    return Choice(target, one_line(hit.title), detail, "Messages", excerpt)

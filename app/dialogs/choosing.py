@@ -63,6 +63,9 @@ class ListDialog(Dialog, Generic[T]):
         if action != "enter":
             return self.list.move(action) or super().take_action(action)
         if choice := self.list.current:
-            self.close()
-            self._on_choose(choice.value)
+            self.choose(choice.value)
         return True
+
+    def choose(self, value: T) -> None:
+        self.close()
+        self._on_choose(value)

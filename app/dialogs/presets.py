@@ -59,6 +59,6 @@ class PresetList(ListDialog[tuple[str, bool]]):
         name, saves = choice
         if saves:
             self._session.store.memory.save_preset(name, {key: self._session.setting(key) for key in PRESET_KEYS})
-            self._tell(f"Saved the preset “{name}”.")
+            self._tell(f"{'Could not save' if self._session.store.backlog else 'Saved'} the preset “{name}”.")
         else:
             apply_preset(self._session, name, self._tell)

@@ -17,6 +17,7 @@ from textual.widget import Widget
 
 from chatui.app.drawing.palette import Palette
 from chatui.app.drawing.rows import BLANK, Row
+from chatui.app.drawing.safe_filter import SafeFilter
 
 
 @dataclass
@@ -25,7 +26,6 @@ class ActionClicked(Message):
 
 
 class Canvas(Widget):
-    ALLOW_SELECT = False
     FOCUS_ON_CLICK = False
 
     def __init__(self, *, id: str | None = None) -> None:
@@ -69,9 +69,9 @@ class Canvas(Widget):
                 self._palette = Palette(self.app.current_theme, self.background_colors[1])
             strip = Strip([Segment(span.text, self._palette[span.ink]) for span in row if span.text])
             strip = strip.adjust_cell_length(self._drawn_size[0], self._palette[""])
-            if self.app.no_color:
-                for line_filter in self.get_line_filters():
-                    strip = strip.apply_filter(line_filter, self.background_colors[1])
+            for line_filter in self.get_line_filters():
+                if self.app.no_color or isinstance(line_filter, SafeFilter):  # The others only convert colours.
+                    strip = strip.apply_filter(line_filter, self._palette.background)
             self._strips[row] = strip
         return strip
 

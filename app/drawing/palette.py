@@ -58,6 +58,7 @@ class Palette(dict[str, Style]):
     """Maps an ink, such as "muted italic", to its style on one background."""
 
     def __init__(self, theme: Theme, background: Color) -> None:
+        self.background = background
         if theme.ansi:
             self._base = Style(color="default", bgcolor="default")
             self._named = {name: Style.parse(style) for name, style in _TERMINAL_INKS.items()}

@@ -1,19 +1,28 @@
 """Rows of styled text. They are plain tuples, so they are quick to build, to compare and to cache."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
 from chatui.app.safe_text import visible
 
 
-class Span(NamedTuple):
+class _SpanFields(NamedTuple):
     text: str
-    ink: str = ""
+    ink: str
     """Names from the palette, such as "muted italic"."""
-    action: str = ""
+    action: str
     """What a click does: by default a command's name and its argument."""
+
+
+class Span(_SpanFields):
+    """Takes anybody's text. Control codes become their symbols here already, so that rows are measured as shown."""
+
+    __slots__ = ()
+
+    def __new__(cls, text: str, ink: str = "", action: str = "") -> Self:
+        return tuple.__new__(cls, (visible(text), ink, action))
 
 
 Row = tuple[Span, ...]
@@ -72,7 +81,7 @@ def gauge(share: float, width: int, ink: str = "accent") -> Row:
 
 def paragraph(text: str, width: int, ink: str = "") -> list[Row]:
     """Anybody's text, as it was written."""
-    return wrap([Span(visible(text).expandtabs(4), ink)], width)
+    return wrap([Span(text.expandtabs(4), ink)], width)
 
 
 def wrap(spans: Sequence[Span], width: int, *, at_words: bool = True) -> list[Row]:

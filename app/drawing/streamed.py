@@ -18,7 +18,7 @@ class PlainRows:
             self._settled, self._rows = "", []
         lines, newline, tail = text[len(self._settled) :].rpartition("\n")
         if newline:
-            self._rows += paragraph(lines, self._width, self._ink)
+            self._rows += paragraph(lines + newline, self._width, self._ink)[:-1]
             self._settled += lines + newline
         return self._rows + paragraph(tail, self._width, self._ink)
 

@@ -10,7 +10,7 @@ from textual import events
 from textual.containers import Container
 from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Input, Static
+from textual.widgets import Input
 
 from chatui.app.dialogs.dialog import Dialog
 from chatui.app.drawing.rows import Row, Span, clipped
@@ -25,10 +25,11 @@ from chatui.app.picker.views import servers
 from chatui.app.picker.views.everything import Everything
 from chatui.app.picker.views.folder import FolderView
 from chatui.app.picker.views.view import View
-from chatui.app.safe_text import one_line, visible
+from chatui.app.safe_text import one_line
 from chatui.app.store.records import Value
 from chatui.app.widgets.editing import line_input
 from chatui.app.widgets.line import Hint, Line, hint_row
+from chatui.app.widgets.plain_text import PlainText
 from chatui.engines.errors import ChatuiError
 from chatui.engines.remote.endpoints import Endpoint
 
@@ -50,7 +51,7 @@ class ModelPicker(Dialog):
         self.details = Details(self.knowledge, downloads, lambda: self.list.item)
         self.hints = Line(self._hint_row, id="hints")
         self._status = Line(self._status_row, id="finding")
-        self._warning = Static(Content(visible(warning)), id="warning")
+        self._warning = PlainText(warning, id="warning")
         self._warning.display = bool(warning)
         self._said = ""
         self.awaited: Item | None = None

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from textual.content import Content
 from textual.widget import Widget
-from textual.widgets import Static
 
 from chatui.app import wording
 from chatui.app.dialogs.asking import Question
 from chatui.app.dialogs.dialog import Dialog
 from chatui.app.picker.items import Item
-from chatui.app.safe_text import visible
 from chatui.app.store.records import Value
+from chatui.app.widgets.plain_text import PlainText
 from chatui.engines.errors import ChatuiError
 from chatui.engines.fit.estimates import Estimate
 from chatui.engines.fit.guard import settings_of
@@ -41,7 +39,7 @@ class TooLarge(Dialog):
             self._answers["enter"] = {"quant": quant_setting(other.quant), "context": other.context}
 
     def body(self) -> Iterable[Widget]:
-        yield Static(Content(visible(self._text)), id="question")
+        yield PlainText(self._text, id="question")
 
     def take_action(self, action: str) -> bool:
         if action not in self._answers:

@@ -6,17 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from chatui.app.config import Config
 from chatui.app.session.attachments import Outgoing
 from chatui.app.session.loading import ModelSlot
-from chatui.app.session.notes import Notes
+from chatui.app.session.notes import Note, Notes
 from chatui.app.session.recording import Recording, request_for
-from chatui.app.session.saving import Saver
 from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
 from chatui.app.session.worker import Loader, Worker, load_model
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
+from chatui.app.store.drafts import joined
 from chatui.app.store.records import ChatMessage, DrawnToken, Value
 
 SAVE_EVERY_S = 0.5
-_RETRY_SAVING_S = 15.0
 
 
 class Session:
@@ -28,21 +27,32 @@ class Session:
         self.worker = Worker(loader)
         self.settings = ModelSettings(config, flags, store.memory)
         self.slot = ModelSlot(self.worker, self.settings, store.memory, self.notes)
-        self.saver = Saver(store, self.notes)
         self.chat = Chat(system=self.settings["system"])
         self.reply: Recording | None = None
         self.queue: list[Outgoing] = []
-        self.draft = store.memory.draft(None)
+        self._stored_draft = store.draft(None)
+        self.draft = self._stored_draft.text
         self.undo: list[str | None] = []
         """The branches that were in view before each deletion."""
         self._just_sent: ChatMessage | None = None
         self._waiting: Callable[[], None] | None = None
-        for notice in store.notices:
-            self.notes.fail(notice)
+        store.send_notices_to(self.notes.fail)
 
     @property
     def busy(self) -> bool:
         return bool(self.reply or self.slot.load)
+
+    @property
+    def save_warning(self) -> str:
+        """Stands for as long as something is not saved."""
+        if subjects := self.store.backlog.subjects:
+            advice = "chatui keeps trying, and /export writes the chat to another place."
+            return f"Not saved: {', '.join(subjects)}. {self.store.backlog.fault} {advice}"
+        return f"Nothing can be saved for now. {self.store.unwritable}" if self.store.unwritable else ""
+
+    @property
+    def shown_notes(self) -> list[Note]:
+        return [*self.notes, Note(self.save_warning, is_error=True)] if self.save_warning else self.notes
 
     def tick(self) -> None:
         outcome = self.slot.poll()
@@ -54,11 +64,10 @@ class Session:
             self._prepare_reply()
         if reply := self.reply:
             reply.absorb(self.notes)
-            pause = _RETRY_SAVING_S if self.saver.unsaved else SAVE_EVERY_S
             if reply.ended:
                 self._finish(reply)
-            elif reply.started and time.monotonic() - reply.saved_at >= pause:
-                self.saver.save(self.chat, reply.message, running=True)
+            elif reply.started and time.monotonic() - reply.saved_at >= SAVE_EVERY_S:
+                self.store.keep(self.chat, reply.message, running=True)
                 reply.saved_at = time.monotonic()
         if self.slot.model and not self.reply:
             if waiting := self._waiting:
@@ -113,7 +122,7 @@ class Session:
         self.settings.change(values)
         if "system" in values:
             self.chat.system = str(values["system"])
-            self.saver.save(self.chat)
+            self.store.keep(self.chat)
         if self.reply:
             self.reply.control.sampling = self.settings.sampling()
         if reloads and self.slot.name:
@@ -125,30 +134,33 @@ class Session:
 
     def open_chat(self, chat_id: str | None) -> None:
         """Open a saved chat, or with `None` a new one."""
-        held = {chat.id: chat for chat in (self.chat, *self.saver.unsaved)}
-        chat = (held.get(chat_id) or self.store.load(chat_id)) if chat_id else Chat(system=self.settings["system"])
-        if chat is not self.chat:
-            self._leave_chat()
-            self.worker.keep_state()
-            self.notes.clear()
-            self.chat, self.undo = chat, []
-            self.draft = self.store.memory.draft(chat_id)
-            self._prepare_reply()
+        if chat_id == self.chat.id:
+            return
+        notes = set(self.notes)
+        chat = self.store.load(chat_id) if chat_id else Chat(system=self.settings["system"])
+        self._leave_chat()
+        self.worker.keep_state()
+        self.notes[:] = [note for note in self.notes if note not in notes]  # Opening it may have repaired the store.
+        self.chat, self.undo = chat, []
+        self._stored_draft = self.store.draft(chat_id)
+        self.draft = self._stored_draft.text
+        self._prepare_reply()
 
     def delete_chat(self, chat_id: str) -> None:
         if chat_id == self.chat.id:
             self.open_chat(None)
-        self.saver.delete(chat_id)
+        self.store.delete(chat_id)
         self.worker.erase_states(chat_id, self.settings.load_options().cache_dir)
 
     def keep_draft(self) -> None:
         """Waiting messages are kept with the draft, and come back in it after a restart."""
-        self.store.memory.save_draft(self.chat.id if self.chat.messages else None, self._unsent())
+        self._stored_draft.keep(self._unsent(), self.chat.id if self.chat.messages else None)
 
     def save_now(self) -> None:
         self.keep_draft()
         if self.reply:
-            self.saver.save(self.chat, self.reply.message, running=True)
+            self.store.keep(self.chat, self.reply.message, running=True)
+        self.store.backlog.flush()
 
     def close(self, wait_s: float) -> bool:
         self._leave_chat()
@@ -164,23 +176,20 @@ class Session:
     def _leave_chat(self) -> None:
         self._drop_waiting()
         self.stop_reply()
-        self.saver.try_again(self.chat)
-        self.keep_draft()
+        self.save_now()
+        self._stored_draft.leave()
 
     def _unsent(self) -> str:
-        return "\n\n".join(filter(None, [*(outgoing.text for outgoing in self.queue), self.draft]))
+        return joined(*(outgoing.text for outgoing in self.queue), self.draft)
 
     def _drop_waiting(self) -> None:
         self.draft, self.queue, self._waiting = self._unsent(), [], None
 
     def _send(self, outgoing: Outgoing) -> None:
-        was_new = not self.chat.messages
         message = ChatMessage(parent=self.chat.current, role="user", content=outgoing.text)
         message.attachments = outgoing.attachments
-        self.saver.save(self.chat, self.chat.add(message))
+        self.store.keep(self.chat, self.chat.add(message))
         self.keep_draft()
-        if was_new:
-            self.store.memory.save_draft(None, "")
         self._generate(())
         self._just_sent = message
 
@@ -195,13 +204,13 @@ class Session:
         if failed:
             self._drop_waiting()
         if reply.started or not failed:
-            self.saver.save(self.chat, reply.message)
+            self.store.keep(self.chat, reply.message)
             return
         # The prompt was refused. Left in the chat, a message too long for the context would push out all before it.
         self.chat.remove(reply.message)
         if sent := self._just_sent:
-            self.saver.take_back(self.chat, sent)
-            self.draft = "\n\n".join(filter(None, [sent.content, self.draft]))
+            self.store.take_back(self.chat, sent)
+            self.draft = joined(sent.content, self.draft)
             self.keep_draft()
         elif siblings := self.chat.children(reply.message.parent):
             self.chat.show(siblings[-1])

@@ -48,6 +48,7 @@ class ModelSettings:
         self._model = model
         self._remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
         self._remembered |= chosen_before_any_model
+        self._memory.save_settings(model, chosen_before_any_model)
         if defaults:
             self.change({key: _anchored(str(self._flags[key])) for key in _PARTS if self._flags.get(key)})
 
@@ -70,7 +71,8 @@ class ModelSettings:
             if value == self.default(key) and key not in self._config.values:
                 del self._remembered[key]
         if self._model:
-            self._memory.save_settings(self._model, self._remembered)
+            kept = {key: value for key, value in values.items() if key in self._remembered}
+            self._memory.save_settings(self._model, kept, forget=tuple(values.keys() - kept))
 
     def load_options(self) -> LoadOptions:
         return replace(self._layered().load_options(), template=None)
@@ -88,8 +90,7 @@ class ModelSettings:
             self._flags.pop(key, None)
             if self._model is None:
                 self._remembered.pop(key, None)
-        if values:
-            self._memory.save_settings(model, self._memory.settings(model) | dict(values))
+        self._memory.save_settings(model, values)
 
     def sampling(self) -> Sampling:
         return self._layered().sampling(self.defaults)

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from chatui.app.safe_text import one_line
@@ -14,6 +14,23 @@ TITLE_LENGTH = 60
 
 def new_chat_id() -> str:
     return secrets.token_hex(4)
+
+
+def connected(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """The messages with parents first. One whose parent is lost follows the message before it."""
+    by_id: dict[str | None, ChatMessage] = {message.id: message for message in messages}
+    placed: dict[str | None, ChatMessage] = {}
+    for message in messages:
+        line: dict[str | None, ChatMessage] = {}
+        step: str | None = message.id
+        while step in by_id and step not in placed and step not in line:
+            line[step] = by_id[step]
+            step = line[step].parent
+        for one in reversed(line.values()):
+            if one.parent is not None and one.parent not in placed:
+                one.parent = next(reversed(placed), None)
+            placed[one.id] = one
+    return list(placed.values())
 
 
 @dataclass(eq=False, kw_only=True)
@@ -29,6 +46,8 @@ class Chat:
     """Every message by its id, parents before their children."""
     tokens: dict[str, list[DrawnToken]] = field(default_factory=dict, init=False)
     """The tokens of those replies that were made or inspected since the chat was opened."""
+    stored_system: str | None = field(default=None, init=False)
+    """The system prompt as this chatui last read or wrote it; `None` until the chat is in the store."""
     _children: defaultdict[str | None, list[ChatMessage]] = field(default_factory=lambda: defaultdict(list), init=False)
     _last_visited: dict[str | None, ChatMessage] = field(default_factory=dict, init=False)
 

@@ -1,9 +1,13 @@
-"""Small things that are remembered between launches: the last model, settings, drafts and presets."""
+"""Small things that are remembered between launches: the last model, the theme, settings and presets."""
 
-from typing import TypeVar
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 
+from chatui.app.store.backlog import Backlog, Write
 from chatui.app.store.database import Database, StoreError
 from chatui.app.store.records import Value
 
@@ -11,37 +15,30 @@ T = TypeVar("T")
 _RECENT_MODELS = 10
 
 
+def read_value(connection: sqlite3.Connection, key: str, kind: type[T]) -> T:
+    """What is absent, or of another type, is empty."""
+    row = connection.execute("SELECT value FROM memory WHERE key = ?", (key,)).fetchone()
+    try:
+        return msgspec.json.decode(row[0], type=kind) if row else kind()
+    except msgspec.ValidationError:
+        return kind()
+
+
+def write_value(connection: sqlite3.Connection, key: str, value: object) -> None:
+    """An empty value is forgotten."""
+    if value:
+        connection.execute("INSERT OR REPLACE INTO memory VALUES (?, ?)", (key, msgspec.json.encode(value).decode()))
+    else:
+        connection.execute("DELETE FROM memory WHERE key = ?", (key,))
+
+
 class Memory:
-    """A value that the store refuses is kept for this launch: none of them is worth an error of its own."""
+    """A change is made to what is stored at that moment, so it never undoes the change of another chatui."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, backlog: Backlog) -> None:
         self._database = database
-        self._unsaved: dict[str, str | None] = {}
-
-    def get(self, key: str, kind: type[T], default: T) -> T:
-        try:
-            text = self._unsaved[key] if key in self._unsaved else self._read(key)
-            return default if text is None else msgspec.json.decode(text, type=kind)
-        except (StoreError, msgspec.DecodeError):
-            return default
-
-    def _read(self, key: str) -> str | None:
-        with self._database.reading() as connection:
-            row = connection.execute("SELECT value FROM memory WHERE key = ?", (key,)).fetchone()
-        return str(row[0]) if row else None
-
-    def put(self, key: str, value: object) -> None:
-        """An empty value is forgotten."""
-        text = msgspec.json.encode(value).decode() if value else None
-        try:
-            with self._database.writing() as connection:
-                if text is None:
-                    connection.execute("DELETE FROM memory WHERE key = ?", (key,))
-                else:
-                    connection.execute("INSERT OR REPLACE INTO memory VALUES (?, ?)", (key, text))
-            self._unsaved.pop(key, None)
-        except StoreError:
-            self._unsaved[key] = text
+        self._backlog = backlog
+        self._unsaved: defaultdict[str, list[Callable[[Any], Any]]] = defaultdict(list)
 
     @property
     def last_model(self) -> str | None:
@@ -49,28 +46,61 @@ class Memory:
 
     @last_model.setter
     def last_model(self, name: str) -> None:
-        self.put("recent_models", list(dict.fromkeys([name, *self.recent_models()]))[:_RECENT_MODELS])
+        def put_first(names: list[str]) -> list[str]:
+            return list(dict.fromkeys([name, *names]))[:_RECENT_MODELS]
+
+        self._change("recent_models", list[str], put_first, "")
 
     def recent_models(self) -> list[str]:
-        return self.get("recent_models", list[str], [])
+        return self._get("recent_models", list[str])
+
+    @property
+    def theme(self) -> str:
+        return self._get("theme", str)
+
+    @theme.setter
+    def theme(self, name: str) -> None:
+        self._change("theme", str, lambda _: name, "the theme")
 
     def settings(self, model: str) -> dict[str, Value]:
-        return self.get(f"settings:{model}", dict[str, Value], {})
+        return self._get(f"settings:{model}", dict[str, Value])
 
-    def save_settings(self, model: str, values: dict[str, Value]) -> None:
-        self.put(f"settings:{model}", values)
+    def save_settings(self, model: str, values: Mapping[str, Value], forget: tuple[str, ...] = ()) -> None:
+        """The model's other settings stay."""
+        changed = dict(values)
 
-    def draft(self, chat_id: str | None) -> str:
-        """The draft of a saved chat, or with `None` that of a new one."""
-        return self.get(f"draft:{chat_id or ''}", str, "")
+        def merge(stored: dict[str, Value]) -> dict[str, Value]:
+            return {key: value for key, value in (stored | changed).items() if key not in forget}
 
-    def save_draft(self, chat_id: str | None, text: str) -> None:
-        self.put(f"draft:{chat_id or ''}", text)
+        if changed or forget:
+            self._change(f"settings:{model}", dict[str, Value], merge, "the settings")
 
     def presets(self) -> dict[str, dict[str, Value]]:
-        return self.get("presets", dict[str, dict[str, Value]], {})
+        return self._get("presets", dict[str, dict[str, Value]])
 
     def save_preset(self, name: str, values: dict[str, Value] | None) -> None:
         """`None` deletes the preset."""
-        presets = self.presets() | {name: values}
-        self.put("presets", {key: kept for key, kept in presets.items() if kept is not None})
+
+        def merge(stored: dict[str, dict[str, Value]]) -> dict[str, dict[str, Value]]:
+            return {key: kept for key, kept in (stored | {name: values}).items() if kept is not None}
+
+        self._change("presets", dict[str, dict[str, Value]], merge, "the presets")
+
+    def _get(self, key: str, kind: type[T]) -> T:
+        try:
+            stored = self._database.read(lambda connection: read_value(connection, key, kind))
+        except StoreError:
+            stored = kind()
+        return self._with_unsaved(key, stored)
+
+    def _with_unsaved(self, key: str, value: T) -> T:
+        for change in self._unsaved[key]:
+            value = change(value)
+        return value
+
+    def _change(self, key: str, kind: type[T], change: Callable[[T], T], subject: str) -> None:
+        def write(connection: sqlite3.Connection) -> None:
+            write_value(connection, key, self._with_unsaved(key, read_value(connection, key, kind)))
+
+        self._unsaved[key].append(change)
+        self._backlog.submit(key, Write(subject, write, self._unsaved[key].clear))

@@ -5,7 +5,7 @@ import secrets
 import time
 from typing import Literal, NamedTuple
 
-from msgspec import DecodeError, Struct, field, json
+from msgspec import Struct, field, json
 
 Value = str | float | int | bool | tuple[str, ...] | None
 Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
@@ -79,12 +79,8 @@ class ChatMessage(Struct, kw_only=True, eq=False):
         return "\n\n".join([*files, self.content])
 
 
-def intact_message(record: str | bytes) -> ChatMessage | None:
-    """For reading across chats, where one damaged message must not hide the rest."""
-    try:
-        return json.decode(record, type=ChatMessage)
-    except DecodeError:
-        return None
+decode_message = json.Decoder(ChatMessage).decode
+decode_tokens = json.Decoder(list[DrawnToken]).decode
 
 
 def fenced(text: str) -> str:

@@ -1,28 +1,45 @@
-"""Full-text search over all messages, blind to case and accents."""
+"""Full-text search over all messages and system prompts, blind to case and accents."""
 
 import re
 import sqlite3
 import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cache
 from typing import NamedTuple
 
-from chatui.app.store.records import ChatMessage, intact_message
+from chatui.app.store.chat import Chat
+from chatui.app.store.records import ChatMessage, decode_message
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Thai, Lao, Khmer, kana, Han and Hangul put no space after each word, so each character counts as one.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]")
 _UNDECOMPOSED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
 _WORD = re.compile(r"[^\W_]")
+_TOKEN = re.compile(r"[^\W_]+")
 _CONTEXT = 24
+_MESSAGES_SHOWN = 50
+"""They are shared out among the chats that match, each of which gets at least one."""
 
 
 class Hit(NamedTuple):
     chat_id: str
     title: str
     updated: float
-    message_id: str
+    message_id: str | None
+    """`None` for the system prompt."""
+    has_more: bool
+    """Whether older matches in this chat are left out."""
     before: str
     match: str
     after: str
+
+
+class Found(NamedTuple):
+    hits: list[Hit]
+    is_cut: bool
+    """Whether more chats match than were asked for."""
 
 
 def fold(text: str) -> str:
@@ -30,6 +47,10 @@ def fold(text: str) -> str:
         return text.lower()
     bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_UNDECOMPOSED)
     return unicodedata.normalize("NFC", bare)
+
+
+def is_in_title(query: str, title: str) -> bool:
+    return all(word in fold(title) for word in fold(query).split())
 
 
 def _indexed(text: str) -> str:
@@ -46,23 +67,83 @@ def index(connection: sqlite3.Connection, number: int, message: ChatMessage) -> 
         connection.execute("INSERT OR REPLACE INTO search (rowid, text) VALUES (?, ?)", (number, text))
 
 
-def find(connection: sqlite3.Connection, query: str, limit: int) -> list[Hit]:
-    """The newest messages in which each word of `query` begins a word. No character of it is an operator."""
-    words = [word for word in query.encode(errors="replace").decode().split() if _WORD.search(word)]
-    if not words:
-        return []
-    expression = " ".join('"{}"*'.format(_indexed(word).replace('"', " ")) for word in words)
-    rows = connection.execute(
-        """SELECT chats.id, title, updated, record
-        FROM (SELECT rowid FROM search WHERE search MATCH ? ORDER BY rowid DESC LIMIT ?) AS found
-        JOIN messages ON number = found.rowid JOIN chats ON chats.id = chat ORDER BY number DESC""",
-        (expression, limit),
-    )
+class Query:
+    """Each word of it must begin a word. No character is an operator."""
+
+    def __init__(self, text: str) -> None:
+        self._words = [word for word in text.encode(errors="replace").decode().split() if _WORD.search(word)]
+        self.expression = " ".join('"{}"*'.format(_indexed(word).replace('"', " ")) for word in self._words)
+        phrases = (r"[\W_]+".join(_TOKEN.findall(_indexed(word))) for word in self._words)
+        self._patterns = [re.compile(rf"(?<![^\W_]){phrase}") for phrase in phrases]
+        self.matches = cache(self._matches)
+
+    def _matches(self, text: str) -> bool:
+        """The index's own rule, for text that is not in it."""
+        indexed = _indexed(text)
+        return bool(self._patterns) and all(pattern.search(indexed) for pattern in self._patterns)
+
+    def excerpt(self, text: str) -> tuple[str, str, str]:
+        return _excerpt(text, fold(self._words[0]))
+
+
+def find(connection: sqlite3.Connection, text: str, most_chats: int | None, unsaved: Sequence[Chat]) -> Found:
+    """The chats that match, the latest match first. `unsaved` chats are searched as they are in memory."""
+    query = Query(text)
+    if not query.expression:
+        return Found([], is_cut=False)
+    rows = connection.execute("SELECT id, title, updated, system FROM chats ORDER BY updated DESC")
+    chats = {row[0]: row for row in rows} | {
+        chat.id: (chat.id, chat.title, chat.updated, chat.system) for chat in unsaved
+    }
+    places: defaultdict[str, list[ChatMessage | int]] = defaultdict(list)
+    for chat_id, place in _matches(connection, query, unsaved):
+        places[chat_id].append(place)
+        if most_chats and len(places) > most_chats:
+            break
+    by_system = (chat_id for chat_id, _, _, system in chats.values() if query.matches(system))
+    found = [chat_id for chat_id in dict.fromkeys([*places, *by_system]) if chat_id in chats]
+    each = max(_MESSAGES_SHOWN // max(len(found), 1), 1)
     hits = []
-    for chat_id, title, updated, record in rows:
-        if message := intact_message(record):
-            hits.append(Hit(chat_id, title, updated, message.id, *_excerpt(_text(message), fold(words[0]))))
-    return hits
+    for chat_id in found[:most_chats]:
+        _, title, updated, system = chats[chat_id]
+        messages = _read(connection, places[chat_id][:each])
+        own: list[tuple[str | None, str]] = [(message.id, _text(message)) for message in messages]
+        if len(own) < each and query.matches(system):
+            own.append((None, system))
+        for number, (message_id, content) in enumerate(own, 1):
+            has_more = number == each and len(places[chat_id]) > each
+            hits.append(Hit(chat_id, title, updated, message_id, has_more, *query.excerpt(content)))
+    return Found(hits, is_cut=most_chats is not None and len(found) > most_chats)
+
+
+def _matches(
+    connection: sqlite3.Connection, query: Query, unsaved: Sequence[Chat]
+) -> Iterator[tuple[str, ChatMessage | int]]:
+    """Each match with its chat. Those from the index are given by number, since few of them will be read."""
+    for chat in unsaved:
+        for message in reversed(chat.messages.values()):
+            if not message.copy_of and query.matches(_text(message)):
+                yield chat.id, message
+    searched = {chat.id for chat in unsaved}
+    for chat_id, record in connection.execute("SELECT chat, record FROM messages WHERE NOT searchable").fetchall():
+        message = decode_message(record)
+        if chat_id not in searched and not message.copy_of and query.matches(_text(message)):
+            yield chat_id, message
+    rows = connection.execute(
+        "SELECT chat, number FROM search JOIN messages ON number = search.rowid "
+        "WHERE search MATCH ? AND searchable ORDER BY search.rowid DESC",
+        (query.expression,),
+    )
+    with closing(rows):
+        yield from (row for row in rows if row[0] not in searched)
+
+
+def _read(connection: sqlite3.Connection, places: list[ChatMessage | int]) -> Iterator[ChatMessage]:
+    for place in places:
+        if isinstance(place, ChatMessage):
+            yield place
+        elif row := connection.execute("SELECT record FROM messages WHERE number = ?", (place,)).fetchone():
+            yield decode_message(row[0])
 
 
 def _excerpt(text: str, word: str) -> tuple[str, str, str]:

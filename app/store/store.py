@@ -1,50 +1,50 @@
-"""Reading and writing chats."""
+"""The saved chats. `save` raises if the file refuses; `keep` holds the chat in memory and tries again."""
 
-import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import msgspec
-
-from chatui.app.store import search
+from chatui.app.store import queries, search
+from chatui.app.store.backlog import Backlog, Write
 from chatui.app.store.chat import Chat
 from chatui.app.store.database import Database, StoreError
+from chatui.app.store.drafts import Draft
 from chatui.app.store.memory import Memory
-from chatui.app.store.records import ChatMessage, DrawnToken, Generation, intact_message
-from chatui.engines.conversation import Reply
+from chatui.app.store.queries import ChatSummary
+from chatui.app.store.records import ChatMessage, DrawnToken
 from chatui.engines.errors import ChatuiError
 from chatui.engines.folders import data_folder
-from chatui.engines.options import Sampling
 
 FILE_NAME = "chats.db"
-_MESSAGE = msgspec.json.Decoder(ChatMessage)
-_BATCH = msgspec.json.Decoder(list[DrawnToken])
 
 
-class ChatSummary(NamedTuple):
-    id: str
-    title: str
-    updated: float
+class _Unsaved(NamedTuple):
+    chat: Chat
+    changed: set[str]
 
 
 class Store:
     def __init__(self, path: Path) -> None:
         self._database = Database(path)
         self.notices = self._database.notices
-        self.is_temporary = bool(self._database.unwritable)
-        self.memory = Memory(self._database)
+        self.backlog = Backlog(self._database)
+        self.memory = Memory(self._database, self.backlog)
+        self._unsaved: dict[str, _Unsaved] = {}
+        self._drafts: list[Draft] = []
 
     @classmethod
-    def open(cls, *, must_last: bool = False) -> Self:
-        """Where the file cannot be written, this gives a store in memory, unless what is saved `must_last`."""
+    def open(cls, on_notice: Callable[[str], None] | None = None) -> Self:
         store = cls(data_folder() / FILE_NAME)
-        if must_last and store.is_temporary:
-            store.close()
-            raise StoreError(f"{store._database.unwritable} Check the folder's permissions, or set CHATUI_HOME.")
+        if on_notice:
+            store.send_notices_to(on_notice)
         return store
+
+    def send_notices_to(self, on_notice: Callable[[str], None]) -> None:
+        """Damage may be found, and repaired, at any moment."""
+        while self.notices:
+            on_notice(self.notices.pop(0))
+        self._database.on_notice = on_notice
 
     def close(self) -> None:
         self._database.connection.close()
@@ -57,140 +57,98 @@ class Store:
 
     def chats(self) -> list[ChatSummary]:
         """Newest first."""
-        with self._database.reading() as connection:
-            rows = connection.execute("SELECT id, title, updated FROM chats ORDER BY updated DESC")
-            return [ChatSummary(*row) for row in rows]
+        saved = [summary for summary in self._database.read(queries.list_chats) if summary.id not in self._unsaved]
+        unsaved = [ChatSummary(chat.id, chat.title, chat.updated) for chat, _ in self._unsaved.values()]
+        return sorted(unsaved + saved, key=lambda summary: -summary.updated)
 
     def has(self, chat_id: str) -> bool:
-        with self._database.reading() as connection:
-            return connection.execute("SELECT 1 FROM chats WHERE id = ?", (chat_id,)).fetchone() is not None
+        return self.is_unsaved(chat_id) or self._database.read(lambda db: queries.has_chat(db, chat_id))
+
+    def is_unsaved(self, chat_id: str) -> bool:
+        return chat_id in self._unsaved
 
     def load(self, chat_id: str) -> Chat:
-        with self._database.reading() as connection:
-            row = connection.execute(
-                "SELECT title, system, created, updated, current FROM chats WHERE id = ?", (chat_id,)
-            ).fetchone()
-            if row is None:
-                raise ChatuiError(f"There is no chat with the id {chat_id!r}. `chatui chats` lists the ids.")
-            chat = Chat(id=chat_id, title=row[0], system=row[1], created=row[2], updated=row[3], current=row[4])
-            records = connection.execute("SELECT record FROM messages WHERE chat = ? ORDER BY number", (chat_id,))
-            chat.extend(_MESSAGE.decode(record) for (record,) in records)
-        # Another chatui may have taken back a message that this one went on from.
-        for message in chat.messages.values():
-            if message.parent not in chat.messages:
-                message.parent = None
-        if chat.current and chat.current not in chat.messages:
-            chat.current = next(reversed(chat.messages), None)
-        return chat
+        if self.is_unsaved(chat_id):
+            return self._unsaved[chat_id].chat
+        if chat := self._database.read(lambda db: queries.read_chat(db, chat_id)):
+            return chat
+        raise ChatuiError(f"There is no chat with the id {chat_id!r}. `chatui chats` lists the ids.")
 
     def save(self, chat: Chat, messages: Iterable[ChatMessage] = (), *, running: bool = False) -> None:
         """Save the chat's own fields and `messages` together. A `running` reply is indexed only once it has ended."""
-        with self._database.writing() as connection:
-            known = connection.execute(
-                "UPDATE chats SET system = ?, updated = ?, current = ? WHERE id = ?",
-                (chat.system, chat.updated, chat.current, chat.id),
-            ).rowcount
-            if not known:  # It is new, or was deleted in another chatui while it was open here.
-                connection.execute(
-                    "INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?)",
-                    (chat.id, chat.title, chat.system, chat.created, chat.updated, chat.current),
-                )
-                messages = chat.messages.values()
-            for message in messages:
-                _write_message(connection, chat, message, running)
+        changed = {message.id for message in messages}
+        self._database.write(lambda db: queries.write_chat(db, chat, changed, running))
+        chat.stored_system = chat.system
 
-    def save_exchange(self, *, system: str, prompt: str, reply: Reply, model: str, sampling: Sampling) -> str:
-        """Save one message and its reply as a new chat, and answer with its id."""
-        chat = Chat(system=system)
-        question = chat.add(ChatMessage(role="user", content=prompt))
-        generation = Generation(
-            model=model,
-            settings=asdict(sampling) | {"seed": reply.seed},
-            ending="context" if reply.context_full else reply.finish_reason,
-            prompt_tokens=reply.counts.prompt_tokens,
-            tokens=reply.counts.tokens,
-            prefill_s=reply.prefill_s,
-            tokens_per_s=reply.counts.tokens / reply.decode_s if reply.decode_s else 0.0,
-        )
-        chat.add(
-            ChatMessage(
-                parent=question.id,
-                role="assistant",
-                content=reply.text,
-                reasoning=reply.reasoning,
-                generation=generation,
-            )
-        )
-        self.save(chat)
-        return chat.id
+    def keep(self, chat: Chat, *messages: ChatMessage, running: bool = False) -> None:
+        """As `save`, by way of the backlog. Until that works, the chat is listed, searched and opened from memory."""
+
+        def on_saved() -> None:
+            chat.stored_system = chat.system
+            del self._unsaved[chat.id]
+
+        if chat.messages:
+            changed = self._unsaved.setdefault(chat.id, _Unsaved(chat, set())).changed
+            changed.update(message.id for message in messages)
+            write = Write("a chat", lambda db: queries.write_chat(db, chat, changed, running), on_saved)
+            self.backlog.submit(("chat", chat.id), write)
 
     def tokens(self, chat: Chat, message: ChatMessage) -> list[DrawnToken]:
         owner = message.copy_of or message.id
         if owner not in chat.tokens:
-            with self._database.reading() as connection:
-                batches = connection.execute(
-                    "SELECT batch FROM tokens JOIN messages ON message = number WHERE chat = ? AND id = ? "
-                    "ORDER BY position",
-                    (chat.id, owner),
-                )
-                chat.tokens[owner] = [token for (batch,) in batches for token in _BATCH.decode(batch)]
+            chat.tokens[owner] = self._database.read(lambda db: queries.read_tokens(db, chat.id, owner))
         return chat.tokens[owner]
 
+    def draft(self, chat_id: str | None) -> Draft:
+        """That of a saved chat, or with `None` that of a new one."""
+        self._drafts = [draft for draft in self._drafts if not draft.is_saved]
+        draft = next((unsaved for unsaved in self._drafts if unsaved.chat_id == chat_id), None)
+        if draft is None:
+            self._drafts.append(draft := Draft(self._database, self.backlog, chat_id))
+        return draft
+
     def rename(self, chat_id: str, title: str) -> None:
-        with self._database.writing() as connection:
-            connection.execute("UPDATE chats SET title = ? WHERE id = ?", (title, chat_id))
+        if not self._is_only_in_memory(chat_id):
+            self._database.write(lambda db: queries.rename_chat(db, chat_id, title))
+        if self.is_unsaved(chat_id):
+            self._unsaved[chat_id].chat.title = title
 
     def delete(self, chat_id: str) -> None:
-        with self._database.writing() as connection:
-            connection.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
-        self.memory.save_draft(chat_id, "")
+        if not self._is_only_in_memory(chat_id):
+            self._database.write(lambda db: queries.delete_chat(db, chat_id))
+        self._forget_unsaved(chat_id)
+        for draft in self._drafts:
+            if draft.chat_id == chat_id:
+                draft.discard()
 
-    def delete_message(self, chat: Chat, message: ChatMessage) -> None:
-        with self._database.writing() as connection:
-            connection.execute("DELETE FROM messages WHERE chat = ? AND id = ?", (chat.id, message.id))
-            connection.execute("UPDATE chats SET current = ? WHERE id = ?", (chat.current, chat.id))
+    def take_back(self, chat: Chat, message: ChatMessage) -> None:
+        """Forget a message that the model refused, and the chat too if that was all of it."""
+        chat.remove(message)
+        if not chat.messages:
+            chat.title = ""
+            self._forget_unsaved(chat.id)
+        self.backlog.submit(("take back", message.id), Write("", lambda db: queries.take_back(db, chat.id, message)))
 
     def recent_prompts(self, limit: int = 200) -> list[str]:
         """What the user sent lately, newest first and without repeats."""
-        with self._database.reading() as connection:
-            records = connection.execute("SELECT record FROM messages ORDER BY number DESC LIMIT ?", (2 * limit,))
-            messages = [message for (record,) in records if (message := intact_message(record))]
+        messages = self._database.read(lambda db: queries.latest_messages(db, 2 * limit))
         return list(dict.fromkeys(sent.content for sent in messages if sent.role == "user" and not sent.copy_of))
 
-    def search(self, query: str, limit: int = 50) -> list[search.Hit]:
-        with suppress(StoreError):
-            self._index_interrupted()
-        with self._database.reading() as connection:
-            return search.find(connection, query, limit)
+    def search(self, query: str, most_chats: int | None = None) -> search.Found:
+        if self._database.read(queries.has_unindexed):
+            with suppress(StoreError):  # They are found all the same, more slowly.
+                self._database.write(queries.index_the_rest)
+        unsaved = [chat for chat, _ in self._unsaved.values()]
+        return self._database.read(lambda db: search.find(db, query, most_chats, unsaved))
 
-    def _index_interrupted(self) -> None:
-        pending = "SELECT number, record FROM messages WHERE NOT searchable"
-        with self._database.reading() as connection:
-            if not connection.execute(pending).fetchone():
-                return
-        with self._database.writing() as connection:
-            for number, record in connection.execute(pending).fetchall():
-                if message := intact_message(record):
-                    search.index(connection, number, message)
-            connection.execute("UPDATE messages SET searchable = 1 WHERE NOT searchable")
+    @property
+    def unwritable(self) -> str:
+        """Why the file could not be opened for writing, if so."""
+        return self._database.unwritable
 
+    def _is_only_in_memory(self, chat_id: str) -> bool:
+        return self.is_unsaved(chat_id) and self._unsaved[chat_id].chat.stored_system is None
 
-def _write_message(connection: sqlite3.Connection, chat: Chat, message: ChatMessage, running: bool) -> None:
-    connection.execute(
-        "INSERT INTO messages (chat, id, searchable, record) VALUES (?, ?, ?, ?) "
-        "ON CONFLICT (chat, id) DO UPDATE SET searchable = excluded.searchable, record = excluded.record",
-        (chat.id, message.id, not running, msgspec.json.encode(message).decode()),
-    )
-    (number,) = connection.execute(
-        "SELECT number FROM messages WHERE chat = ? AND id = ?", (chat.id, message.id)
-    ).fetchone()
-    if not running:
-        search.index(connection, number, message)
-    if tokens := chat.tokens.get(message.id):
-        last = connection.execute(
-            "SELECT position, batch FROM tokens WHERE message = ? ORDER BY position DESC LIMIT 1", (number,)
-        ).fetchone()
-        saved = last[0] + len(msgspec.json.decode(last[1], type=list[msgspec.Raw])) if last else 0
-        if saved < len(tokens):
-            batch = msgspec.json.encode(tokens[saved:]).decode()
-            connection.execute("INSERT INTO tokens VALUES (?, ?, ?)", (number, saved, batch))
+    def _forget_unsaved(self, chat_id: str) -> None:
+        self._unsaved.pop(chat_id, None)
+        self.backlog.drop(("chat", chat_id))

@@ -35,7 +35,7 @@ def _padded(left: Sequence[Span], right: Sequence[Span], width: int) -> Row:
 
 def title(session: Session, width: int) -> Row:
     name = Span(one_line(session.chat.title) or "New chat", "muted", "chats")
-    unsaved = [Span("not saved", "bad bold", "export")] if session.saver.is_at_risk(session.chat) else []
+    unsaved = [Span("not saved", "bad bold", "export")] if session.store.backlog.subjects else []
     return _padded([Span("chatui", "bold", "palette"), Span(" › ", "faint"), name], unsaved, width)
 
 

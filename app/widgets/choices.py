@@ -15,7 +15,6 @@ T = TypeVar("T")
 class Choice(Generic[T]):
     value: T
     label: str
-    """Must be safe to show, as must the other texts."""
     detail: str = ""
     group: str = ""
     below: Row = BLANK

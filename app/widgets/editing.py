@@ -4,20 +4,61 @@ Textual inserts characters in the widget but runs bindings in the app, so keys t
 over SSH, can act out of order. Here each key has acted before the next is read.
 """
 
+import re
+
+from rich.text import Text
 from textual import events
 from textual.geometry import Size
 from textual.widgets import Input, TextArea
+from textual.widgets.text_area import Edit, EditResult
 
-from chatui.app.safe_text import visible
+from chatui.app.safe_text import SYMBOLS
 from chatui.app.session.attachments import check_length
+
+# TextArea would break lines at a form feed and its kin, and gives control codes no width. So it holds a stand-in for
+# each: a lone surrogate, which no real text has.
+_STAND_INS = {code: 0xD800 + number for number, code in enumerate(SYMBOLS)}
+_ORIGINALS = {stand_in: code for code, stand_in in _STAND_INS.items()}
+_ONE_CELL = {_STAND_INS[code]: symbol if len(symbol) == 1 else "␦" for code, symbol in SYMBOLS.items()}
+_ANY_STAND_IN = re.compile("[\ud800-\ud8ff]")
+
+
+def as_written(text: str) -> str:
+    """Text from inside an `Editor`, with its control codes back."""
+    return text.translate(_ORIGINALS) if not text.isascii() and _ANY_STAND_IN.search(text) else text
 
 
 class Editor(TextArea):
+    """`text` is exactly what was typed or pasted. Only the screen shows control codes as symbols."""
+
     def __init__(self, text: str = "", *, placeholder: str = "", screen_share: float = 0.4) -> None:
-        super().__init__(visible(text), placeholder=placeholder, highlight_cursor_line=False, compact=True)
+        held = text.translate(_STAND_INS)
+        super().__init__(held, placeholder=placeholder, highlight_cursor_line=False, compact=True)
         self.cursor_blink = False
         self.match_cursor_bracket = False
         self._screen_share = screen_share
+
+    @property
+    def text(self) -> str:
+        return as_written(self.document.text)
+
+    @text.setter
+    def text(self, text: str) -> None:
+        self.set_text(text)
+
+    @property
+    def selected_text(self) -> str:
+        return as_written(super().selected_text)
+
+    def edit(self, edit: Edit) -> EditResult:
+        edit.text = edit.text.translate(_STAND_INS)
+        return super().edit(edit)
+
+    def get_line(self, line_index: int) -> Text:
+        line = super().get_line(line_index)
+        if _ANY_STAND_IN.search(line.plain):
+            line.plain = line.plain.translate(_ONE_CELL)
+        return line
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         """Textual ignores a relative `max-height` while it measures a parent whose own height is automatic."""
@@ -26,13 +67,13 @@ class Editor(TextArea):
     @property
     def before_cursor(self) -> str:
         row, column = self.cursor_location
-        return self.document[row][:column]
+        return as_written(self.document[row][:column])
 
     def type_text(self, text: str) -> None:
         self.replace(text, *self.selection, maintain_selection_offset=False)
 
     def set_text(self, text: str) -> None:
-        self.replace(visible(text), (0, 0), self.document.end, maintain_selection_offset=False)
+        self.replace(text, (0, 0), self.document.end, maintain_selection_offset=False)
 
     def continue_line(self) -> bool:
         """Turn a backslash before the cursor into a new line, for terminals that have no other key for one."""
@@ -44,14 +85,14 @@ class Editor(TextArea):
 
 
 def line_input(value: str = "", placeholder: str = "") -> Input:
-    field = Input(visible(value), placeholder=placeholder, compact=True, select_on_focus=False)
+    field = Input(value, placeholder=placeholder, compact=True, select_on_focus=False)
     field.cursor_blink = False
     return field
 
 
 def paste(field: Editor | Input, text: str) -> None:
     check_length(len(text) + len(field.text if isinstance(field, Editor) else field.value))
-    text = visible(text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = text.replace("\r\n", "\n").replace("\r", "\n")  # Terminals send a pasted line end as Enter.
     if isinstance(field, Editor):
         field.type_text(text)
     else:

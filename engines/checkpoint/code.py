@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from chatui.engines.errors import Cancelled, ChatuiError, summary
+from chatui.engines.files import file_stamp
 from chatui.engines.folders import user_path
 
 # A lone file is imported inside this package, so that its relative imports work and its name clashes with nothing.
@@ -30,7 +31,7 @@ class _Imported:
     path: Path | None = None
     module: ModuleType | None = None
     top_names: set[str] = field(default_factory=set)
-    stamps: dict[Path, tuple[int, int] | None] = field(default_factory=dict)
+    stamps: dict[Path, tuple[int, ...] | None] = field(default_factory=dict)
     roots: list[str] = field(default_factory=list)
 
     def forget(self) -> None:
@@ -164,5 +165,5 @@ def _is_own(file: Path) -> bool:
     return file.is_absolute() and file.suffix == ".py" and not is_library
 
 
-def _stamp(file: Path) -> tuple[int, int] | None:
-    return (file.stat().st_size, file.stat().st_mtime_ns) if file.exists() else None
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    return file_stamp(file) if file.exists() else None

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from chatui.engines.errors import ChatuiError
-from chatui.engines.files import replacing
+from chatui.engines.files import file_stamp, replacing
 from chatui.engines.fit.profile import Profile
 from chatui.engines.folders import cache_folder
 from chatui.engines.research.adapter_folder import is_adapter
@@ -22,7 +22,7 @@ def profile_of(path: Path, cache_dir: str | None = None) -> Profile:
             return Profile(engine="its base model's")
         # Another release of chatui may run the model on another engine.
         files = [Path(__file__), path, *(sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else ())]
-        stamps = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+        stamps = [(str(file), file_stamp(file)) for file in files]
         record = cache_folder(cache_dir) / "profiles" / f"{_digest(path)}.v{VERSION}.json"
         with suppress(OSError, ValueError):
             stamp, profile = msgspec.json.decode(record.read_bytes(), type=tuple[str, Profile])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from chatui.engines.files import file_stamp
 from chatui.engines.folders import cache_folder
 from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.native.packed_file import VERSION, DamagedEntry, read_about, read_packed, write_packed
@@ -30,7 +31,7 @@ class Entry:
 
 def source_key(files: Iterable[Path], *settings: object) -> str:
     """Changes when a source file, a setting or the layout does."""
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    stamps = [(str(path.resolve()), file_stamp(path)) for path in files]
     return hashlib.sha256(repr((VERSION, stamps, settings)).encode()).hexdigest()[:32]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from chatui.engines.errors import ChatuiError, summary
-from chatui.engines.files import damaged, read_json_object, read_text, replacing
+from chatui.engines.files import damaged, file_stamp, read_json_object, read_text, replacing
 from chatui.engines.folders import cache_folder
 from chatui.engines.formats.gguf.container import read_gguf
 from chatui.engines.formats.gguf.settings import named_tokens
@@ -72,7 +72,7 @@ def _cached(
     sources: list[Path], convert: Callable[[], tokenizers.Tokenizer], options: LoadOptions
 ) -> tokenizers.Tokenizer:
     """Convert another format once, and keep the result."""
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in sources if path.exists()]
+    stamps = [(str(path), file_stamp(path)) for path in sources if path.exists()]
     key = hashlib.sha256(repr((CACHE_VERSION, stamps)).encode()).hexdigest()[:32]
     cached = cache_folder(options.cache_dir) / "tokenizers" / f"{key}.json"
     with suppress(ChatuiError):

@@ -1,6 +1,7 @@
 """Drives the real app by keys and clicks, over a scripted model, and reads what is on its screen."""
 
 import asyncio
+import json
 import time
 from contextlib import asynccontextmanager
 
@@ -160,6 +161,14 @@ def saved_chat(*texts, store=None, **fields):
 def stored_chats():
     with Store.open() as store:
         return [store.load(summary.id) for summary in store.chats()]
+
+
+def stored_draft(chat_id=None):
+    """All the unsent text that the file holds for a chat, whichever chatui wrote it."""
+    with Store.open() as store:
+        query = "SELECT value FROM memory WHERE key = ?1 OR key GLOB ?1 || ':*'"
+        rows = store._database.connection.execute(query, (f"draft:{chat_id or ''}",))
+        return "\n\n".join(json.loads(value) for (value,) in rows)
 
 
 def prompt_of(engine):

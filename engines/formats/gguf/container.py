@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chatui.engines.errors import ChatuiError
-from chatui.engines.files import damaged
+from chatui.engines.files import damaged, file_stamp
 from chatui.engines.formats.entries import Shape
 from chatui.engines.formats.gguf.blocks import FLOAT_TYPES, BlockType
 from chatui.engines.formats.gguf.files import shards
@@ -49,14 +49,13 @@ def read_gguf(path: Path) -> Header:
 
 def _read_file(path: Path) -> Header:
     try:
-        status = path.stat()
-        return _parse_file(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return _parse_file(path, *file_stamp(path))
     except OSError as error:
         raise unreadable(path, error) from error
 
 
 @lru_cache(maxsize=4)  # The tokenizer, the template and the engine each ask during one load.
-def _parse_file(path: Path, size: int, *_times: int) -> Header:
+def _parse_file(path: Path, size: int, *_stamp: int) -> Header:
     if size == 0:
         raise damaged(path, "it is empty")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -107,9 +107,9 @@ def test_a_chat_that_cannot_be_kept_is_not_called_saved(chatui, chatui_home, tmp
     (tmp_path / "chat.json").write_text('[{"role": "user", "content": "hi"}]')
     assert chatui("run", "m", "-p", "hi")[:2] == (0, "Hello\n")
     status, out, err = chatui("run", "m", "-p", "hi", "--save")
-    assert (status, out) == (1, "Hello\n") and "cannot be saved" in err and "Saved as" not in err
+    assert (status, out) == (1, "Hello\n") and "The chat is not saved" in err and "Saved as" not in err
     status, out, err = chatui("import", str(tmp_path / "chat.json"))
-    assert (status, out) == (1, "") and "cannot be saved" in err
+    assert (status, out) == (1, "") and "Cannot use" in err
 
 
 def test_files_get_the_reply_as_it_is_and_nothing_of_ours(chatui):

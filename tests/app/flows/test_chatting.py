@@ -6,7 +6,7 @@ import numpy as np
 from chatui.app.store import Store
 from chatui.engines.errors import ChatuiError
 from chatui.engines.monitor import Progress
-from support.app_driver import chat_app, prompt_of, stored_chats
+from support.app_driver import chat_app, prompt_of, stored_chats, stored_draft
 from support.scripted import VOCAB_SIZE, scripted_model
 
 STRICT_TEMPLATE = (
@@ -56,11 +56,11 @@ async def test_a_message_sent_during_a_load_is_held_until_the_model_is_ready():
         await app.see("25 MB of 100 MB")
         await app.send("early")
         assert "early · waits for the model" in app.text
-        assert app.session.store.memory.draft(None) == "early"
+        assert stored_draft() == "early"
         release.set()
         await app.idle()
         assert app.contents == ["early", "ready"]
-        assert app.session.store.memory.draft(None) == ""
+        assert stored_draft() == ""
 
 
 async def test_a_message_sent_during_a_reply_is_queued():
@@ -119,7 +119,7 @@ async def test_a_refused_first_message_leaves_no_chat_behind():
         assert app.draft == "x" * 100
     assert stored_chats() == []
     with Store.open() as store:
-        assert store.memory.draft(None) == "x" * 100
+        assert store.draft(None).text == "x" * 100
 
 
 async def test_a_reply_that_fills_the_context_is_marked():

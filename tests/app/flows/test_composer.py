@@ -5,7 +5,7 @@ import pytest
 from chatui.app.config import Config
 from chatui.app.session import attachments
 from chatui.engines.errors import ChatuiError
-from support.app_driver import chat_app, prompt_of, saved_chat, stored_chats
+from support.app_driver import chat_app, prompt_of, saved_chat, stored_chats, stored_draft
 
 
 async def test_case_19_a_paste_is_one_draft_and_one_message():
@@ -64,7 +64,7 @@ async def test_drafts_belong_to_their_chats_and_survive_a_restart():
         await app.press("ctrl+n")
         assert app.draft == ""
         await app.type("for a new one")
-        await app.until(lambda: app.session.store.memory.draft(None) == "for a new one")
+        await app.until(lambda: stored_draft() == "for a new one")
     async with chat_app() as app:
         assert app.draft == "for a new one"
         await app.press("ctrl+o", "enter")

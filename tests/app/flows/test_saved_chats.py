@@ -119,9 +119,9 @@ async def test_a_deleted_chat_is_no_longer_at_risk(chatui_home):
     (chatui_home / "data").write_text("a file is in the way")
     async with chat_app("ok") as app:
         await app.say("hello")
-        assert app.session.saver.has_chats_at_risk
+        assert app.session.store.backlog.subjects == ["a chat"]
         await app.press("ctrl+o", "ctrl+d", "y")
-        assert not app.session.saver.has_chats_at_risk
+        assert app.session.store.backlog.subjects == []
 
 
 async def test_case_24_a_zeroed_store_is_reported_and_kept_and_the_app_starts(chatui_home):
@@ -143,7 +143,7 @@ async def test_case_24_one_damaged_chat_does_not_keep_the_others_from_opening():
         store._database.connection.execute("UPDATE messages SET record = zeroblob(50) WHERE chat = ?", (damaged.id,))
     async with chat_app() as app:
         await app.press("ctrl+o", "enter")
-        assert "This chat is damaged" in app.words
+        assert "Something is missing in 1 of them" in app.words
         await app.press("ctrl+o", *"reply", "enter")
         assert app.contents == ["sound", "reply"]
         await app.press("escape", "up")

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from chatui.app.store import Store, database, filesystem
+from chatui.app.store.chat import Chat
 from chatui.app.store.database import StoreError
 from chatui.app.store.records import ChatMessage, DrawnToken
 from chatui.engines.errors import ChatuiError
-from support.app_driver import saved_chat
+from support.app_driver import saved_chat, stored_chats
 
 WRITER = """
 from chatui.app.store import Store
@@ -45,19 +46,21 @@ def path(chatui_home):
         ("c++", "C++"),
     ],
 )
-def test_search_is_blind_to_accents_and_case_and_reads_unspaced_scripts(query, match):
+@pytest.mark.parametrize("is_indexed", [True, False])
+def test_search_is_blind_to_accents_and_case_and_reads_unspaced_scripts(query, match, is_indexed):
+    text = "Straße Café creme brûlée 猫は美味しい 한국어를 Οδός snake_case C++ and near"
     with Store.open() as store:
-        saved_chat("other", "味美", store=store)
-        chat = saved_chat("Straße Café creme brûlée 猫は美味しい 한국어를 Οδός snake_case C++ and near", store=store)
-        assert [(hit.chat_id, hit.match) for hit in store.search(query)] == [(chat.id, match)]
+        saved_chat("other", "味美", store=store, system="other 味美 decaf")
+        chat = saved_chat(text, store=store) if is_indexed else saved_chat("hello", system=text, store=store)
+        assert [(hit.chat_id, hit.match) for hit in store.search(query).hits] == [(chat.id, match)]
 
 
 @pytest.mark.parametrize("query", ['"', "*", "x OR other", "NEAR(a b)", "text:other", "'; DROP TABLE chats; --", "\0x"])
 def test_a_query_is_only_text(query):
     with Store.open() as store:
         saved_chat("other", store=store)
-        assert store.search(query) == []
-        assert len(store.search("other")) == 1
+        assert store.search(query).hits == []
+        assert len(store.search("other").hits) == 1
 
 
 def test_a_running_reply_adds_only_its_new_tokens_and_is_found_after_a_crash():
@@ -72,14 +75,14 @@ def test_a_running_reply_adds_only_its_new_tokens_and_is_found_after_a_crash():
         assert store._database.connection.execute("SELECT position FROM tokens").fetchall() == [(0,), (2,), (4,)]
     with Store.open() as store:
         assert store.tokens(store.load(chat.id), reply) == tokens
-        assert [hit.message_id for hit in store.search("plum")] == [reply.id]
+        assert [hit.message_id for hit in store.search("plum").hits] == [reply.id]
 
 
 def test_a_deleted_chat_is_gone_from_the_search_and_the_file(path):
     with Store.open() as store:
         saved_chat("kept", store=store)
         store.delete(saved_chat("my swordfish", store=store).id)
-        assert store.search("swordfish") == []
+        assert store.search("swordfish").hits == []
     assert b"my swordfish" not in path.read_bytes()
 
 
@@ -110,13 +113,12 @@ def test_damage_in_the_middle_is_set_aside_and_sound_chats_are_recovered(path):
     page = (data.index(b"LOST " * 700) // 4096 + 2) * 4096
     data[page : page + 4096] = bytes(4096)
     path.write_bytes(data)
-    with Store.open() as store, pytest.raises(StoreError, match="damaged"):
-        store.load(lost.id)
     with Store.open() as store:
-        assert "2 chats were recovered" in store.notices[0]
-        assert {summary.id for summary in store.chats()} == {first.id, last.id}
+        assert store.load(lost.id).branch()[1].content.count("LOST ") > 8000
+        assert "3 chats with 6 messages" in store.notices[0]
+        assert {summary.id for summary in store.chats()} == {first.id, lost.id, last.id}
         assert store.load(last.id).branch()[1].content == "z" * 9000
-        assert len(store.search("first")) == 1
+        assert len(store.search("first").hits) == 1
     assert data in [aside.read_bytes() for aside in path.parent.glob("*.damaged-*")]
 
 
@@ -146,11 +148,16 @@ def test_the_nearest_mount_decides_whether_a_folder_is_on_the_network(monkeypatc
     assert [filesystem.is_networked(Path(place)) for place in places] == [True, False, False]
 
 
-def test_a_folder_that_cannot_be_made_gives_a_notice_and_a_store_in_memory(chatui_home):
+def test_a_folder_that_cannot_be_made_is_named_and_a_chat_waits_in_memory_until_it_can(chatui_home):
     chatui_home.write_text("a file is in the way")
     with Store.open() as store:
-        assert "cannot be saved" in store.notices[0]
-        assert store.load(saved_chat("hello", store=store).id).title == "hello"
+        assert "Not a directory" in store.unwritable
+        chat = Chat()
+        store.keep(chat, chat.add(ChatMessage(role="user", content="hello")))
+        assert store.load(chat.id).title == "hello"
+        chatui_home.unlink()
+        store.backlog.flush()
+    assert [chat.title for chat in stored_chats()] == ["hello"]
 
 
 def test_several_copies_start_and_write_at_once():

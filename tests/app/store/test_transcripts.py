@@ -40,7 +40,7 @@ def test_a_version_1_store_opens_with_all_that_it_holds(chatui_home, chatui):
         assert store.memory.last_model == "sample/model"
         assert store.memory.settings("sample/model")["top_k"] == 5
         assert store.memory.presets()["brief"]["system"] == "Be brief."
-        assert store.memory.draft(expected["id"]) == "unsent"
+        assert store.draft(expected["id"]).text == "unsent"
 
 
 def test_a_version_1_export_imports_without_loss(chatui):
@@ -143,3 +143,11 @@ def test_the_html_page_holds_text_as_text_and_loads_nothing(chatui):
     ]
     assert data.count(HOSTILE) == 2
     assert "</code><script>x</script>\n" in data
+
+
+def test_the_shell_lists_every_chat_that_matches(chatui):
+    old, by_system = saved_chat("old", "python once"), saved_chat("other", system="You teach Python.")
+    new = saved_chat("new", *["python again"] * 1060)
+    saved_chat("unrelated")
+    found = json.loads(chatui("chats", "--search", "python", "--json"))
+    assert [row["id"] for row in found] == [new.id, by_system.id, old.id]

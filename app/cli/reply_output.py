@@ -1,0 +1,44 @@
+"""Where a command's reply is printed."""
+
+import sys
+from collections.abc import Callable
+
+from chatui.app.cli.reporter import Reporter, silence
+from chatui.engines.conversation import Event, Text
+from chatui.engines.monitor import Notice, Progress
+
+
+class ReplyOutput:
+    """The answer goes to stdout, and all else to stderr. When stdout fails, `on_failure` is called and no more goes."""
+
+    def __init__(self, reporter: Reporter, on_failure: Callable[[], None]) -> None:
+        self._reporter = reporter
+        self._on_failure = on_failure
+        self._last: Text | None = None
+        self.failure: OSError | None = None
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Progress | Notice):
+            self._reporter(event)
+        elif isinstance(event, Text):
+            if self._last and self._last.is_reasoning and not event.is_reasoning:
+                self._reporter.write("\n\n")
+            self._last = event
+            if event.is_reasoning:
+                self._reporter.write(event.text)
+            else:
+                self.print(event.text)
+
+    def end_line(self) -> None:
+        if self._last and not self._last.text.endswith("\n"):
+            self.show(Text("\n", self._last.is_reasoning))
+
+    def print(self, text: str) -> None:
+        self._reporter.wipe()
+        try:
+            sys.stdout.write(text)
+            sys.stdout.flush()
+        except OSError as error:
+            self.failure = error
+            silence(sys.stdout)
+            self._on_failure()
