@@ -1,6 +1,5 @@
 """Reading config.toml, and changing its tables with the user's comments kept."""
 
-import tomllib
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_text, replacing
 from chatui.engines.folders import config_folder
+from chatui.engines.toml import parse_toml
 
 MAX_BYTES = 2_000_000
 
@@ -23,8 +23,8 @@ def misconfigured(fault: str) -> ChatuiError:
 
 def read_document() -> dict[str, Any]:
     try:
-        return tomllib.loads(_text())
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return parse_toml(_text())
+    except ValueError as error:
         raise misconfigured(f"it is not valid TOML ({error}). Correct it, or move the file away.") from error
 
 

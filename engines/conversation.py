@@ -1,21 +1,62 @@
 """What goes into a reply, how it is steered while it runs, and the events that come out."""
 
+import reprlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from chatui.engines.errors import ChatuiError
 from chatui.engines.monitor import Notice, Progress
-from chatui.engines.options import Sampling, check
+from chatui.engines.options import Sampling, check_fields, expect, plain
 
 Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
+class ReasoningTags(NamedTuple):
+    """What the model wrote around its reasoning, blank space included. As an event, it comes when the answer begins."""
+
+    opening: str
+    closing: str
+
+
 @dataclass(frozen=True)
 class Message:
+    """The last two fields let the next prompt repeat a reply to the token, so that its cache is reused."""
+
     role: Role
     content: str
     reasoning: str = ""
+    reasoning_tags: ReasoningTags | None = field(default=None, kw_only=True)
+    prompt_time: float | None = field(default=None, kw_only=True)
+    """The time that the template was given for this reply, in seconds since 1970."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.role, str) and self.role in get_args(Role)):
+            raise ChatuiError(f"A message's role must be system, user or assistant, not {reprlib.repr(self.role)}.")
+        expect("A message's content", self.content, str, "text")
+        if self.reasoning is None:
+            object.__setattr__(self, "reasoning", "")
+        expect("A message's reasoning", self.reasoning, str, "text")
+
+
+def _as_message(given: object) -> Message:
+    if isinstance(given, Message):
+        return given
+    expect("A message", given, Mapping, "a Message, or a dict with its role and content")
+    assert isinstance(given, Mapping)
+    entries: dict[str, Any] = dict(given)
+    role, content = entries.pop("role", None), entries.pop("content", None)
+    reasoning = [entries.pop(key, None) for key in ("reasoning", "reasoning_content", "thinking")]
+    if unknown := [key for key, value in entries.items() if value]:
+        raise ChatuiError(f"A message holds role, content and reasoning. Remove {reprlib.repr(unknown[0])}.")
+    return Message(role, content, next(filter(None, reasoning), ""))
+
+
+def _as_tuple(name: str, given: Any) -> tuple[Any, ...]:
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise ChatuiError(f"{name} must be a list or a tuple, not {reprlib.repr(given)}.")
+    return tuple(given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +75,11 @@ class Request:
     """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
 
     def __post_init__(self) -> None:
-        check("stop", self.stop)
-        check("top_logprobs", self.top_logprobs)
+        object.__setattr__(self, "messages", tuple(map(_as_message, _as_tuple("messages", self.messages))))
+        object.__setattr__(self, "resume_ids", tuple(map(plain, _as_tuple("resume_ids", self.resume_ids))))
+        for token in self.resume_ids:
+            expect("Each of resume_ids", token, int, "a whole number")
+        check_fields(self, ("stop", "top_logprobs", "template"))
 
 
 @dataclass
@@ -54,9 +98,13 @@ class Prompt:
     text: str
     ids: tuple[int, ...]
     left_out: int = 0
-    reasoning_end: str | None = None
-    """The tag that closes the reasoning block, if the prompt itself opens one."""
+    opened: str = ""
+    """The tag and blank space with which the prompt itself opens a reasoning block."""
+    reply_start: str = ""
+    """Text that the reply is made to begin with."""
     notices: tuple[str, ...] = ()
+    time: float | None = None
+    """The time that the template was given, if it asked."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +115,7 @@ class Started:
     reused_tokens: int
     left_out: int
     seed: int
+    prompt_time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +133,14 @@ class Text:
 
     text: str
     is_reasoning: bool = False
+
+
+@dataclass(frozen=True)
+class Reclassified:
+    """A server's text turned out to be of the other kind. These two replace all the text so far."""
+
+    text: str
+    reasoning: str
 
 
 @dataclass(frozen=True)
@@ -114,6 +171,14 @@ class Reply:
     decode_s: float
     usage: Usage | None = None
     """A server's own counts, as it does not give every id."""
+    reasoning_tags: ReasoningTags | None = None
+    prompt_time: float | None = None
+
+    @property
+    def message(self) -> Message:
+        """The reply as a part of the next request."""
+        details: dict[str, Any] = {"reasoning_tags": self.reasoning_tags, "prompt_time": self.prompt_time}
+        return Message("assistant", self.text, self.reasoning, **details)
 
     @property
     def counts(self) -> Usage:
@@ -121,11 +186,11 @@ class Reply:
 
 
 class BrokenReply(ChatuiError):
-    """A server's stream failed part of the way. `reply` holds what had come."""
+    """The engine or the server failed part of the way. `reply` holds what had come."""
 
     def __init__(self, text: str, reply: Reply) -> None:
         super().__init__(text)
         self.reply = reply
 
 
-Event = Started | Progress | Notice | Token | Text | SamplingChanged | Reply
+Event = Started | Progress | Notice | Token | Text | ReasoningTags | Reclassified | SamplingChanged | Reply

@@ -4,14 +4,23 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from chatui.engines.errors import ChatuiError
-from chatui.engines.units import size
+from chatui.engines.units import sizes_apart
 
 MAX_TEXT_BYTES = 100_000_000  # Three times the largest tokenizer.json in use.
+_SNIFFED_BYTES = 512
+_TEXT_ENDINGS = (".json", ".txt", ".jinja", ".toml", ".yaml", ".yml")
+_WEB_PAGE = "a web page, not the file itself. Download it again from the link with /resolve/ in it, not /blob/"
+_STAND_INS = {
+    "version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository",
+    "/annex/objects/": "a git-annex pointer, not the file itself. Run `git annex get` in its repository",
+    "<!doctype html": _WEB_PAGE,
+    "<html": _WEB_PAGE,
+}
 
 
 def decode_text(data: bytes, origin: str) -> str:
@@ -33,7 +42,8 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
             raise ChatuiError(f"{path} is not an ordinary file. Name a text file.")
         if status.st_size > limit_bytes:
-            raise ChatuiError(f"{path} is too large: {size(status.st_size)}, and the limit is {size(limit_bytes)}.")
+            actual, limit = sizes_apart(status.st_size, limit_bytes)
+            raise ChatuiError(f"{path} is too large: {actual}, and the limit is {limit}. Use a part of it.")
         with path.open("rb") as file:
             data = file.read(limit_bytes if status.st_size == 0 else -1)  # Files under /proc claim to be empty.
     except (OSError, ValueError) as error:
@@ -62,6 +72,21 @@ def file_stamp(path: Path) -> tuple[int, int, int, int]:
 
 
 def damaged(path: Path, fault: str) -> ChatuiError:
+    """A model's file cannot be read. It may be no such file at all, but text that a download left in its place."""
+    start = ""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(_SNIFFED_BYTES).decode("utf-8-sig", "replace").strip()
+    for beginning, verdict in _STAND_INS.items():
+        if start.lower().startswith(beginning):
+            return ChatuiError(f"{path} is {verdict}.")
+    is_text = "".join(start.split()).isprintable() and "\ufffd" not in start[:-3]
+    if start and is_text and path.suffix.lower() not in _TEXT_ENDINGS and not start.startswith(("GGUF", "PK")):
+        return ChatuiError(
+            f"{path} holds no weights, but text that begins “{' '.join(start.split())[:80]}”. "
+            "It may be an error message that was saved in their place. Download the file again."
+        )
     return ChatuiError(f"{path} is damaged ({fault}). Restore the file or download the model again.")
 
 

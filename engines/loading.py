@@ -1,6 +1,8 @@
 """From a model's name to a `Model`: find it, read its tokenizer and template, and pick its engine."""
 
+import os
 from dataclasses import replace
+from typing import cast
 
 from chatui.engines.contract import Engine, ModelSource
 from chatui.engines.errors import ChatuiError
@@ -13,7 +15,7 @@ from chatui.engines.generation.saved_states import states_folder
 from chatui.engines.model import Model
 from chatui.engines.monitor import Monitor, Progress
 from chatui.engines.native import loader as native
-from chatui.engines.options import LoadOptions
+from chatui.engines.options import LoadOptions, expect, plain
 from chatui.engines.remote.opening import is_remote, open_remote
 from chatui.engines.research.resolving import resolve
 from chatui.engines.research.series import is_checkpoint_file
@@ -21,9 +23,12 @@ from chatui.engines.text.template import model_template, named_template
 from chatui.engines.text.tokenizer_files import read_tokenizer
 
 
-def load(name: str, options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:
+def load(name: str | os.PathLike[str], options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:
     """Load a path, a Hub id or URL#MODEL. Raises `ChatuiError`, or `Cancelled` if the monitor is cancelled."""
     options, monitor = options or LoadOptions(), monitor or Monitor()
+    name = cast(str, plain(name))
+    expect("A model's name", name, str, "text or a path")
+    expect("options", options, LoadOptions, "a LoadOptions")
     if is_remote(name, options):
         return open_remote(name, options, monitor)
     # Whatever is quick to get wrong comes before the download and the weights.

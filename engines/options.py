@@ -1,7 +1,9 @@
 """What a caller chooses: how a model is loaded, and how its tokens are drawn."""
 
+import os
 import re
 import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -93,7 +95,7 @@ class Sampling:
     )
 
     def __post_init__(self) -> None:
-        _check_fields(self)
+        check_fields(self)
 
 
 KNOBS: dict[str, Knob] = {setting.name: setting.metadata["knob"] for setting in fields(Sampling)}
@@ -143,9 +145,23 @@ def check(name: str, value: object) -> None:
         raise ChatuiError(f"{name} must be {allowed}, not {reprlib.repr(value)}.")
 
 
-def _check_fields(settings: Any) -> None:
-    for setting in fields(settings):
-        check(setting.name, getattr(settings, setting.name))
+def expect(subject: str, value: object, kind: type, in_words: str) -> None:
+    if not isinstance(value, kind):
+        raise ChatuiError(f"{subject} must be {in_words}, not {reprlib.repr(value)}.")
+
+
+def plain(value: Any) -> Any:
+    """A path as text, and a number of NumPy's or torch's as Python's own."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def check_fields(settings: Any, names: Iterable[str] = ()) -> None:
+    """Of a frozen dataclass, by default all. Each is made `plain` first."""
+    for name in names or [setting.name for setting in fields(settings)]:
+        object.__setattr__(settings, name, plain(getattr(settings, name)))
+        check(name, getattr(settings, name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,4 +186,4 @@ class LoadOptions:
     base: str | None = None
 
     def __post_init__(self) -> None:
-        _check_fields(self)
+        check_fields(self)

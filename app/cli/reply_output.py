@@ -4,14 +4,16 @@ import sys
 from collections.abc import Callable
 
 from chatui.app.cli.reporter import Reporter, silence
-from chatui.engines.conversation import Event, Text
+from chatui.engines.conversation import Event, Reclassified, Text
 from chatui.engines.monitor import Notice, Progress
 
 
 class ReplyOutput:
     """The answer goes to stdout, and all else to stderr. When stdout fails, `on_failure` is called and no more goes."""
 
-    def __init__(self, reporter: Reporter, on_failure: Callable[[], None]) -> None:
+    def __init__(self, reporter: Reporter, on_failure: Callable[[], None], *, is_unsure: bool) -> None:
+        """If it `is_unsure` whether text is the answer, a file or a pipe gets none until that is known."""
+        self._held: list[Text] | None = [] if is_unsure and not sys.stdout.isatty() else None
         self._reporter = reporter
         self._on_failure = on_failure
         self._last: Text | None = None
@@ -20,7 +22,12 @@ class ReplyOutput:
     def show(self, event: Event) -> None:
         if isinstance(event, Progress | Notice):
             self._reporter(event)
+        elif isinstance(event, Reclassified):
+            self._reclassify(event)
+        elif isinstance(event, Text) and self._held is not None and not event.is_reasoning:
+            self._held.append(event)
         elif isinstance(event, Text):
+            self._release()
             if self._last and self._last.is_reasoning and not event.is_reasoning:
                 self._reporter.write("\n\n")
             self._last = event
@@ -29,7 +36,22 @@ class ReplyOutput:
             else:
                 self.print(event.text)
 
+    def _reclassify(self, event: Reclassified) -> None:
+        if self._held is not None:
+            self._held = None
+            self.show(Text(event.reasoning, is_reasoning=True))
+        elif self._last:
+            self.end_line()
+            self._reporter.notice(f"The text above was the model's {'reasoning' if event.reasoning else 'answer'}.")
+        self.show(Text(event.text))
+
+    def _release(self) -> None:
+        held, self._held = self._held or [], None
+        for piece in held:
+            self.show(piece)
+
     def end_line(self) -> None:
+        self._release()
         if self._last and not self._last.text.endswith("\n"):
             self.show(Text("\n", self._last.is_reasoning))
 

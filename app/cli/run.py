@@ -22,7 +22,7 @@ from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Settings, layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.engines.contract import EngineInfo
-from chatui.engines.conversation import BrokenReply, Control, Event, Message, Reply, Text, Token
+from chatui.engines.conversation import BrokenReply, Control, Event, Message, Reclassified, Reply, Text, Token
 from chatui.engines.errors import ChatuiError
 from chatui.engines.files import decode_text
 from chatui.engines.monitor import Monitor
@@ -69,7 +69,9 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
     with load(name, settings.load_options(), Monitor(reporter)) as model:
         load_s = time.perf_counter() - began
         control, info = Control(settings.sampling(model.defaults)), model.info
-        output = ReplyOutput(reporter, lambda: setattr(control, "cancelled", True))
+        output = ReplyOutput(
+            reporter, lambda: setattr(control, "cancelled", True), is_unsure=model.may_reclassify(request)
+        )
         with _cancel_on_signals(control) as signals:
             events, broken = _stream(model.generate(request, control), output, with_text=not as_json)
     reply = next(event for event in events if isinstance(event, Reply))
@@ -141,7 +143,7 @@ def _stream(events: Iterable[Event], output: ReplyOutput, *, with_text: bool) ->
     try:
         for event in events:
             seen.append(event)
-            if with_text or not isinstance(event, Text):
+            if with_text or not isinstance(event, Text | Reclassified):
                 output.show(event)
     except BrokenReply as error:
         return [*seen, error.reply], error
@@ -195,6 +197,8 @@ def _last_model() -> str:
 
 
 def _as_chat(system: str, prompt: str, reply: Reply, model: str, sampling: Sampling, ending: Ending) -> Chat:
+    from msgspec import UNSET
+
     from chatui.app.store.chat import Chat
     from chatui.app.store.records import ChatMessage, Generation
 
@@ -206,6 +210,8 @@ def _as_chat(system: str, prompt: str, reply: Reply, model: str, sampling: Sampl
         tokens=reply.counts.tokens,
         prefill_s=reply.prefill_s,
         tokens_per_s=reply.counts.tokens / reply.decode_s if reply.decode_s else 0.0,
+        reasoning_tags=reply.reasoning_tags or UNSET,
+        prompt_time=reply.prompt_time or UNSET,
     )
     chat = Chat(system=system)
     question = chat.add(ChatMessage(role="user", content=prompt))

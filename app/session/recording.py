@@ -6,14 +6,27 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec import UNSET
 
 from chatui.app.session.notes import Notes
 from chatui.app.session.settings import ModelSettings
 from chatui.app.session.worker import Failed, Worker
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import Candidate, ChatMessage, DrawnToken, Ending, Generation, SettingChange
-from chatui.engines.conversation import Control, Message, Reply, Request, SamplingChanged, Started, Text, Token
+from chatui.engines.conversation import (
+    Control,
+    Message,
+    ReasoningTags,
+    Reclassified,
+    Reply,
+    Request,
+    SamplingChanged,
+    Started,
+    Text,
+    Token,
+)
 from chatui.engines.monitor import Notice, Progress
 
 if TYPE_CHECKING:
@@ -30,8 +43,17 @@ def readable(branch: Sequence[ChatMessage]) -> list[int]:
 
 
 def request_for(chat: Chat, branch: Sequence[ChatMessage], settings: ModelSettings) -> Request:
-    turns = [Message(branch[at].role, branch[at].prompt_text, branch[at].reasoning) for at in readable(branch)]
+    turns = [_as_message(branch[at]) for at in readable(branch)]
     return settings.request((Message("system", chat.system), *turns) if chat.system else tuple(turns))
+
+
+def _as_message(saved: ChatMessage) -> Message:
+    tags, prompt_time = (made.reasoning_tags, made.prompt_time) if (made := saved.generation) else (None, None)
+    details: dict[str, Any] = {
+        "reasoning_tags": ReasoningTags(*tags) if tags else None,
+        "prompt_time": prompt_time or None,
+    }
+    return Message(saved.role, saved.prompt_text, saved.reasoning, **details)
 
 
 class Recording:
@@ -73,6 +95,12 @@ class Recording:
                         generation.reasoning_s = self.job.last_token_at - self.job.first_token_at
                     else:
                         self.message.content += text
+                case ReasoningTags(opening, closing):
+                    generation.reasoning_tags = opening, closing
+                case Reclassified(text, reasoning):
+                    self.message.content, self.message.reasoning, self.is_thinking = text, reasoning, False
+                    generation.reasoning_tokens = len(self.tokens) if reasoning else 0
+                    generation.reasoning_s = self.job.last_token_at - self.job.first_token_at
                 case Progress():
                     self.progress = event
                 case Started():
@@ -80,6 +108,7 @@ class Recording:
                     generation.prompt_tokens = len(event.prompt_token_ids)
                     generation.left_out = self._places[event.left_out] if event.left_out else 0
                     generation.settings["seed"] = event.seed
+                    generation.prompt_time = event.prompt_time or UNSET
                 case SamplingChanged():
                     self._note_change(event)
                 case Notice():

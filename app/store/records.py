@@ -5,7 +5,7 @@ import secrets
 import time
 from typing import Literal, NamedTuple
 
-from msgspec import Struct, field, json
+from msgspec import UNSET, Struct, UnsetType, field, json
 
 Value = str | float | int | bool | tuple[str, ...] | None
 Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
@@ -57,6 +57,10 @@ class Generation(Struct, kw_only=True):
     tokens_per_s: float = 0.0
     reasoning_tokens: int = 0
     reasoning_s: float = 0.0
+    reasoning_tags: tuple[str, str] | UnsetType = UNSET
+    """What the model wrote before and after its reasoning."""
+    prompt_time: float | UnsetType = UNSET
+    """The time that a template with a date in it was given."""
 
 
 class ChatMessage(Struct, kw_only=True, eq=False):

@@ -1,5 +1,7 @@
 """The JSON transcript: the whole tree, which imports again without loss, or a plain list of messages."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -12,7 +14,9 @@ from chatui.engines.errors import ChatuiError
 
 VERSION = 1
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "model": "assistant"}
-_Moment = Annotated[float, Meta(ge=0, le=1e11)]
+_LARGEST = 1e11
+_Moment = Annotated[float, Meta(ge=0, le=_LARGEST)]
+_ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f]..)|\\.", re.IGNORECASE)
 
 
 class _Turn(Struct):
@@ -68,13 +72,38 @@ def read(text: str) -> Chat:
     """Raises ChatuiError with a cause that the caller adds the file's name to."""
     try:
         document = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ChatuiError(_json_fault(text, error)) from error
+    try:
         if isinstance(document, dict) and document.get("format") == "chatui":
             return _from_tree(document)
         return _from_list(document)
     except msgspec.ValidationError as error:
         raise ChatuiError(f"it is not a chat: {error}") from error
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ChatuiError(f"it is not valid JSON: {error}") from error
+
+
+def _json_fault(text: str, error: Exception) -> str:
+    """msgspec names no line, and takes half of a surrogate pair for a file that is cut short."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as fault:
+        return f"it is not valid JSON: {fault.msg} in line {fault.lineno}, column {fault.colno}"
+    except (ValueError, RecursionError):
+        return f"it is not valid JSON: {error}"
+    if half := next((escape for escape in _ESCAPE.finditer(text) if escape["half"]), None):
+        line = text.count("\n", 0, half.start()) + 1
+        return f"{half[0]} in line {line} is a lone surrogate: half of a character, such as a cut emoji. Remove it"
+    return f"it is not valid JSON: {error}"
+
+
+def _check_figures(message: ChatMessage) -> None:
+    """The app computes with them."""
+    figures = [message.created]
+    if generation := message.generation:
+        figures += [value for value in msgspec.structs.astuple(generation) if isinstance(value, int | float)]
+        figures += [place for change in generation.changes for place in (change.position, change.offset)]
+    if not all(0 <= figure <= _LARGEST for figure in figures):
+        raise ChatuiError(f"message {message.id!r} has a count or a time that is negative or far too large")
 
 
 def _from_tree(document: dict[str, Any]) -> Chat:
@@ -87,6 +116,7 @@ def _from_tree(document: dict[str, Any]) -> Chat:
     for message in saved.tree:
         if message.id in chat.messages or (message.parent is not None and message.parent not in chat.messages):
             raise ChatuiError(f"message {message.id!r} is there twice, or comes before its parent")
+        _check_figures(message)
         chat.extend([message])
     if saved.current is not None and saved.current not in chat.messages:
         raise ChatuiError(f"its current message {saved.current!r} is not in the tree")

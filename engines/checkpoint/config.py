@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from chatui.engines.errors import ChatuiError
 from chatui.engines.files import read_text
 from chatui.engines.folders import user_path
 from chatui.engines.research.pickles import Record
+from chatui.engines.toml import parse_toml
 
 _KEYS = ("model_config", "model_args", "config", "cfg", "hyper_parameters", "hparams", "args")
 _FILE_STEMS = ("model_config", "config", "params", "hparams")
@@ -72,7 +72,7 @@ def _parse(text: str, suffix: str, origin: str) -> Settings:
         if suffix in (".yaml", ".yml"):
             content = _plain(yaml.safe_load(text), from_yaml=True)
         else:
-            content = _plain(tomllib.loads(text) if suffix == ".toml" else json.loads(text))
+            content = _plain(parse_toml(text) if suffix == ".toml" else json.loads(text))
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).split())[:300]  # YAML gives the place on a later line.
         raise ChatuiError(f"{origin} is not a valid config ({cause}). Write it as JSON, YAML or TOML.") from error

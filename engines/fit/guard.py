@@ -16,7 +16,7 @@ from chatui.engines.sources.hub_cache import snapshots
 from chatui.engines.sources.hub_names import parse_hub_name
 from chatui.engines.sources.names import downloaded
 from chatui.engines.sources.ollama import find_ollama_model
-from chatui.engines.units import size
+from chatui.engines.units import size, sizes_apart
 
 _OVERRIDE = "To try all the same, add --ignore-memory, or choose it in the model picker."
 
@@ -52,8 +52,10 @@ def shortfall(profile: Profile, machine: Machine, options: LoadOptions) -> tuple
     needed = expected(profile, machine, options)
     if needed is None or needed.fits:
         return None
-    free = size(machine.free_bytes) + (f" and {size(machine.card_bytes)} on the GPU" if machine.card_bytes else "")
-    text = f"needs about {size(needed.total)} {settings_of(needed)}, but only {free} is free."
+    total, free = sizes_apart(needed.total, machine.free_bytes)
+    if machine.card_bytes:
+        free += f" and {size(machine.card_bytes)} on the GPU"
+    text = f"needs about {total} {settings_of(needed)}, but only {free} is free."
     return text, nearest_that_fits(profile, machine, options, needed)
 
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 
 from chatui.engines.conversation import (
+    BrokenReply,
     Control,
     Event,
     FinishReason,
@@ -16,14 +17,18 @@ from chatui.engines.conversation import (
     Started,
     Token,
 )
+from chatui.engines.errors import ChatuiError
 from chatui.engines.generation.drafts import Drafter
 from chatui.engines.generation.memory import Memory
 from chatui.engines.generation.penalties import Penalties
+from chatui.engines.generation.running import IsCancelled
 from chatui.engines.generation.sampler import describe, keyed_draw, sample
 from chatui.engines.generation.selection import Floats
 from chatui.engines.monitor import Progress
 from chatui.engines.text.stream import TextStream
 from chatui.engines.text.tokenizer import Tokenizer
+
+_LONGEST_CLOSING_DELAY = 4
 
 
 class Generation:
@@ -36,6 +41,7 @@ class Generation:
         prompt: Prompt,
         request: Request,
         control: Control,
+        is_cancelled: IsCancelled,
     ) -> None:
         engine = memory.engine
         self._memory, self._tokenizer, self._stream = memory, tokenizer, stream
@@ -47,20 +53,30 @@ class Generation:
         self._context_room = engine.info.context - len(prompt.ids)
         self._penalties = Penalties(tokenizer, engine.info.vocab_size, self._ids)
         self._drafter = Drafter((*prompt.ids, *self._ids), engine.draft_tokens if request.speculate else 0)
-        self._forced: deque[int] = deque()
+        self._is_cancelled = is_cancelled
+        self._forced = deque(
+            tokenizer.encode_markup(prompt.reply_start) if prompt.reply_start and not self._ids else ()
+        )
+        self._closing_delay = 0
 
     def run(self) -> Iterator[Event]:
         began = time.perf_counter()
         known = (*self._prompt.ids, *self._ids)
         reused = self._memory.keep_prefix(known[:-1])  # The last token is always fed, for its logits.
-        yield Started(self._prompt.ids, reused, self._prompt.left_out, self._seed)
+        yield Started(self._prompt.ids, reused, self._prompt.left_out, self._seed, self._prompt.time)
         yield from self._stream.resume(self._ids)
         logits = yield from self._prefill(known[reused:])
         prefilled = time.perf_counter()
-        reason = "cancelled" if logits is None else (yield from self._decode(logits))
-        ended = time.perf_counter()
+        try:
+            reason = "cancelled" if logits is None else (yield from self._decode(logits))
+        except ChatuiError as error:
+            yield from self._stream.finish()
+            raise BrokenReply(str(error), self._reply("cancelled", prefilled - began, prefilled)) from error
         yield from self._stream.finish()
-        yield Reply(
+        yield self._reply(reason, prefilled - began, prefilled)
+
+    def _reply(self, reason: FinishReason, prefill_s: float, prefilled: float) -> Reply:
+        return Reply(
             text=self._stream.text,
             reasoning=self._stream.reasoning,
             finish_reason=reason,
@@ -68,8 +84,10 @@ class Generation:
             seed=self._seed,
             prompt_token_ids=self._prompt.ids,
             token_ids=tuple(self._ids),
-            prefill_s=prefilled - began,
-            decode_s=ended - prefilled,
+            prefill_s=prefill_s,
+            decode_s=time.perf_counter() - prefilled,
+            reasoning_tags=self._stream.reasoning_tags,
+            prompt_time=self._prompt.time,
         )
 
     def _prefill(self, ids: tuple[int, ...]) -> Generator[Event, None, Floats | None]:
@@ -77,7 +95,7 @@ class Generation:
         logits = None
         for start in range(0, len(ids), chunk):
             yield Progress("Reading the prompt", start, len(ids), "tokens")
-            if self._control.cancelled:
+            if self._is_cancelled():
                 return None
             logits = self._memory.feed(ids[start : start + chunk], "last" if start + chunk >= len(ids) else "none")
         return logits
@@ -120,15 +138,28 @@ class Generation:
 
     def _choose(self, logits: Floats) -> int:
         if self._control.end_thinking and not self._forced and (end_tag := self._stream.reasoning_end):
-            self._forced.extend(self._tokenizer.encode_markup(f"\n{end_tag}\n\n"))
+            self._forced.extend(self._closing(end_tag))
         if self._forced:
             return self._forced.popleft()
         sampling = self._sampling
         draw = keyed_draw(self._seed if sampling.seed is None else sampling.seed, len(self._ids))
         return sample(self._penalties.apply(logits, sampling), sampling, draw)
 
+    def _closing(self, end_tag: str) -> list[int]:
+        """The tokens that end the thinking; none yet if the line break would merge with the last token.
+
+        The next prompt is tokenized from text, and only the same tokens reuse the cache.
+        """
+        encode = self._tokenizer.encode_markup
+        tail = self._tokenizer.decode(self._ids[-4:])
+        closing = f"{end_tag}\n\n" if tail.endswith("\n") else f"\n{end_tag}\n\n"
+        self._closing_delay += 1
+        if encode(tail + closing) != encode(tail) + encode(closing) and self._closing_delay <= _LONGEST_CLOSING_DELAY:
+            return []
+        return encode(closing)
+
     def _reason_to_end(self) -> FinishReason | None:
-        if self._control.cancelled:
+        if self._is_cancelled():
             return "cancelled"
         return "length" if self._room() <= 0 else None
 

@@ -1,6 +1,7 @@
 """An engine together with the tokens that it holds, so that a new prompt costs only what differs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from chatui.engines.contract import Engine, Resumable, Wanted
@@ -28,18 +29,31 @@ class Memory:
             self.ids = []
             self.ids = self._saved.restore(better)
 
+    def covered(self, ids: Sequence[int]) -> int:
+        """How many of `ids` would not have to be processed. Any thread may ask."""
+        return max(
+            common_length(self.ids, ids), self._saved.covered(ids, self.engine.info.context) if self._saved else 0
+        )
+
     def save(self, owner: str = "") -> None:
         if self._saved:
             self._saved.save(self.ids, owner)
 
     def rewind(self, length: int) -> None:
-        held, self.ids = self.ids, []  # If the engine fails, nothing that it holds is trusted.
-        del held[self.engine.rewind(length) :]
-        self.ids = held
+        with self._forgetting_on_failure():
+            del self.ids[self.engine.rewind(length) :]
 
     def feed(self, ids: Sequence[int], wanted: Wanted) -> Floats:
-        held, self.ids = self.ids, []
-        logits = self.engine.feed(ids, wanted)
-        held.extend(ids)
-        self.ids = held
+        with self._forgetting_on_failure():
+            logits = self.engine.feed(ids, wanted)
+            self.ids.extend(ids)
         return logits
+
+    @contextmanager
+    def _forgetting_on_failure(self) -> Iterator[None]:
+        """If the engine fails, nothing that it holds is trusted."""
+        try:
+            yield
+        except BaseException:
+            self.ids = []
+            raise

@@ -50,6 +50,9 @@ class SavedStates:
                 best, to_beat = path, length
         return best
 
+    def covered(self, ids: Sequence[int], context: int) -> int:
+        return max((common_length(saved, ids) for _, saved in self._entries() if len(saved) <= context), default=0)
+
     def restore(self, path: Path) -> list[int]:
         """Put a state into the engine and return its tokens; none if it is damaged."""
         try:
@@ -93,6 +96,8 @@ class SavedStates:
             try:
                 with path.open("rb") as file, np.load(file) as archive:
                     ids = archive[_IDS].tolist()
+            except FileNotFoundError:
+                continue
             except Exception:
                 _discard(path)
             else:

@@ -21,7 +21,7 @@ from chatui.engines.native.weights import Weights
 from chatui.engines.options import LoadOptions
 from chatui.engines.resources import compute_threads
 from chatui.engines.text.prompt import build_prompt
-from chatui.engines.text.template import model_template
+from chatui.engines.text.template import Clock, model_template
 from chatui.engines.text.tokenizer_files import read_tokenizer
 from chatui.kernels.fitting import Segment, fit_int4, study_inputs
 from chatui.kernels.layouts import Affine, Dense, Matrix, stack
@@ -40,7 +40,7 @@ def calibration_tokens(source: ModelSource, options: LoadOptions) -> list[int]:
     tokenizer = read_tokenizer(source.path, options)
     try:
         template = model_template(source.path, tokenizer, Monitor())
-        return list(build_prompt(Request(messages=messages), template, tokenizer, 1 << 20).ids)
+        return list(build_prompt(Request(messages=messages), template, tokenizer, 1 << 20, Clock()).ids)
     except ChatuiError:  # A broken template is reported when the user chats; they may have named another.
         return tokenizer.start_ids + tokenizer.encode(text)
 

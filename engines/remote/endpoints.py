@@ -29,6 +29,20 @@ class Endpoint:
     def host(self) -> str:
         return urlsplit(self.url).netloc
 
+    @property
+    def is_loopback(self) -> bool:
+        return urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+
+    @property
+    def proxy(self) -> str | None:
+        """Only https goes through a proxy: a tunnel keeps the key and the chat from it."""
+        from urllib.request import getproxies, proxy_bypass
+
+        if not self.url.startswith("https:") or self.is_loopback or proxy_bypass(self.host):
+            return None
+        address = getproxies().get("https") or getproxies().get("all")
+        return address if not address or "://" in address else f"http://{address}"
+
     def key(self) -> str:
         if not self.key_env:
             return ""

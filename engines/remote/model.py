@@ -4,22 +4,26 @@ import json
 import random
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NoReturn
 
 from chatui.engines.contract import EngineInfo, Wanted
 from chatui.engines.conversation import BrokenReply, Control, Event, FinishReason, Prompt, Request, Started
 from chatui.engines.errors import ChatuiError
+from chatui.engines.generation.running import IsCancelled
 from chatui.engines.model import Model
 from chatui.engines.monitor import Notice, Progress
 from chatui.engines.options import Sampling
 from chatui.engines.remote import faults, payload
 from chatui.engines.remote.answer import Answer
+from chatui.engines.remote.budget import Budget
 from chatui.engines.remote.chunks import Chunk, read_chunks
 from chatui.engines.remote.endpoints import Endpoint
-from chatui.engines.remote.exchange import exchange
+from chatui.engines.remote.http import exchange
+from chatui.engines.remote.negotiation import Negotiation
 from chatui.engines.remote.pieces import ServerPieces
-from chatui.engines.remote.served import ServedModel
+from chatui.engines.remote.served import ServedModel, recall_habit, remember_habit
 from chatui.engines.text.template import named_template
 
 LATE_CHANGE = "A server takes its settings when a reply starts, so this change applies from the next reply."
@@ -44,9 +48,11 @@ class _NoEngine:
 
 
 class RemoteModel(Model):
-    def __init__(self, endpoint: Endpoint, served: ServedModel, context: int) -> None:
+    def __init__(self, endpoint: Endpoint, served: ServedModel, context: int, cache_dir: str | None = None) -> None:
         """`context` is 0 if it is unknown."""
         self._endpoint, self._served, self._pieces = endpoint, served, ServerPieces()
+        self._cache_dir = cache_dir
+        self._budget = Budget(context)
         self._refused_fields: set[str] = set()
         info = EngineInfo(
             engine="remote",
@@ -70,57 +76,67 @@ class RemoteModel(Model):
         )
 
     @property
+    def info(self) -> EngineInfo:
+        return replace(self.engine.info, context=self._budget.context)
+
+    @property
     def can_switch_thinking(self) -> bool:
         return True
 
+    def may_reclassify(self, request: Request) -> bool:
+        parses_reasoning = self._served.server in ("llamacpp", "ollama", "openai", "system")
+        return not parses_reasoning and recall_habit(self._habit(request), self._cache_dir) is None
+
     def prompt(self, request: Request) -> Prompt:
         """The messages as the server gets them; it applies the template. The number of ids is an estimate."""
-        messages, left_out = payload.fitted(request.messages, self.info.context)
-        sent = payload.build_body(self._served.id, "", messages, request, self.defaults, 0)["messages"]
-        ids = (0,) * payload.estimated_prompt_tokens(messages)
-        return Prompt(json.dumps(sent, indent=2, ensure_ascii=False), ids, left_out)
+        messages, left_out = self._budget.fitted(request.messages)
+        sent = payload.wire_messages(messages, self._served.server)
+        return Prompt(json.dumps(sent, indent=2, ensure_ascii=False), (0,) * self._budget.tokens(messages), left_out)
 
-    def _events(self, request: Request, control: Control) -> Generator[Event]:
+    def _events(self, request: Request, control: Control, is_cancelled: IsCancelled) -> Generator[Event]:
         if self._closed:
             raise ChatuiError(f"{self.name} is closed. Load it again.")
         if not request.messages:
             raise ChatuiError("There is no message to answer. Send one first.")
         if request.resume_ids:
             raise ChatuiError("A server cannot go on from the middle of a reply. Retry it, or ask the model to go on.")
-        sampling, served = control.sampling, self._served
+        sampling = control.sampling
         seed = random.SystemRandom().getrandbits(31) if sampling.seed is None else sampling.seed
-        messages, left_out = payload.fitted(request.messages, self.info.context)
-        for text in payload.limits(served.server, request, sampling):
+        for text in payload.limits(self._served.server, request, sampling):
             yield from self._once(text)
         yield Progress(f"Waiting for {self._endpoint.host}")
-        answer, started = Answer(request, self._pieces), False
-        ending = seed, sampling.max_tokens, payload.estimated_prompt_tokens(messages)
+        tries = Negotiation(self._served, self._budget, self._refused_fields, request, sampling, seed)
+        expected = recall_habit(self._habit(request), self._cache_dir)
+        answer, started = Answer(request, self._pieces, sampling.max_tokens, expected), False
         try:
-            body = payload.build_body(served.id, served.server, messages, request, sampling, seed)
-            for event in self._stream(body, answer, control):
-                if not (started or isinstance(event, Notice)):  # Until now, the server could refuse the prompt.
+            for event in self._stream(tries, answer, control, is_cancelled):
+                if not (started or isinstance(event, Notice | Progress)):  # Until now, the server could refuse.
                     started = True
-                    yield Started((), 0, left_out, seed)
+                    yield Started((), 0, tries.left_out, seed)
                 yield event
         except ChatuiError as error:
             if not started:
                 raise
             yield from answer.finish()
-            raise BrokenReply(f"{error} The text so far is kept.", answer.reply("cancelled", *ending)) from None
+            reply = answer.reply("cancelled", seed, self._budget.tokens(tries.messages))
+            raise BrokenReply(f"{error} The text so far is kept.", reply) from None
         if not started:
-            yield Started((), 0, left_out, seed)
+            yield Started((), 0, tries.left_out, seed)
         yield from answer.finish()
-        if request.top_logprobs and answer.ids and not answer.has_probabilities:
-            yield from self._once(NO_PROBABILITIES)
-        if answer.finish_reason == "content_filter":
-            yield Notice("The server's content filter ended this reply.")
-        yield answer.reply(_reason(answer, control), *ending)
+        self._budget.learn(tries.messages, answer.prompt_tokens)
+        if answer.opens_in_reasoning not in (None, expected):
+            remember_habit(self._habit(request), bool(answer.opens_in_reasoning), self._cache_dir)
+        reason = _reason(answer, is_cancelled())
+        yield from self._remarks(request, answer, reason)
+        yield answer.reply(reason, seed, self._budget.tokens(tries.messages))
 
-    def _stream(self, body: dict[str, Any], answer: Answer, control: Control) -> Iterator[Event]:
+    def _stream(
+        self, tries: Negotiation, answer: Answer, control: Control, is_cancelled: IsCancelled
+    ) -> Iterator[Event]:
         sampling, told = control.sampling, set()
-        with closing(self._chunks(body)) as chunks:
-            for chunk in () if control.cancelled else chunks:
-                if control.cancelled:
+        with closing(self._chunks(tries)) as chunks:
+            for chunk in () if is_cancelled() else chunks:
+                if is_cancelled():
                     return
                 for text, applies in (
                     (LATE_CHANGE, control.sampling != sampling),
@@ -132,26 +148,42 @@ class RemoteModel(Model):
                 if isinstance(chunk, Notice):
                     yield chunk
                 elif chunk:
+                    if chunk.progress:
+                        yield chunk.progress
                     yield from answer.take(chunk)
                 if answer.stopped:
                     return
 
-    def _chunks(self, body: dict[str, Any]) -> Generator[Chunk | Notice | None]:
-        """A field that the server refuses by name is left out, and the request is made again."""
-        refused = self._refused_fields
+    def _chunks(self, tries: Negotiation) -> Generator[Chunk | Notice | None]:
+        endpoint, is_accepted = self._endpoint, False
+        read = partial(read_chunks, endpoint=endpoint)
         while True:
-            sent = {key: value for key, value in body.items() if key not in refused}
             try:
-                with closing(exchange(self._endpoint, "/chat/completions", sent)) as lines:
-                    yield from read_chunks(lines, self._endpoint)
+                with closing(exchange(endpoint, "/chat/completions", tries.body(), read, endpoint.timeout)) as chunks:
+                    for chunk in chunks:
+                        if chunk and not chunk.progress and not is_accepted:
+                            is_accepted = True
+                            yield from map(Notice, tries.accepted())
+                        yield chunk
                 return
             except faults.Refused as refusal:
-                if not (blamed := payload.blamed_fields(sent, refusal.said)):
+                if is_accepted or not tries.concede(refusal):
                     raise
-                refused = refused | blamed
-                # These never vary. Any other field may have been refused for its value alone, so it is tried again.
-                self._refused_fields |= blamed & {"logprobs", "top_logprobs", "stream_options"}
-                yield Notice(f"{self._endpoint.host} refused {', '.join(sorted(blamed))}, so this reply goes without.")
+
+    def _remarks(self, request: Request, answer: Answer, reason: FinishReason) -> Iterator[Notice]:
+        if request.top_logprobs and answer.ids and not answer.has_probabilities:
+            yield from self._once(NO_PROBABILITIES)
+        if answer.passed_limit:
+            yield from self._once("This server goes past the token limit, so chatui ends its replies there.")
+        if answer.finish_reason == "content_filter":
+            yield Notice("The server's content filter ended this reply.")
+        elif answer.calls_a_tool:
+            yield Notice("The model called a tool, and chatui has none. Ask it to answer without.")
+        elif answer.is_empty and reason != "cancelled" and not answer.stopped:
+            yield Notice(f"{self._endpoint.host} sent an empty reply. Try again, or look at the server's log.")
+
+    def _habit(self, request: Request) -> str:
+        return f"{self.name} opens in reasoning with thinking {request.thinking}"
 
     def _once(self, text: str) -> Iterator[Notice]:
         if text not in self._told:
@@ -159,7 +191,9 @@ class RemoteModel(Model):
             yield Notice(text)
 
 
-def _reason(answer: Answer, control: Control) -> FinishReason:
-    if control.cancelled and not (answer.stopped or answer.finish_reason):
+def _reason(answer: Answer, is_cancelled: bool) -> FinishReason:
+    if is_cancelled and not (answer.stopped or answer.finish_reason):
         return "cancelled"
+    if answer.passed_limit:
+        return "length"
     return "length" if answer.finish_reason == "length" and not answer.stopped else "stop"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 from dataclasses import asdict
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from chatui.engines.errors import ChatuiError
 from chatui.engines.monitor import Monitor, Progress
@@ -38,23 +37,28 @@ def open_remote(name: str, options: LoadOptions, monitor: Monitor) -> Model:
     chosen, defaults = asdict(options), asdict(LoadOptions())
     if unused := [key for key in _LOCAL_ONLY if chosen[key] != defaults[key]]:
         monitor.notice(f"The server decides how its model runs, so these have no effect: {', '.join(unused)}.")
-    parts = urlsplit(endpoint.url)
-    if parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+    if endpoint.url.startswith("http:") and not endpoint.is_loopback:
         also = " and your key" if endpoint.key_env else ""
         monitor.notice(f"Your messages{also} go to {endpoint.host} unencrypted.")
-    return RemoteModel(endpoint, served, min(filter(None, (options.context, served.context)), default=0))
+    return RemoteModel(
+        endpoint, served, min(filter(None, (options.context, served.context)), default=0), options.cache_dir
+    )
 
 
 def _served(endpoint: Endpoint, wanted: str, cache_dir: str | None, monitor: Monitor) -> ServedModel:
-    from chatui.engines.remote.faults import NotFound
+    from chatui.engines.remote.faults import Refused, Unreachable
     from chatui.engines.remote.served import ServedModel, ask_for_models
 
+    endpoint.key()  # Raises if it is missing.
     try:
         models = ask_for_models(endpoint, cache_dir, check=monitor.check)
-    except NotFound:
-        if not wanted:
+    except ChatuiError as error:
+        status = error.status if isinstance(error, Refused) else None
+        if not wanted or isinstance(error, Unreachable) or status == 401:
             raise
-        models = []  # Listing its models is more than a server must do.
+        if status != 404:  # Listing its models is more than a server must do.
+            monitor.notice(f"The server's list of models could not be read, so {wanted} is taken as it is. {error}")
+        models = []
     if found := next((model for model in models if model.id == wanted), None):
         return found
     if len(models) == 1 and not wanted:
@@ -65,4 +69,4 @@ def _served(endpoint: Endpoint, wanted: str, cache_dir: str | None, monitor: Mon
         raise ChatuiError(f"Name the model, as in {endpoint.url}#NAME. That server lists {nearest or 'none'}.")
     if names:
         monitor.notice(f"{endpoint.host} does not list {wanted}, but may still take that name. It lists {nearest}.")
-    return ServedModel(wanted, models[0].context, models[0].server) if len(models) == 1 else ServedModel(wanted)
+    return ServedModel(wanted, models[0].context if len(models) == 1 else 0, models[0].server if models else "")

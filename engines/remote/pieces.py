@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from chatui.engines.remote.payload import estimated_tokens
+from chatui.engines.remote.budget import estimated_tokens
 from chatui.engines.text.tokenizer import Tokenizer
 
 

@@ -1,9 +1,9 @@
 """The models that a server offers. Its last answer is kept, so that a list of models never waits for it."""
 
 import hashlib
-import time
+import re
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -12,6 +12,7 @@ from chatui.engines.files import replacing
 from chatui.engines.folders import cache_folder
 from chatui.engines.remote import faults
 from chatui.engines.remote.endpoints import Endpoint
+from chatui.engines.remote.json_fields import count, field
 
 VERSION = 1
 LIST_TIMEOUT_S = 10.0
@@ -25,56 +26,60 @@ class ServedModel(msgspec.Struct, frozen=True):
     server: str = ""
 
 
-class _Meta(msgspec.Struct):
-    n_ctx: int | None = None
-
-
-class _Listed(msgspec.Struct):
-    id: str
-    owned_by: str | None = None
-    max_model_len: int | None = None
-    context_length: int | None = None
-    meta: _Meta | None = None
-
-
-class _Listing(msgspec.Struct):
-    data: list[_Listed] | None
-
-
 def ask_for_models(
     endpoint: Endpoint, cache_dir: str | None = None, check: Callable[[], None] = lambda: None
 ) -> list[ServedModel]:
     """`check` is called while waiting, and may raise to give up."""
-    from chatui.engines.remote.exchange import exchange
+    from chatui.engines.remote.http import get_json
 
-    text, timeout, began = "", min(LIST_TIMEOUT_S, endpoint.timeout), time.monotonic()
-    with closing(exchange(endpoint, "/models", timeout=timeout)) as lines:
-        for line in lines:
-            check()
-            text += line or ""
-            if time.monotonic() - began > 3 * timeout:
-                raise faults.malformed(endpoint, text)
-    try:
-        listing = msgspec.json.decode(text, type=_Listing, strict=False)
-    except (msgspec.DecodeError, RecursionError):
-        raise faults.malformed(endpoint, text) from None
-    models = [ServedModel(one.id, max(_context(one), 0), one.owned_by or "") for one in listing.data or ()]
-    with suppress(OSError), replacing(_record(endpoint, cache_dir)) as file:
+    listing = get_json(endpoint, "/models", min(LIST_TIMEOUT_S, endpoint.timeout), check)
+    entries = listing.get("data", listing.get("models", "")) if isinstance(listing, dict) else listing
+    if not isinstance(entries, list | None):
+        raise faults.malformed(endpoint, str(listing))
+    models = []
+    for entry in entries or ():
+        if name := entry if isinstance(entry, str) else field(entry, "id", str) or field(entry, "name", str):
+            server = _server_kind(name, field(entry, "owned_by", str))
+            models.append(ServedModel(name.encode(errors="replace").decode(), _context(entry, server), server))
+    with suppress(OSError), replacing(_record(endpoint.url, cache_dir)) as file:
         file.write(msgspec.json.encode(models))
     return models
 
 
 def last_known_models(endpoint: Endpoint, cache_dir: str | None = None) -> list[ServedModel] | None:
     try:
-        return msgspec.json.decode(_record(endpoint, cache_dir).read_bytes(), type=list[ServedModel])
+        return msgspec.json.decode(_record(endpoint.url, cache_dir).read_bytes(), type=list[ServedModel])
     except (OSError, ValueError):
         return None
 
 
-def _context(model: _Listed) -> int:
-    return model.max_model_len or model.context_length or (model.meta.n_ctx if model.meta else 0) or 0
+def recall_habit(name: str, cache_dir: str | None) -> bool | None:
+    """A yes or no that an earlier reply taught about a served model."""
+    with suppress(OSError, ValueError):
+        return msgspec.json.decode(_record(name, cache_dir).read_bytes(), type=bool)
+    return None
 
 
-def _record(endpoint: Endpoint, cache_dir: str | None) -> Path:
-    digest = hashlib.sha256(endpoint.url.encode()).hexdigest()[:32]
+def remember_habit(name: str, value: bool, cache_dir: str | None) -> None:
+    with suppress(OSError), replacing(_record(name, cache_dir)) as file:
+        file.write(msgspec.json.encode(value))
+
+
+def _server_kind(name: str, owner: str) -> str:
+    """Ollama gives a model's namespace as its owner, and LM Studio a placeholder."""
+    is_in_namespace = re.fullmatch(rf"(.*/)?{re.escape(owner)}/[^/]+:[^/]+", name)
+    if owner == "library" or is_in_namespace:
+        return "ollama"
+    return "lmstudio" if owner == "organization_owner" else owner.encode(errors="replace").decode()
+
+
+def _context(entry: object, server: str) -> int:
+    running = count(entry, "max_model_len") or count(field(entry, "meta", dict), "n_ctx")
+    if running or server == "llamacpp":  # As a router, its `context_length` is the one that the model was trained for.
+        return running
+    return count(entry, "context_length") or count(entry, "context_window")
+
+
+def _record(name: str, cache_dir: str | None) -> Path:
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
     return cache_folder(cache_dir) / "servers" / f"{digest}.v{VERSION}.json"

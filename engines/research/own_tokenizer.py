@@ -67,7 +67,7 @@ class OwnTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         return next(iter(self._marker_ids(token)), None)
 
-    def mask(self, text: str) -> str:
+    def mask(self, text: str, *, describes_format: bool = False) -> str:
         text = text.encode("utf-8", "replace").decode().replace(_BREAK, "")
         if not self.controls:
             return text

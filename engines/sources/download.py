@@ -16,7 +16,7 @@ from chatui.engines.sources.hub.needed import needed_files, small_files
 from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
 from chatui.engines.sources.hub_cache import hub_cache_folder, repo_folder, snapshots
 from chatui.engines.sources.hub_names import HubName
-from chatui.engines.units import size
+from chatui.engines.units import sizes_apart
 
 _CHUNK_BYTES = 1 << 20
 _ABANDONED_AFTER_S = 600
@@ -97,7 +97,8 @@ def _check_space(repo_id: str, needed: int) -> None:
     cache = hub_cache_folder().absolute()
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     if needed > free:
+        needed_size, free_size = sizes_apart(needed, free)
         raise ChatuiError(
-            f"{repo_id} needs {size(needed)} in {cache}, where {size(free)} is free. "
+            f"{repo_id} needs {needed_size} in {cache}, where {free_size} is free. "
             "Make room, or point HF_HUB_CACHE at another disk."
         )

@@ -4,20 +4,28 @@ from collections.abc import Callable, Sequence
 
 from chatui.engines.conversation import Message
 
-_BYTES_PER_TOKEN = 4
-_TOKENS_PER_MESSAGE = 5
+MAX_REPLY_ROOM = 1024
+TOKENS_PER_MESSAGE = 5
 _STEPS_PER_CONTEXT = 3
 
 
-def first_kept(messages: Sequence[Message], context: int, fits: Callable[[int], bool]) -> int:
+def prompt_budget(context: int) -> int:
+    """The most tokens that a prompt may take, which leaves room for the reply."""
+    return context - min(context // 4, MAX_REPLY_ROOM)
+
+
+def first_kept(
+    messages: Sequence[Message], context: int, tokens_in: Callable[[Message], float], fits: Callable[[int], bool]
+) -> int:
     """The index of the oldest message to keep. The newest turn is always kept, whether or not it `fits`.
 
-    Moving the cut makes the engine process the whole prompt again. So cuts lie a third of a context apart, at
-    places that depend only on the messages before them: they stay put as the chat grows, and across restarts.
+    Moving the cut makes the engine process the whole prompt again. So cuts lie a third of a context apart, by the
+    estimate `tokens_in`, at places that depend only on the messages before them: they stay put as the chat grows,
+    and across restarts.
     """
-    turns = [0, *(index for index, message in enumerate(messages) if index and message.role == "user")]
+    turns = turn_starts(messages)
     cut = None
-    for candidate in reversed(_steps(messages, set(turns), context)):
+    for candidate in reversed(_steps([tokens_in(message) for message in messages], set(turns), context)):
         if not fits(candidate):
             break
         cut = candidate
@@ -30,11 +38,15 @@ def first_kept(messages: Sequence[Message], context: int, fits: Callable[[int], 
     return cut
 
 
-def _steps(messages: Sequence[Message], turns: set[int], context: int) -> list[int]:
+def turn_starts(messages: Sequence[Message]) -> list[int]:
+    return [0, *(index for index, message in enumerate(messages) if index and message.role == "user")]
+
+
+def _steps(sizes: Sequence[float], turns: set[int], context: int) -> list[int]:
     steps, tokens = [0], 0.0
-    for index, message in enumerate(messages):
+    for index, size in enumerate(sizes):
         if index in turns and tokens >= context / _STEPS_PER_CONTEXT:
             steps.append(index)
             tokens = 0
-        tokens += len(message.content.encode(errors="replace")) / _BYTES_PER_TOKEN + _TOKENS_PER_MESSAGE
+        tokens += size + TOKENS_PER_MESSAGE
     return steps

@@ -7,17 +7,18 @@ from itertools import groupby
 
 from chatui.engines.conversation import Message, Prompt, Request
 from chatui.engines.errors import ChatuiError
-from chatui.engines.text.fitting import first_kept
-from chatui.engines.text.reasoning import TAGS
-from chatui.engines.text.template import ChatTemplate, TemplateRefused
+from chatui.engines.text.earlier_reasoning import closes_reasoning_itself, own_tag, reply_start, with_reasoning_inline
+from chatui.engines.text.fitting import first_kept, prompt_budget
+from chatui.engines.text.reasoning import open_block
+from chatui.engines.text.template import ChatTemplate, Clock, TemplateRefused
 from chatui.engines.text.tokenizer import Tokenizer
 
-MAX_REPLY_ROOM = 1024
+_BYTES_PER_TOKEN = 4
 MAX_CHARACTERS_PER_TOKEN = 64
 SYSTEM_MOVED = "This model's template takes no system prompt, so it is sent as part of the first message."
 
 
-def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer, context: int) -> Prompt:
+def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer, context: int, clock: Clock) -> Prompt:
     """Keep the system prompt and as many of the newest turns as leave room for a reply."""
     if not request.messages:
         raise ChatuiError("There is no message to answer. Send one first.")
@@ -32,10 +33,19 @@ def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer,
 
     @cache
     def starting_at(start: int) -> Prompt:
-        return replace(_encode((*system, *turns[start:]), request, template, tokenizer), left_out=start)
+        return replace(_encode((*system, *turns[start:]), request, template, tokenizer, clock), left_out=start)
 
-    budget = context - min(context // 4, MAX_REPLY_ROOM) - len(request.resume_ids)
-    start = first_kept(turns, context, lambda start: not is_hopeless(start) and len(starting_at(start).ids) <= budget)
+    def tokens_in(message: Message) -> float:
+        text = message.reasoning + message.content if keeps_reasoning else message.content
+        return len(text.encode(errors="replace")) / _BYTES_PER_TOKEN
+
+    def fits(start: int) -> bool:
+        return not is_hopeless(start) and len(starting_at(start).ids) <= prompt_budget(context) - len(
+            request.resume_ids
+        )
+
+    keeps_reasoning = any(message.reasoning for message in turns) and _keeps_reasoning(request, template, tokenizer)
+    start = first_kept(turns, context, tokens_in, fits)
     if is_hopeless(start):
         raise _too_long(f"{characters(start):,} characters", context)
     prompt = starting_at(start)
@@ -53,32 +63,63 @@ def _too_long(size: str, context: int) -> ChatuiError:
     )
 
 
-def _encode(messages: Sequence[Message], request: Request, template: ChatTemplate, tokenizer: Tokenizer) -> Prompt:
-    def protect(text: str) -> str:
-        masked = tokenizer.mask(text)
+def _keeps_reasoning(request: Request, template: ChatTemplate, tokenizer: Tokenizer) -> bool:
+    """Whether earlier reasoning takes room in the prompt."""
+    thought = "A thought to look for."
+    probe = [Message("user", "question"), Message("assistant", "answer", thought), Message("user", "question")]
+    try:
+        return thought in _render_with_reasoning(probe, template, tokenizer, request.thinking, Clock())[0]
+    except TemplateRefused:
+        return False
+
+
+def _encode(
+    messages: Sequence[Message], request: Request, template: ChatTemplate, tokenizer: Tokenizer, clock: Clock
+) -> Prompt:
+    def protect(message: Message, text: str) -> str:
+        masked = tokenizer.mask(text, describes_format=message.role == "system")
         return tokenizer.unmask(masked) if request.raw else masked  # A raw prompt is markup that the user wrote.
 
     # A reply that was stopped before its first token, or an empty system prompt, says nothing.
     said = [
-        Message(message.role, protect(message.content), protect(message.reasoning))
+        replace(message, content=protect(message, message.content), reasoning=protect(message, message.reasoning))
         for message in messages
         if message.content or message.role == "user"
     ]
-    text, notices = _render(said, template, tokenizer, request.thinking)
+    text, notices = _render_with_reasoning(said, template, tokenizer, request.thinking, clock)
     ids = tokenizer.encode_markup(text)
     # A model's own template decides about the start token; ours leave it to the tokenizer.
     start = tokenizer.start_ids if template.built_in else []
     if ids[: len(start)] != start:
         ids, text = start + ids, tokenizer.decode(start) + text
-    reasoning_end = next((end for opening, end in TAGS.items() if text.rstrip().endswith(opening)), None)
-    return Prompt(tokenizer.unmask(text), tuple(ids), reasoning_end=reasoning_end, notices=notices)
+    must_think = request.thinking and template.can_switch_thinking and _keeps_reasoning(request, template, tokenizer)
+    return Prompt(
+        tokenizer.unmask(text),
+        tuple(ids),
+        opened=open_block(text),
+        reply_start=reply_start(text, said, own_tag(template, tokenizer)) if must_think else "",
+        notices=notices,
+        time=clock.moment if clock.printed else None,
+    )
+
+
+def _render_with_reasoning(
+    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None, clock: Clock
+) -> tuple[str, tuple[str, ...]]:
+    if any(message.reasoning or message.reasoning_tags for message in messages) and template.takes_reasoning_inline:
+        tag = own_tag(template, tokenizer)
+        inline = [with_reasoning_inline(message, tag) for message in messages]
+        text, notices = _render(inline, template, tokenizer, thinking, clock)
+        if not closes_reasoning_itself(text):
+            return text, notices
+    return _render(messages, template, tokenizer, thinking, clock)
 
 
 def _render(
-    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None
+    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
     def render(shape: Sequence[Message]) -> str:
-        return template.render(shape, tokenizer.named_tokens, thinking)
+        return template.render(shape, tokenizer.named_tokens, thinking, clock)
 
     def drops_system(shape: list[Message], text: str) -> bool:
         if not shape or shape[0].role != "system" or shape[0].content.strip() in text:
@@ -86,7 +127,7 @@ def _render(
         return text == render([Message("system", f"not {shape[0].content}"), *shape[1:]])
 
     refusals = []
-    for shape, notices in _shapes(messages):
+    for shape, notices in shapes(messages):
         try:
             text = render(shape)
             if not drops_system(shape, text):
@@ -96,7 +137,7 @@ def _render(
     raise refusals[0]
 
 
-def _shapes(messages: list[Message]) -> Iterator[tuple[list[Message], tuple[str, ...]]]:
+def shapes(messages: list[Message]) -> Iterator[tuple[list[Message], tuple[str, ...]]]:
     """The messages as they are, then in the shapes that strict templates demand."""
     yield messages, ()
     yield _alternating(messages), ()

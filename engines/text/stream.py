@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from chatui.engines.conversation import Prompt, Text
+from chatui.engines.conversation import Prompt, ReasoningTags, Text
 from chatui.engines.text.detokenizer import REPLACEMENT, Detokenizer
 from chatui.engines.text.reasoning import TAGS, ReasoningSplitter
 from chatui.engines.text.stops import StopMatcher
@@ -20,10 +20,11 @@ class TextStream:
         tails = (prompt.ids[-length:] for length in range(1, 9)) if continues else ()
         before = next((tail for tail in tails if REPLACEMENT not in tokenizer.decode(tail)), ())
         self._detokenizer = Detokenizer(tokenizer, before)
-        self._splitter = ReasoningSplitter(prompt.reasoning_end, enabled=not continues)
+        self._splitter = ReasoningSplitter(prompt.opened, enabled=not continues)
         self._stops = StopMatcher(stops)
         self._answer: list[str] = []
         self._reasoning: list[str] = []
+        self.reasoning_tags: ReasoningTags | None = None
 
     @property
     def stopped(self) -> bool:
@@ -42,24 +43,28 @@ class TextStream:
     def reasoning(self) -> str:
         return "".join(self._reasoning)
 
-    def resume(self, ids: Sequence[int]) -> list[Text]:
+    def resume(self, ids: Sequence[int]) -> list[Text | ReasoningTags]:
         """Take the start of a reply that was accepted before, so stop strings do not apply to it."""
         text = "".join(self._detokenizer.push(token) for token in ids if token not in self._hidden)
         return self._record(self._splitter.push(text))
 
-    def push(self, token: int) -> list[Text]:
+    def push(self, token: int) -> list[Text | ReasoningTags]:
         if token in self._hidden:
             return []
         return self._record(self._before_stop(self._splitter.push(self._detokenizer.push(token))))
 
-    def finish(self) -> list[Text]:
+    def finish(self) -> list[Text | ReasoningTags]:
         held = self._splitter.push(self._detokenizer.finish()) + self._splitter.finish()
         return self._record([*self._before_stop(held), Text(self._stops.finish())])
 
     def _before_stop(self, pieces: list[Text]) -> list[Text]:
         return [piece if piece.is_reasoning else Text(self._stops.push(piece.text)) for piece in pieces]
 
-    def _record(self, pieces: list[Text]) -> list[Text]:
+    def _record(self, pieces: list[Text]) -> list[Text | ReasoningTags]:
         for piece in pieces:
             (self._reasoning if piece.is_reasoning else self._answer).append(piece.text)
-        return [piece for piece in pieces if piece.text]
+        events: list[Text | ReasoningTags] = [piece for piece in pieces if piece.text]
+        if self._splitter.tags and not self.reasoning_tags:
+            self.reasoning_tags = self._splitter.tags
+            events.append(self.reasoning_tags)
+        return events

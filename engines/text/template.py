@@ -1,9 +1,13 @@
 """Chat templates: the model's own, a built-in one, or the user's file."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -26,11 +30,47 @@ _MARKERS = {
     "granite": ("<|start_of_role|>", "<|end_of_role|>"),
     "mistral": ("[INST]", "[/INST]"),
 }
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_PROBE = (Message("user", "question"), Message("assistant", "answer", "thought"), Message("user", "question"))
+_PROBE_TOKENS = {"bos_token": "", "eos_token": ""}
 _ADVICE = f"Choose another with --template: {', '.join(TEMPLATES)} or a file."
 
 
 class TemplateRefused(ChatuiError):
     """The template does not take these messages; it may take them in another shape."""
+
+
+class Clock:
+    """The time that a template is given: by default the present."""
+
+    def __init__(self, moment: float | None = None) -> None:
+        self.moment = time.time() if moment is None else moment
+        self.printed: dict[str, str] = {}
+
+    def strftime(self, pattern: str) -> str:
+        self.printed[pattern] = datetime.fromtimestamp(self.moment).strftime(pattern)
+        return self.printed[pattern]
+
+    def is_current(self) -> bool:
+        """Whether all that it printed would be the same now."""
+        now = Clock()
+        return all(now.strftime(pattern) == text for pattern, text in self.printed.items())
+
+
+class _WatchedMessage(dict[str, str]):
+    """Notes the keys that a template asks for."""
+
+    def __init__(self, message: Message, asked: set[object]) -> None:
+        super().__init__(_as_variable(message))
+        self._asked = asked
+
+    def __getitem__(self, key: str) -> str:
+        self._asked.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._asked.add(key)
+        return super().get(key, default)
 
 
 class ChatTemplate:
@@ -56,26 +96,49 @@ class ChatTemplate:
     def can_switch_thinking(self) -> bool:
         return "enable_thinking" in self.source
 
-    def render(self, messages: Sequence[Message], named_tokens: Mapping[str, str], thinking: bool | None = None) -> str:
+    @cached_property
+    def takes_reasoning_inline(self) -> bool:
+        """Whether it looks for a reply's reasoning in the content, rather than in a field. Ours take none at all."""
+        asked: set[object] = set()
+        for length in (2, 3):  # Some templates read the field only in the last turn.
+            with suppress(ChatuiError):
+                self._run(
+                    [_WatchedMessage(message, asked) for message in _PROBE[:length]], _PROBE_TOKENS, True, Clock()
+                )
+        return not self.built_in and asked.isdisjoint(_REASONING_KEYS)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        named_tokens: Mapping[str, str],
+        thinking: bool | None = None,
+        clock: Clock | None = None,
+    ) -> str:
+        def run(shape: Sequence[Message]) -> str:
+            return self._run([_as_variable(message) for message in shape], named_tokens, thinking, clock or Clock())
+
         if self.system and not self.is_plain and messages and messages[0].role != "system":
             with suppress(TemplateRefused):
-                text = self._render([Message("system", self.system), *messages], named_tokens, thinking)
-                if self.system in text:
+                if self.system in (text := run([Message("system", self.system), *messages])):
                     return text
             messages = [replace(messages[0], content=f"{self.system}\n\n{messages[0].content}"), *messages[1:]]
-        return self._render(messages, named_tokens, thinking)
+        return run(messages)
 
-    def _render(self, messages: Sequence[Message], named_tokens: Mapping[str, str], thinking: bool | None) -> str:
+    def _run(
+        self, messages: Sequence[dict[str, str]], named_tokens: Mapping[str, str], thinking: bool | None, clock: Clock
+    ) -> str:
         variables = {
             **named_tokens,
-            "messages": [_as_variable(message) for message in messages],
+            "messages": messages,
             "tools": None,
             "documents": None,
             "add_generation_prompt": True,
+            "strftime_now": clock.strftime,
             **({} if thinking is None else {"enable_thinking": thinking}),
         }
+        given = sum(len(text) for message in messages for text in message.values())
         try:
-            return render_template(self._compiled, variables)
+            return render_template(self._compiled, variables, given)
         except LimitExceeded as error:
             raise ChatuiError(f"The chat template {self.name} was stopped: {error}. {_ADVICE}") from error
         except Exception as error:  # A template can make any operation fail.
@@ -83,7 +146,7 @@ class ChatTemplate:
 
 
 def _as_variable(message: Message) -> dict[str, str]:
-    reasoning = dict.fromkeys(("reasoning_content", "thinking"), message.reasoning) if message.reasoning else {}
+    reasoning = dict.fromkeys(_REASONING_KEYS, message.reasoning) if message.reasoning else {}
     return {"role": message.role, "content": message.content, **reasoning}
 
 

@@ -11,6 +11,9 @@ import tokenizers
 _CONTROL_SPELLING = re.compile(
     r"<[|｜].+[|｜]>|<\|\w+>|<\w+\|>|</?(think|tool_\w+)>|<(start|end)_of_\w+>|\[/?[A-Z_]+\]"
 )
+# Of those, the ones that neither end a turn nor name a role, but which a message may hold or describe.
+_TOOL_MARKUP = re.compile(r"</?tool_\w+>|.*(tool.?(call|sep|list)|fim.).*|\[(ARGS|CALL_ID)\]", re.IGNORECASE)
+_REASONING_MARKUP = re.compile(r"</?think>|\[/?THINK\]")
 # Private-use characters, which templates pass through untouched.
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
 _STAND_IN = f"{_CLOSE}{os.urandom(8).hex()}{_CLOSE}"  # A control token that no text holds.
@@ -33,7 +36,11 @@ class Tokenizer:
             if token.special or _CONTROL_SPELLING.fullmatch(token.content)
         }
         self.control_ids = frozenset(self.controls.values())
-        self._maskable = [_OPEN, *sorted(self.controls, key=len, reverse=True)]
+        self._ordinary_added = frozenset(added) - self.control_ids
+        ordinary = [text for text, index in self.controls.items() if index not in self.special_ids]
+        tool_markup = set(filter(_TOOL_MARKUP.fullmatch, ordinary))
+        self._reasoning_markup = set(filter(_REASONING_MARKUP.fullmatch, ordinary))
+        self._maskable = [_OPEN, *sorted(self.controls.keys() - tool_markup, key=lambda text: (-len(text), text))]
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text: whatever looks like a control token stays text."""
@@ -57,10 +64,15 @@ class Tokenizer:
         added = encoding.special_tokens_mask
         return list(encoding.ids[: added.index(0)]) if 0 in added else []
 
-    def mask(self, text: str) -> str:
-        """Swap control text for placeholders, which `encode_markup` encodes as ordinary text."""
+    def mask(self, text: str, *, describes_format: bool = False) -> str:
+        """Swap control text for placeholders, which `encode_markup` encodes as ordinary text.
+
+        A text that `describes_format`, as a system prompt may, keeps its reasoning tags as tokens.
+        """
         text = text.encode("utf-8", "replace").decode()  # The backend refuses lone surrogates.
         present = {spelling: index for index, spelling in enumerate(self._maskable) if spelling in text}
+        if describes_format:
+            present = {spelling: index for spelling, index in present.items() if spelling not in self._reasoning_markup}
         if not present:
             return text
         return re.sub("|".join(map(re.escape, present)), lambda match: f"{_OPEN}{present[match[0]]}{_CLOSE}", text)
@@ -83,7 +95,8 @@ class Tokenizer:
             run.clear()
 
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if self.controls.get(text[start:end].strip()) == token:
+            is_added = token in self._ordinary_added and not text[start:end].isdecimal()  # Placeholders hold digits.
+            if is_added or self.controls.get(text[start:end].strip()) == token:
                 end_run(start)
                 ids.append(token)
                 run_start = end

@@ -85,9 +85,29 @@ def _explained(repo_id: str, error: BaseException) -> ChatuiError:
     if isinstance(error, errors.OfflineModeIsEnabled):
         text = f"{repo_id} is not on this machine, and HF_HUB_OFFLINE is set. Unset it to download the model."
         return HubUnreachable(text, "HF_HUB_OFFLINE is set")
+    if proxy := _proxy_variable():
+        is_unknown = isinstance(error, ValueError) and "proxy" in str(error).lower()
+        advice = "It must start with http://, https://, socks5:// or socks5h://" if is_unknown else "Check that proxy"
+        return HubUnreachable(
+            f"{repo_id} is not wholly on this machine, and the Hub is out of reach through the proxy in {proxy}. "
+            f"{advice}; finished files are kept.",
+            f"the proxy in {proxy} does not lead there",
+        )
     cause = "it does not answer" if "Timeout" in type(error).__name__ else "the connection failed"
     return HubUnreachable(
         f"{repo_id} is not wholly on this machine, and the Hub is out of reach: {cause}. "
         "Check the network and try again; finished files are kept.",
         cause,
     )
+
+
+def _proxy_variable() -> str | None:
+    """Its name alone, since its value may hold a password."""
+    from urllib.parse import urlsplit
+    from urllib.request import getproxies, proxy_bypass
+
+    from huggingface_hub import constants
+
+    hub = urlsplit(constants.ENDPOINT)
+    kind = next((kind for kind in (hub.scheme, "all") if kind in getproxies()), None)
+    return f"{kind.upper()}_PROXY" if kind and not proxy_bypass(hub.netloc) else None

@@ -76,7 +76,7 @@ def test_a_typed_think_tag_stays_text_though_it_is_not_marked_special():
     backend = byte_backend()
     backend.add_tokens(["<think>"])
     prompt = prompt_of(scripted_model(backend=backend, template=TURNS), chat("<think>"))
-    assert (bytes(prompt.ids), prompt.reasoning_end) == (b"[user]<think>", None)
+    assert (bytes(prompt.ids), prompt.opened) == (b"[user]<think>", "")
 
 
 def test_undecodable_input_is_replaced():

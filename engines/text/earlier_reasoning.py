@@ -1,0 +1,39 @@
+"""Handing a template the reasoning of earlier replies, so that it can keep or drop it as its model was trained."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from chatui.engines.conversation import Message
+from chatui.engines.text.reasoning import TAGS, open_block, usual_tags
+from chatui.engines.text.template import ChatTemplate
+from chatui.engines.text.tokenizer import Tokenizer
+
+
+def own_tag(template: ChatTemplate, tokenizer: Tokenizer) -> str | None:
+    """The tag with which this model opens its reasoning, if anything shows that it has one."""
+    in_template = (opening for opening, end in TAGS.items() if end in template.source)
+    in_vocabulary = (opening for opening, end in TAGS.items() if end in tokenizer.controls)
+    return next(in_template, None) or next(in_vocabulary, None)
+
+
+def with_reasoning_inline(message: Message, tag: str | None) -> Message:
+    """The reply as the model wrote it, for a template that reads no reasoning field."""
+    tags = message.reasoning_tags
+    if tag and not (tags and tag in tags.opening):  # Another model wrote it, or it is not known how.
+        tags = usual_tags(tag) if message.reasoning else None
+    if not tags or message.role != "assistant":
+        return message
+    return replace(message, content=tags.opening + message.reasoning + tags.closing + message.content, reasoning="")
+
+
+def closes_reasoning_itself(text: str) -> bool:
+    """Whether the template put a block of its own in front of a reply's, as some do while thinking is off."""
+    return any(re.search(rf"{re.escape(end)}\s*{re.escape(opening)}", text) for opening, end in TAGS.items())
+
+
+def reply_start(text: str, messages: Sequence[Message], tag: str | None) -> str:
+    """What must begin the reply when thinking is switched on. After a reply without reasoning, models leave it out."""
+    is_decided = open_block(text) or text.rstrip().endswith(tuple(TAGS.values()))
+    has_bare_reply = any(message.role == "assistant" and not message.reasoning for message in messages)
+    return usual_tags(tag).opening if tag and has_bare_reply and not is_decided else ""
