@@ -32,9 +32,14 @@ def gestures(changes: Sequence[SettingChange]) -> list[SettingChange]:
 def with_placeholders(text: str, changes: Sequence[SettingChange]) -> str:
     for change in reversed(changes):
         places = (word.start() for word in _END_OF_WORD.finditer(text, change.offset))
-        if place := next((at for at in places if not _FENCE.match(text, text.rfind("\n", 0, at) + 1)), 0):
+        if place := next((at for at in places if not _is_in_markup(text, at)), 0):
             text = text[:place] + _PLACEHOLDER + text[place:]
     return text
+
+
+def _is_in_markup(text: str, place: int) -> bool:
+    line = text[text.rfind("\n", 0, place) + 1 : place]
+    return bool(_FENCE.match(line)) or "\\" in line.rpartition(" ")[2]
 
 
 def with_symbols(row: Row) -> Row:

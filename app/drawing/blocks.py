@@ -6,13 +6,14 @@ from itertools import zip_longest
 
 from markdown_it.token import Token
 from markdown_it.tree import SyntaxTreeNode as Node
+from rich.cells import cell_len
 
 from chatui.app.drawing.code import CodeRows, code_rows
 from chatui.app.drawing.inline import inline_rows, inline_spans
-from chatui.app.drawing.rows import BLANK, Row, Span, inked, spread, width_of, wrap
-from chatui.app.markdown import parser
+from chatui.app.drawing.rows import BLANK, Row, Span, inked, paragraph, spread, width_of, wrap
+from chatui.app.markdown import list_marker, parser
 
-_NARROWEST = 12
+_NARROWEST = 10
 COPY_CODE = "copy-code"
 
 
@@ -32,13 +33,15 @@ def first_line(node: Node) -> int:
     return node.map[0] if node.map else 0
 
 
-def code_heading(language: str, width: int) -> Row:
-    copy = Span("copy ", "muted", COPY_CODE)
-    return inked(spread([Span(f" {language}", "muted")], [copy], width), "on-tint")
+def code_heading(info: str, width: int) -> list[Row]:
+    """`info` is all that follows the opening fence."""
+    first, *rest = paragraph(info.strip(), max(width - 7, 2), "muted")
+    rows = [spread([Span(" "), *first], [Span("copy ", "muted", COPY_CODE)], width) if width > 8 else first]
+    return [inked(row, "on-tint") for row in (*rows, *(spread([Span(" "), *row], BLANK, width) for row in rest))]
 
 
-def language_of(node: Node) -> str:
-    return next(iter(node.info.split()), "")
+def language_of(info: str) -> str:
+    return next(iter(info.split()), "")
 
 
 class Blocks:
@@ -65,9 +68,9 @@ class Blocks:
                 return inline_rows(_source(node), width, "bold accent" if node.tag in ("h1", "h2") else "bold")
             case "fence" | "code_block":
                 draw = self._growing_code.growing if self.is_open_fence(node) else code_rows
-                return [code_heading(language_of(node), width), *draw(node.content, language_of(node), width)]
+                return [*code_heading(node.info, width), *draw(node.content, language_of(node.info), width)]
             case "list_item":
-                marker = f"{node.info}{node.markup} " if node.info else "• "
+                marker = f"{list_marker(node.info, node.markup, is_empty=not node.children)} "
                 return self._nested(node, width, Span(marker, "muted"), Span(" " * len(marker)))
             case "blockquote":
                 return self._nested(node, width, Span("│ ", "faint"), Span("│ ", "faint"))
@@ -78,14 +81,18 @@ class Blocks:
         return inline_rows(_source(node), width)
 
     def _nested(self, node: Node, width: int, first: Span, rest: Span) -> list[Row]:
-        if width < _NARROWEST:
-            first = rest = Span("")
+        if width - len(first.text) < _NARROWEST:  # There is no room to indent, so the marker gets a row of its own.
+            return [*wrap([first], width), *self._children(node, width)]
+        rows = self._children(node, width - len(first.text))
+        return [(rest if number else first, *row) for number, row in enumerate(rows or [BLANK])]
+
+    def _children(self, node: Node, width: int) -> list[Row]:
         rows: list[Row] = []
         for unit in units(node.children):
             if rows and not self.follows_closely(unit):
                 rows.append(BLANK)
-            rows += self.rows(unit, width - len(first.text))
-        return [(rest if number else first, *row) for number, row in enumerate(rows or [BLANK])]
+            rows += self.rows(unit, width)
+        return rows
 
 
 def _source(node: Node) -> str:
@@ -98,7 +105,7 @@ def _table(node: Node, width: int) -> list[Row]:
     cells = [
         [inline_spans(_source(cell), "" if number else "bold") for cell in line] for number, line in enumerate(lines)
     ]
-    widths = [max(2, *map(width_of, column)) for column in zip(*cells, strict=True)]
+    widths = [max(2, *map(_widest_line, column)) for column in zip(*cells, strict=True)]
     room = width - 2 * (len(widths) - 1)
     if room < 4 * len(widths):  # Too many columns to stand side by side.
         return [row for line in cells for row in wrap([span for cell in line for span in (*cell, Span(" │ "))], width)]
@@ -108,6 +115,10 @@ def _table(node: Node, width: int) -> list[Row]:
     heading, *body = (_table_line(tuple(line), tuple(widths), tuple(to_right)) for line in cells)
     rule = (Span("  ".join("─" * column for column in widths), "faint"),)
     return [*heading, rule, *(row for line in body for row in line)]
+
+
+def _widest_line(cell: Row) -> int:
+    return max(map(cell_len, "".join(span.text for span in cell).split("\n")))
 
 
 @lru_cache(1024)

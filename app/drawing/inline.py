@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from markdown_it.tree import SyntaxTreeNode as Node
+from markdown_it.token import Token
 
 from chatui.app.drawing.rows import Row, Span, wrap
 from chatui.app.markdown import parser
 
 _INKS = {"strong": "bold", "em": "italic", "s": "strike", "link": "accent underline"}
-_PAIRED = tuple(map(re.compile, (r"\*+", r"`+", r"~~", r"\b_+|_+\b", r"[\[\]]")))
+_INKS |= {"code_inline": "warn", "maths": "second", "maths_source": "warn"}
+_PAIRED = tuple(map(re.compile, (r"\*+", r"`+", r"~~", r"\b_+|_+\b", r"[\[\]]", r"\$\$?", r"\\[()]")))
 _BREAK = re.compile(r"(?<=\s)(?=\S)|(?<=[。，])")
 _PIECE, _LONGEST_PIECE = 300, 2000
 
@@ -48,18 +49,20 @@ def _piece_length(text: str) -> int:
 
 @lru_cache(2048)
 def _spans(piece: str, ink: str) -> Row:
-    return tuple(_walk(Node(parser.parseInline(piece)), ink))
+    return tuple(_walk(parser.parseInline(piece)[0].children or [], ink))
 
 
-def _walk(node: Node, ink: str) -> Iterator[Span]:
-    for child in node.children:
-        if child.type == "text":
-            yield Span(child.content.expandtabs(4), ink)
-        elif child.type == "code_inline":
-            yield Span(child.content.expandtabs(4), f"{ink} warn")
-        elif child.type.endswith("break"):
+def _walk(tokens: list[Token], base: str) -> Iterator[Span]:
+    inks = [base]
+    for token in tokens:
+        if token.nesting > 0:
+            added = _INKS[token.type.removesuffix("_open")]
+            inks.append(inks[-1] if added in inks[-1] else f"{inks[-1]} {added}".strip())
+        elif token.nesting < 0:
+            inks.pop()
+            if address := token.meta.get("address"):
+                yield Span(f" ({address})", "muted")
+        elif token.type.endswith("break"):
             yield Span("\n")
         else:
-            yield from _walk(child, f"{ink} {_INKS.get(child.type, '')}".strip())
-            if child.type == "link" and child.markup != "autolink":
-                yield Span(f" ({child.attrs['href']})", "muted")
+            yield Span(token.content.expandtabs(4), f"{inks[-1]} {_INKS.get(token.type, '')}".strip())

@@ -44,12 +44,12 @@ class MarkdownRows:
         """While nothing can have closed a code block, its text needs no parsing."""
         if self._open_fence is None:
             return []
-        opening, fence, language = self._open_fence
+        opening, fence, info = self._open_fence
         code = tail[len(opening) :]
         if not tail.startswith(opening) or fence in code:
             return []
-        rows = self._code.growing(visible(code), language, self._width)
-        return [*self._rows, code_heading(language, self._width), *rows]
+        rows = self._code.growing(visible(code), language_of(info), self._width)
+        return [*self._rows, *code_heading(info, self._width), *rows]
 
     def _parse(self, tail: str) -> list[Row]:
         shown = visible(tail)
@@ -72,5 +72,5 @@ class MarkdownRows:
         if nodes and blocks.is_open_fence(last := nodes[-1]) and first_line(last) == settled_line:
             opening, newline, _ = rest.partition("\n")
             if newline and opening.startswith(last.markup):
-                self._open_fence = opening + newline, last.markup, language_of(last)
+                self._open_fence = opening + newline, last.markup, last.info
         return self._rows + rows[settled_rows:]

@@ -4,16 +4,17 @@ import time
 from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
+from typing import Any
 
-from markdown_it import MarkdownIt
+import pygments
 from markdown_it.renderer import RendererHTML
-from pygments import highlight
+from markdown_it.token import Token
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
-from pygments.util import ClassNotFound
+from pygments.token import Text
 
 from chatui.app import wording
-from chatui.app.markdown import parser
+from chatui.app.markdown import list_marker, parser
+from chatui.app.markdown.highlighting import highlight
 from chatui.app.safe_text import one_line, visible
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage
@@ -67,13 +68,27 @@ def _message(message: ChatMessage) -> str:
     if message.role == "user":
         parts.append(f'<div class="plain" dir="auto">{_text(message.content)}</div>')
     else:
-        options = MarkdownIt("js-default", {"breaks": True, "highlight": _highlight}).options
-        parts.append(RendererHTML().render(parser.parse(visible(message.content)), options, {}))
+        parts.append(_Renderer().render(parser.parse(visible(message.content)), parser.options, {}))
     return f'<article class="{message.role}">\n' + "\n".join(parts) + "\n</article>"
 
 
-def _highlight(code: str, language: str, _attributes: str) -> str:
-    try:
-        return highlight(code, get_lexer_by_name(language, stripnl=False), HtmlFormatter(nowrap=True))
-    except ClassNotFound:
-        return ""
+class _Renderer(RendererHTML):
+    """Each method writes the tokens of the type that it is named for."""
+
+    def maths(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
+        return f'<span class="maths">{escape(tokens[index].content)}</span>'
+
+    def maths_source(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
+        return f'<code class="maths">{escape(tokens[index].content)}</code>'
+
+    def list_item_open(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
+        """A browser would number the items by itself."""
+        item, is_empty = tokens[index], tokens[index + 1].type == "list_item_close"
+        return f'<li><span class="marker">{escape(list_marker(item.info, item.markup, is_empty=is_empty))} </span>'
+
+    def fence(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
+        info = tokens[idx].info.strip()
+        lines, _ = highlight(tokens[idx].content, next(iter(info.split()), ""))
+        code = pygments.format([token for line in lines for token in (*line, (Text, "\n"))], HtmlFormatter(nowrap=True))
+        caption = f'<div class="info">{escape(info)}</div>\n' if info else ""
+        return f"{caption}<pre><code>{code}</code></pre>\n"
