@@ -81,3 +81,18 @@ def test_a_version_1_file_keeps_its_meaning(chatui_home):
     assert Keymap(COMMANDS, config.tables["keys"]).keys["new"] == ["ctrl+k", "f12"]
     assert added_folders() == [Path.home() / "models"]
     assert read_endpoints() == [Endpoint("https://lab.example/v1", "lab", "LAB_API_KEY", 60)]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (".".join("a" * 20_000) + " = 1", "the key in line 2 has 20,000 dotted parts"),
+        ("[" + " . ".join(['"a"'] * 20_000) + "]", "has 20,000 dotted parts"),
+        ("seed = " + "9" * 5000, "the number in line 2 has thousands of digits"),
+        ("version = 0x" + "f" * 5000, "the number in line 2 has thousands of digits"),
+    ],
+    ids=len,
+)
+def test_an_absurd_key_or_number_is_named(chatui_home, line, cause):
+    with pytest.raises(ChatuiError, match=cause):
+        read(chatui_home, f"top_k = 1\n{line}\n".encode())

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -23,7 +24,9 @@ def says(*pieces):
 
 
 class MockServer(ThreadingHTTPServer):
-    """Each of `answers` is a stream (a list of bytes) or (status, body, headers). The last one repeats."""
+    """Each of `answers` is a stream (a list or an iterator of bytes), (status, body, headers), or a function from the
+    request's body to one of those. The last one repeats.
+    """
 
     def __init__(self, *answers):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -32,6 +35,7 @@ class MockServer(ThreadingHTTPServer):
         self.answers = list(answers) or [says("Hello", " there")]
         self.listing = (200, {"data": [{"id": "org/big", "owned_by": "vllm", "max_model_len": 4096}]})
         self.bodies, self.keys = [], []
+        self.on_request = lambda: None
         self.release, self.hung_up = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -48,7 +52,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server
         server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self._answer(server.answers.pop(0) if len(server.answers) > 1 else server.answers[0])
+        answer = server.answers.pop(0) if len(server.answers) > 1 else server.answers[0]
+        server.on_request()
+        self._answer(answer(server.bodies[-1]) if callable(answer) else answer)
 
     def _answer(self, answer):
         self.server.keys.append(self.headers["Authorization"])
@@ -57,12 +63,14 @@ class _Handler(BaseHTTPRequestHandler):
         for key, value in dict(*headers).items():
             self.send_header(key, value)
         self.end_headers()
-        with suppress(ConnectionError):
-            for piece in body if isinstance(body, list) else [json.dumps(body).encode()]:
+        try:
+            for piece in body if isinstance(body, list | Iterator) else [json.dumps(body).encode()]:
                 if piece is WAIT:
                     self._wait()
                 else:
                     self.wfile.write(piece)
+        except ConnectionError:
+            self.server.hung_up.set()
 
     def _wait(self):
         self.connection.settimeout(0.02)

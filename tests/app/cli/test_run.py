@@ -188,3 +188,8 @@ def test_the_app_without_a_terminal_points_to_run(chatui):
     status, _, err = chatui("m")
     assert status == 2
     assert "chatui run" in err
+
+
+def test_an_escape_in_a_stop_string_gets_a_hint_and_stays_as_it_is(chatui):
+    _, out, err = chatui("run", "m", "-p", "hi", "--stop", r"\n", script="a\nb\\nc")
+    assert (out, r"--stop $'\n'" in err) == ("a\nb\n", True)

@@ -99,3 +99,14 @@ def test_its_real_refusals(model, monkeypatch):
     monkeypatch.setenv("LOOPBACK_KEY", "wrong")
     with pytest.raises(ChatuiError, match="refused the key in LOOPBACK_KEY"):
         answer(model)
+
+
+def test_a_chat_of_numbers_goes_on_past_the_context(model):
+    readings = "\n".join(f"2025-03-{day:02},{1000 + 137 * day},2.{day:02}" for day in range(1, 4))
+    messages = []
+    for _ in range(6):
+        messages.append(Message("user", readings))
+        reply, _ = answer(model, messages, temperature=0, max_tokens=4)
+        messages.append(reply.message)
+        assert len(reply.token_ids) == 4
+    assert model.prompt(Request(messages=messages[:-1])).left_out > 0
