@@ -9,13 +9,16 @@ IS_RECENT := import sys, ensurepip; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.14; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: run test lint screenshots clean
+.PHONY: run test test-smollm3 lint screenshots clean
 
 run: $(VENV)/installed
 	@$(BIN)/chatui $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-smollm3: $(VENV)/installed-dev
+	$(BIN)/pytest tests/large/test_smollm3.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

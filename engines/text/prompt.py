@@ -110,7 +110,9 @@ def _render_with_reasoning(
         tag = own_tag(template, tokenizer)
         inline = [with_reasoning_inline(message, tag) for message in messages]
         text, notices = _render(inline, template, tokenizer, thinking, clock)
-        if not closes_reasoning_itself(text):
+        changed = [old for old, new in zip(messages, inline, strict=True) if new is not old]
+        is_kept = any(message.reasoning.strip() in text for message in changed)
+        if is_kept and not closes_reasoning_itself(text):
             return text, notices
     return _render(messages, template, tokenizer, thinking, clock)
 
