@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal, NamedTuple, get_args
 
 from chatui.engines.errors import ChatuiError
@@ -28,8 +29,8 @@ class Message:
     content: str
     reasoning: str = ""
     reasoning_tags: ReasoningTags | None = field(default=None, kw_only=True)
-    prompt_time: float | None = field(default=None, kw_only=True)
-    """The time that the template was given for this reply, in seconds since 1970."""
+    prompt_time: datetime | None = field(default=None, kw_only=True)
+    """The local time that the template was given for this reply."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.role, str) and self.role in get_args(Role)):
@@ -103,7 +104,7 @@ class Prompt:
     reply_start: str = ""
     """Text that the reply is made to begin with."""
     notices: tuple[str, ...] = ()
-    time: float | None = None
+    time: datetime | None = None
     """The time that the template was given, if it asked."""
 
 
@@ -115,7 +116,7 @@ class Started:
     reused_tokens: int
     left_out: int
     seed: int
-    prompt_time: float | None = None
+    prompt_time: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class Reply:
     usage: Usage | None = None
     """A server's own counts, as it does not give every id."""
     reasoning_tags: ReasoningTags | None = None
-    prompt_time: float | None = None
+    prompt_time: datetime | None = None
 
     @property
     def message(self) -> Message:

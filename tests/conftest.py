@@ -1,5 +1,6 @@
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,17 @@ def smollm_folder():
 @pytest.fixture(scope="session")
 def distilgpt2_folder():
     return download("distilbert/distilgpt2")
+
+
+@pytest.fixture
+def next_day():
+    """Calling it moves the local time on by 24 hours."""
+    with pytest.MonkeyPatch.context() as patch:
+
+        def set_zone(zone):
+            patch.setenv("TZ", zone)
+            time.tzset()
+
+        set_zone("WEST+12")
+        yield lambda: set_zone("EAST-12")
+    time.tzset()

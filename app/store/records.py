@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType, field, json
@@ -59,8 +60,8 @@ class Generation(Struct, kw_only=True):
     reasoning_s: float = 0.0
     reasoning_tags: tuple[str, str] | UnsetType = UNSET
     """What the model wrote before and after its reasoning."""
-    prompt_time: float | UnsetType = UNSET
-    """The time that a template with a date in it was given."""
+    prompt_time: datetime | UnsetType = UNSET
+    """The local time that a template with a date in it was given."""
 
 
 class ChatMessage(Struct, kw_only=True, eq=False):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 from chatui.engines.conversation import Message
 from chatui.engines.remote.faults import TooLong
@@ -45,15 +44,16 @@ class Budget:
 
     def learn(self, sent: Sequence[Message], counted: int) -> None:
         """A small difference changes nothing: a new scale may move the cut, which costs the server its cache."""
-        with suppress(ZeroDivisionError):
-            scale = min(max(counted / _estimate(sent), _SCALES[0]), _SCALES[1])
-            if counted >= _LEAST_TELLING_TOKENS and not 0.85 < scale / self._scale < 1.05:
-                self._scale = scale
+        scale = min(max(counted / max(_estimate(sent), 1), _SCALES[0]), _SCALES[1])
+        if counted >= _LEAST_TELLING_TOKENS and not 0.85 < scale / self._scale < 1.05:
+            self._scale = scale
 
     def learn_from(self, refusal: TooLong, sent: Sequence[Message]) -> None:
         self.learn(sent, refusal.prompt_tokens)
-        limit = refusal.context or self.tokens(sent)
-        self.context = min(self.context or limit, limit)
+        self.limit_to(refusal.context or self.tokens(sent))
+
+    def limit_to(self, context: int) -> None:
+        self.context = min(self.context or context, context)
 
 
 def can_leave_out_more(messages: Sequence[Message], left_out: int) -> bool:

@@ -15,7 +15,7 @@ from chatui.engines.generation.running import IsCancelled
 from chatui.engines.model import Model
 from chatui.engines.monitor import Notice, Progress
 from chatui.engines.options import Sampling
-from chatui.engines.remote import faults, payload
+from chatui.engines.remote import faults, payload, probes
 from chatui.engines.remote.answer import Answer
 from chatui.engines.remote.budget import Budget
 from chatui.engines.remote.chunks import Chunk, read_chunks
@@ -24,6 +24,7 @@ from chatui.engines.remote.http import exchange
 from chatui.engines.remote.negotiation import Negotiation
 from chatui.engines.remote.pieces import ServerPieces
 from chatui.engines.remote.served import ServedModel, recall_habit, remember_habit
+from chatui.engines.text.earlier_reasoning import with_reasoning_inline
 from chatui.engines.text.template import named_template
 
 LATE_CHANGE = "A server takes its settings when a reply starts, so this change applies from the next reply."
@@ -53,6 +54,8 @@ class RemoteModel(Model):
         self._endpoint, self._served, self._pieces = endpoint, served, ServerPieces()
         self._cache_dir = cache_dir
         self._budget = Budget(context)
+        self._has_asked = False
+        self._inline_tag: str | None = None
         self._refused_fields: set[str] = set()
         info = EngineInfo(
             engine="remote",
@@ -89,7 +92,7 @@ class RemoteModel(Model):
 
     def prompt(self, request: Request) -> Prompt:
         """The messages as the server gets them; it applies the template. The number of ids is an estimate."""
-        messages, left_out = self._budget.fitted(request.messages)
+        messages, left_out = self._budget.fitted(self._as_sent(request).messages)
         sent = payload.wire_messages(messages, self._served.server)
         return Prompt(json.dumps(sent, indent=2, ensure_ascii=False), (0,) * self._budget.tokens(messages), left_out)
 
@@ -105,7 +108,8 @@ class RemoteModel(Model):
         for text in payload.limits(self._served.server, request, sampling):
             yield from self._once(text)
         yield Progress(f"Waiting for {self._endpoint.host}")
-        tries = Negotiation(self._served, self._budget, self._refused_fields, request, sampling, seed)
+        self._ask_server(request, is_cancelled)
+        tries = Negotiation(self._served, self._budget, self._refused_fields, self._as_sent(request), sampling, seed)
         expected = recall_habit(self._habit(request), self._cache_dir)
         answer, started = Answer(request, self._pieces, sampling.max_tokens, expected), False
         try:
@@ -123,12 +127,36 @@ class RemoteModel(Model):
         if not started:
             yield Started((), 0, tries.left_out, seed)
         yield from answer.finish()
-        self._budget.learn(tries.messages, answer.prompt_tokens)
+        self._ask_server(request, is_cancelled)  # The model is loaded now, if it was not before.
+        if self._served.server == "ollama" and 0 < self._budget.context < self._budget.tokens(tries.messages):
+            yield Notice(
+                f"Ollama holds {self._budget.context:,} tokens, and has cut this prompt to fit. "
+                "Raise OLLAMA_CONTEXT_LENGTH where it runs."
+            )
+        else:
+            self._budget.learn(tries.messages, answer.prompt_tokens)
         if answer.opens_in_reasoning not in (None, expected):
             remember_habit(self._habit(request), bool(answer.opens_in_reasoning), self._cache_dir)
         reason = _reason(answer, is_cancelled())
         yield from self._remarks(request, answer, reason)
         yield answer.reply(reason, seed, self._budget.tokens(tries.messages))
+
+    def _ask_server(self, request: Request, is_cancelled: IsCancelled) -> None:
+        endpoint, served = self._endpoint, self._served
+        if served.server == "ollama" and not self._has_asked:
+            if context := probes.ollama_context(endpoint, served.id, is_cancelled):
+                self._budget.limit_to(context)
+                self._has_asked = True
+        elif served.server == "llamacpp" and not self._has_asked and any(one.reasoning for one in request.messages):
+            self._inline_tag = probes.llama_server_inline_tag(endpoint, served.id, is_cancelled)
+            self._has_asked = not is_cancelled()
+
+    def _as_sent(self, request: Request) -> Request:
+        """Reasoning goes inside the reply where the template looks for it there, or where the server sent it so."""
+        tag = self._inline_tag
+        if request.thinking is False or not (tag or self._served.server in ("vllm", "sglang")):
+            return request
+        return replace(request, messages=tuple(with_reasoning_inline(message, tag) for message in request.messages))
 
     def _stream(
         self, tries: Negotiation, answer: Answer, control: Control, is_cancelled: IsCancelled

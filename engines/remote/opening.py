@@ -59,7 +59,7 @@ def _served(endpoint: Endpoint, wanted: str, cache_dir: str | None, monitor: Mon
         if status != 404:  # Listing its models is more than a server must do.
             monitor.notice(f"The server's list of models could not be read, so {wanted} is taken as it is. {error}")
         models = []
-    if found := next((model for model in models if model.id == wanted), None):
+    if found := next((model for model in models if model.id in (wanted, f"{wanted}:latest")), None):
         return found
     if len(models) == 1 and not wanted:
         return models[0]

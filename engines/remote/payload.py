@@ -40,7 +40,7 @@ DIALECTS = {
 
 
 def wire_messages(messages: Sequence[Message], server: str) -> list[dict[str, str]]:
-    """Earlier reasoning goes back the way it came, and the server's template decides about it."""
+    """Earlier reasoning goes back in a field, and the server's template decides about it."""
     key, sent = DIALECTS.get(server, _UNKNOWN).reasoning_field, []
     for message in messages:
         entry = {"role": message.role, "content": message.content}

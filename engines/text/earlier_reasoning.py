@@ -1,19 +1,18 @@
 """Handing a template the reasoning of earlier replies, so that it can keep or drop it as its model was trained."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from chatui.engines.conversation import Message
 from chatui.engines.text.reasoning import TAGS, open_block, usual_tags
 from chatui.engines.text.template import ChatTemplate
-from chatui.engines.text.tokenizer import Tokenizer
 
 
-def own_tag(template: ChatTemplate, tokenizer: Tokenizer) -> str | None:
+def own_tag(template: ChatTemplate, control_tokens: Container[str]) -> str | None:
     """The tag with which this model opens its reasoning, if anything shows that it has one."""
     in_template = (opening for opening, end in TAGS.items() if end in template.source)
-    in_vocabulary = (opening for opening, end in TAGS.items() if end in tokenizer.controls)
+    in_vocabulary = (opening for opening, end in TAGS.items() if end in control_tokens)
     return next(in_template, None) or next(in_vocabulary, None)
 
 

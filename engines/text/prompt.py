@@ -97,7 +97,7 @@ def _encode(
         tokenizer.unmask(text),
         tuple(ids),
         opened=open_block(text),
-        reply_start=reply_start(text, said, own_tag(template, tokenizer)) if must_think else "",
+        reply_start=reply_start(text, said, own_tag(template, tokenizer.controls)) if must_think else "",
         notices=notices,
         time=clock.moment if clock.printed else None,
     )
@@ -107,7 +107,7 @@ def _render_with_reasoning(
     messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
     if any(message.reasoning or message.reasoning_tags for message in messages) and template.takes_reasoning_inline:
-        tag = own_tag(template, tokenizer)
+        tag = own_tag(template, tokenizer.controls)
         inline = [with_reasoning_inline(message, tag) for message in messages]
         text, notices = _render(inline, template, tokenizer, thinking, clock)
         changed = [old for old, new in zip(messages, inline, strict=True) if new is not old]

@@ -1,6 +1,5 @@
 """Chat templates: the model's own, a built-in one, or the user's file."""
 
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -41,14 +40,14 @@ class TemplateRefused(ChatuiError):
 
 
 class Clock:
-    """The time that a template is given: by default the present."""
+    """The local time that a template is given: by default the present."""
 
-    def __init__(self, moment: float | None = None) -> None:
-        self.moment = time.time() if moment is None else moment
+    def __init__(self, moment: datetime | None = None) -> None:
+        self.moment = moment or datetime.now()
         self.printed: dict[str, str] = {}
 
     def strftime(self, pattern: str) -> str:
-        self.printed[pattern] = datetime.fromtimestamp(self.moment).strftime(pattern)
+        self.printed[pattern] = self.moment.strftime(pattern)
         return self.printed[pattern]
 
     def is_current(self) -> bool:

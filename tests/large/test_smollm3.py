@@ -1,7 +1,6 @@
 """SmolLM3-3B, a real reasoning model. `make test-smollm3` runs these: they download 6 GB and need 16 GB of memory."""
 
 import gc
-import time
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import transformers
 
 from chatui.app.session.worker import load_model
 from chatui.engines import Control, LoadOptions, Message, Request, Sampling, load
-from chatui.engines.text import template
 from support import app_driver
 from support.app_driver import chat_app
 from support.families import relative_error
@@ -88,7 +86,7 @@ def test_a_chat_through_the_python_api_reasons_in_its_second_turn(cache_dir):
     assert started.reused_tokens == len(first.prompt_token_ids) + len(first.token_ids)
 
 
-async def test_the_app_over_several_turns_and_a_restart_on_the_next_day(cache_dir, monkeypatch):
+async def test_the_app_over_several_turns_and_a_restart_on_the_next_day(cache_dir, monkeypatch, next_day):
     monkeypatch.setattr(app_driver, "PATIENCE_S", 900)
     flags = {"device": "cpu", "cache_dir": cache_dir, "seed": 1, "max_tokens": 1500, "context": 4096}
 
@@ -115,10 +113,7 @@ async def test_the_app_over_several_turns_and_a_restart_on_the_next_day(cache_di
         assert app.last.reasoning
         assert "21" in app.last.content
 
-    class Tomorrow:
-        time = staticmethod(lambda: time.time() + 86400)
-
-    monkeypatch.setattr(template, "time", Tomorrow)
+    next_day()
     async with chat_app(model=NAME, loader=load_model, flags=flags) as app:
         await app.press("ctrl+o", "enter")
         assert await turn(app, "And minus 6?") < 20

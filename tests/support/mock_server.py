@@ -34,6 +34,7 @@ class MockServer(ThreadingHTTPServer):
         self.url = f"http://{self.host}/v1"
         self.answers = list(answers) or [says("Hello", " there")]
         self.listing = (200, {"data": [{"id": "org/big", "owned_by": "vllm", "max_model_len": 4096}]})
+        self.pages = {}
         self.bodies, self.keys = [], []
         self.on_request = lambda: None
         self.release, self.hung_up = threading.Event(), threading.Event()
@@ -47,7 +48,7 @@ class MockServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._answer(self.server.listing)
+        self._answer(self.server.pages.get(self.path.partition("?")[0], self.server.listing))
 
     def do_POST(self):
         server = self.server

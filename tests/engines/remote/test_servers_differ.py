@@ -246,3 +246,37 @@ def test_a_token_limit_that_takes_the_chat_over_the_context_gives_way_before_any
 def test_the_counts_in_a_refusal_are_read(said):
     refusal = TooLong("", said, 400)
     assert (refusal.prompt_tokens, refusal.context) == (2300, 2048)
+
+
+@pytest.mark.parametrize(
+    ("reads", "sent"),
+    [
+        ("m.content", {"content": "<think>\nA\n</think>\n\nB"}),
+        ("m.reasoning_content", {"content": "B", "reasoning_content": "A"}),
+    ],
+)
+def test_llama_server_gets_earlier_reasoning_where_its_template_looks_for_it(reads, sent):
+    with MockServer() as server:
+        server.listing = listing("llamacpp")
+        server.pages["/props"] = (
+            200,
+            {"chat_template": "</think>{% for m in messages %}{{ " + reads + " }}{% endfor %}"},
+        )
+        answer(server, (*HI, Message("assistant", "B", "A"), *HI))
+    assert server.bodies[0]["messages"][1] == {"role": "assistant", **sent}
+
+
+def test_ollama_s_context_is_asked_for_without_the_key_and_its_silent_cut_is_said(monkeypatch):
+    monkeypatch.setenv("KEY", "sk-1")
+    turns = [Message(role, READINGS) for role in ("user", "assistant") * 4]
+    with MockServer() as server:
+        add_endpoint(server.url, "KEY")
+        server.listing = listing("library")
+        loaded = 200, {"models": [{"name": "a copy", "digest": "1f", "context_length": 2048}]}
+        server.pages["/api/tags"] = 200, {"models": [{"name": "org/big", "digest": "1f"}]}
+        server.on_request = lambda: server.pages.update({"/api/ps": loaded})
+        with load(server.url) as model:
+            first, second = (list(model.generate(Request(messages=(*turns, *HI)))) for _ in range(2))
+    assert ("has cut this prompt" in notices(first), notices(second)) == (True, "")
+    assert len(server.bodies[1]["messages"]) < len(server.bodies[0]["messages"])
+    assert server.keys == ["Bearer sk-1", None, None, "Bearer sk-1", None, None, "Bearer sk-1"]

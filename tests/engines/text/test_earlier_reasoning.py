@@ -1,18 +1,15 @@
 """The template decides what happens to earlier reasoning, and a turn reads only what is new."""
 
-import time
 from datetime import datetime
 
 import pytest
 
 from chatui.engines.conversation import Control, Message, Request, Started, Text
 from chatui.engines.generation.saved_states import states_folder
-from chatui.engines.text import template as templates
 from support.app_driver import chat_app, prompt_of
 from support.scripted import END, ResumableEngine, byte_backend, chat, generate, scripted_model
 
 THINK, END_THINK, TOOL_CALL = 259, 260, 261
-DAY = 86400
 
 
 def template(reply="m.content", start=""):
@@ -118,28 +115,17 @@ def test_tool_markup_is_the_model_s_own_token_and_roles_stay_text():
         assert [ids.count(token) for token in (TOOL_CALL, 263, THINK, 262, END)] == [1, 1, thinks, 0, len(messages)]
 
 
-@pytest.fixture
-def next_day(monkeypatch):
-    class Time:
-        time = staticmethod(lambda: time.time() + DAY)
-
-    return lambda: monkeypatch.setattr(templates, "time", Time)
-
-
-def date(moment):
-    return datetime.fromtimestamp(moment).strftime("%Y-%m-%d")
-
-
 def test_a_chat_keeps_its_date_only_while_that_keeps_its_cache(next_day):
     model = reasoner("B")
     first = generate(model, "q" * 200)[-1]
     messages = (*chat("q" * 200), first.message, *chat("more"))
     next_day()
+    assert datetime.now().date() > first.prompt_time.date()
     started = generate(model, messages)[0]
     assert isinstance(started, Started) and started.reused_tokens > 200
-    assert prompt_of(model.engine).startswith(date(first.prompt_time))
-    assert model.prompt(Request(messages=chat("q" * 200))).text.startswith(date(time.time() + DAY))
-    assert reasoner().prompt(Request(messages=messages)).text.startswith(date(time.time() + DAY))
+    assert prompt_of(model.engine).startswith(str(first.prompt_time.date()))
+    assert model.prompt(Request(messages=chat("q" * 200))).text.startswith(str(datetime.now().date()))
+    assert reasoner().prompt(Request(messages=messages)).text.startswith(str(datetime.now().date()))
 
 
 async def test_the_app_reads_only_what_is_new_after_a_restart_on_the_next_day(next_day):
