@@ -8,7 +8,8 @@ import platformdirs
 
 def user_path(text: str) -> Path:
     """A typed path, with `~` expanded. `Path.expanduser` would raise for an unknown `~name`."""
-    return Path(os.path.expanduser(text.strip()))  # noqa: PTH111
+    name = text.strip().replace("\0", "␀")  # No file's name holds a NUL, and every call on such a path would raise.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _home() -> Path | None:

@@ -47,6 +47,16 @@ async def test_pasted_text_is_saved_and_sent_as_it_is():
     assert (chat.system, [message.content for message in chat.children(None)]) == (ODD, [ODD, ODD + "!"])
 
 
+@pytest.mark.parametrize("command", ["/import", "/template", "/export"])
+async def test_a_nul_in_a_path_gets_an_ordinary_message(command):
+    async with chat_app("ok", size=(200, 24)) as app:
+        await app.say("hi")
+        await app.paste(f"{command} /dev/null/a\0.md")
+        await app.press("enter", "enter")
+        assert "a␀.md" in app.words
+        assert "Unexpected" not in app.words
+
+
 async def test_codes_in_the_keys_of_imported_settings_do_not_reach_the_terminal():
     chat = saved_chat("hi")
     for number in range(2):
