@@ -16,9 +16,10 @@ from chatui.engines.generation.running import IsCancelled, RunningReply
 from chatui.engines.generation.saved_states import WORTH_TOKENS
 from chatui.engines.monitor import Notice
 from chatui.engines.options import Sampling, expect
+from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.engines.text.stream import TextStream
-from chatui.engines.text.template import ChatTemplate, Clock, named_template
+from chatui.engines.text.template import ChatTemplate, named_template
 from chatui.engines.text.tokenizer import Tokenizer
 
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>", "<|end_of_text|>")

@@ -1,6 +1,7 @@
 """Emphasis, code and links within a block. Results are cached by piece, so a growing block parses only its last."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -41,8 +42,9 @@ def _short_rows(text: str, width: int, ink: str) -> list[Row]:
 @lru_cache(512)
 def _piece_length(text: str) -> int:
     """A piece ends between two words, where no markup is open."""
+    marks = [[found.start() for found in pattern.finditer(text)] for pattern in _PAIRED]
     for place in _BREAK.finditer(text, _PIECE):
-        if not any(len(marks.findall(text, 0, place.start())) % 2 for marks in _PAIRED):
+        if not any(bisect_left(places, place.start()) % 2 for places in marks):
             return place.start()
     return len(text)
 

@@ -21,7 +21,7 @@ from chatui.engines.folders import data_folder
 _WATCHDOG = r"""
 read -r _ && exit
 printf '\033[?1000l\033[?1003l\033[?1015l\033[?1006l\033[?1004l\033[?2004l\033[?2048l\033[<u\033[?7h'
-printf '\033[?1049l\033[?25h\r\nchatui ended unexpectedly. Your chats are saved.\r\n'
+printf '\033[?1049l\033[?25h\r\nchatui ended unexpectedly. What it had saved is safe.\r\n'
 case $(stty -a <&1) in *-isig*) stty sane <&1 ;; esac
 """
 

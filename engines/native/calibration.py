@@ -20,8 +20,9 @@ from chatui.engines.native.parts import Workshop
 from chatui.engines.native.weights import Weights
 from chatui.engines.options import LoadOptions
 from chatui.engines.resources import compute_threads
+from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
-from chatui.engines.text.template import Clock, model_template
+from chatui.engines.text.template import model_template
 from chatui.engines.text.tokenizer_files import read_tokenizer
 from chatui.kernels.fitting import Segment, fit_int4, study_inputs
 from chatui.kernels.layouts import Affine, Dense, Matrix, stack

@@ -7,10 +7,11 @@ from itertools import groupby
 
 from chatui.engines.conversation import Message, Prompt, Request
 from chatui.engines.errors import ChatuiError
+from chatui.engines.text.clock import Clock
 from chatui.engines.text.earlier_reasoning import closes_reasoning_itself, own_tag, reply_start, with_reasoning_inline
 from chatui.engines.text.fitting import first_kept, prompt_budget
 from chatui.engines.text.reasoning import open_block
-from chatui.engines.text.template import ChatTemplate, Clock, TemplateRefused
+from chatui.engines.text.template import ChatTemplate, TemplateRefused
 from chatui.engines.text.tokenizer import Tokenizer
 
 _BYTES_PER_TOKEN = 4

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from chatui.engines.files import read_json_object, read_text
 from chatui.engines.folders import user_path
 from chatui.engines.monitor import Monitor
 from chatui.engines.options import TEMPLATES
+from chatui.engines.text.clock import Clock
 from chatui.engines.text.sandbox import LimitExceeded, compile_template, render_template
 from chatui.engines.text.tokenizer import Tokenizer
 
@@ -37,23 +37,6 @@ _ADVICE = f"Choose another with --template: {', '.join(TEMPLATES)} or a file."
 
 class TemplateRefused(ChatuiError):
     """The template does not take these messages; it may take them in another shape."""
-
-
-class Clock:
-    """The local time that a template is given: by default the present."""
-
-    def __init__(self, moment: datetime | None = None) -> None:
-        self.moment = moment or datetime.now()
-        self.printed: dict[str, str] = {}
-
-    def strftime(self, pattern: str) -> str:
-        self.printed[pattern] = self.moment.strftime(pattern)
-        return self.printed[pattern]
-
-    def is_current(self) -> bool:
-        """Whether all that it printed would be the same now."""
-        now = Clock()
-        return all(now.strftime(pattern) == text for pattern, text in self.printed.items())
 
 
 class _WatchedMessage(dict[str, str]):

@@ -145,8 +145,8 @@ async def test_a_start_on_a_full_disk_saves_as_soon_as_there_is_room(monkeypatch
         raise OSError(errno.ENOSPC, "No space left on device")
 
     earlier = saved_chat("earlier")
-    create = database._create_private
-    monkeypatch.setattr(database, "_create_private", refuse)
+    create = database.create_private
+    monkeypatch.setattr(database, "create_private", refuse)
     async with chat_app("ok", size=(200, 24)) as app:
         assert "is full" in app.words
         await app.say("first")
@@ -155,7 +155,7 @@ async def test_a_start_on_a_full_disk_saves_as_soon_as_there_is_room(monkeypatch
         assert "earlier" in app.text
         await app.press(*"firs", "enter")
         assert (app.contents, app.draft) == (["first", "ok"], "unsent")
-        monkeypatch.setattr(database, "_create_private", create)
+        monkeypatch.setattr(database, "create_private", create)
         await app.press("escape")
         await app.say("")
         assert "ot saved" not in app.text

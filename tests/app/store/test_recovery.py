@@ -1,12 +1,13 @@
 """One damaged page costs only what was on it."""
 
 import random
+import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from chatui.app.store import Store, database
+from chatui.app.store import Store
 from chatui.app.store.pages import read_rows
 from chatui.app.store.records import ChatMessage, DrawnToken
 from chatui.app.store.recovery import LOST
@@ -142,9 +143,9 @@ def test_a_repair_that_has_no_room_leaves_the_file_and_still_shows_the_chats(pat
     written = fill(20)
     damaged = with_page(path.read_bytes(), 0, bytes(PAGE))
     replace_file(path, damaged)
-    usage = database.shutil.disk_usage(path.parent)
+    usage = shutil.disk_usage(path.parent)
     with monkeypatch.context() as patch:
-        patch.setattr(database.shutil, "disk_usage", lambda _: usage._replace(free=10))
+        patch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10))
         with Store.open() as store:
             assert (len(store.chats()), "its repair needs" in store.unwritable) == (20, True)
     assert path.read_bytes() == damaged
