@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from chatui.engines.conversation import Message
 from chatui.engines.text.reasoning import TAGS, open_block, usual_tags
@@ -26,9 +27,15 @@ def with_reasoning_inline(message: Message, tag: str | None) -> Message:
     return replace(message, content=tags.opening + message.reasoning + tags.closing + message.content, reasoning="")
 
 
-def closes_reasoning_itself(text: str) -> bool:
-    """Whether the template put a block of its own in front of a reply's, as some do while thinking is off."""
-    return any(re.search(rf"{re.escape(end)}\s*{re.escape(opening)}", text) for opening, end in TAGS.items())
+def wants_reasoning(text: str, replies: Sequence[Message]) -> bool:
+    """Whether a template that was given `replies` inline kept their reasoning in `text`.
+
+    Not if it put a block of its own in front of theirs, as some do while thinking is off.
+    """
+    thoughts = [reply.reasoning.strip() for reply in replies]
+    second_blocks = (re.finditer(rf"{re.escape(end)}\s*{re.escape(start)}\s*", text) for start, end in TAGS.items())
+    is_doubled = any(text.startswith(tuple(thoughts), block.end()) for block in chain(*second_blocks))
+    return any(thought in text for thought in thoughts) and not is_doubled
 
 
 def reply_start(text: str, messages: Sequence[Message], tag: str | None) -> str:

@@ -8,7 +8,7 @@ from itertools import groupby
 from chatui.engines.conversation import Message, Prompt, Request
 from chatui.engines.errors import ChatuiError
 from chatui.engines.text.clock import Clock
-from chatui.engines.text.earlier_reasoning import closes_reasoning_itself, own_tag, reply_start, with_reasoning_inline
+from chatui.engines.text.earlier_reasoning import own_tag, reply_start, wants_reasoning, with_reasoning_inline
 from chatui.engines.text.fitting import first_kept, prompt_budget
 from chatui.engines.text.reasoning import open_block
 from chatui.engines.text.template import ChatTemplate, TemplateRefused
@@ -41,10 +41,9 @@ def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer,
         return len(text.encode(errors="replace")) / _BYTES_PER_TOKEN
 
     def fits(start: int) -> bool:
-        return not is_hopeless(start) and len(starting_at(start).ids) <= prompt_budget(context) - len(
-            request.resume_ids
-        )
+        return not is_hopeless(start) and len(starting_at(start).ids) <= budget
 
+    budget = prompt_budget(context) - len(request.resume_ids)
     keeps_reasoning = any(message.reasoning for message in turns) and _keeps_reasoning(request, template, tokenizer)
     start = first_kept(turns, context, tokens_in, fits)
     if is_hopeless(start):
@@ -111,9 +110,7 @@ def _render_with_reasoning(
         tag = own_tag(template, tokenizer.controls)
         inline = [with_reasoning_inline(message, tag) for message in messages]
         text, notices = _render(inline, template, tokenizer, thinking, clock)
-        changed = [old for old, new in zip(messages, inline, strict=True) if new is not old]
-        is_kept = any(message.reasoning.strip() in text for message in changed)
-        if is_kept and not closes_reasoning_itself(text):
+        if wants_reasoning(text, [old for old, new in zip(messages, inline, strict=True) if new is not old]):
             return text, notices
     return _render(messages, template, tokenizer, thinking, clock)
 

@@ -53,6 +53,11 @@ def test_it_is_left_out_where_the_template_writes_an_empty_block_or_is_built_in(
     assert "A" not in reasoner().prompt(Request(messages=(*chat("q"), reply, *chat("q")), template="chatml")).text
 
 
+def test_a_system_prompt_with_two_examples_is_not_taken_for_the_template_s_own_block():
+    messages = (*chat("q", system="<think>one</think> <think>two</think>"), Message("assistant", "B", "A"), *chat("q"))
+    assert "<think>\nA\n</think>\n\nB" in reasoner().prompt(Request(messages=messages)).text
+
+
 def test_a_model_that_knows_no_reasoning_gets_none_of_another_s():
     plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
     assert history(scripted_model(template=plain), Message("assistant", "B", "A")) == "B"
