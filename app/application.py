@@ -108,8 +108,9 @@ class ChatApp(App[None], inherit_bindings=False):
 
     async def on_action_clicked(self, event: ActionClicked) -> None:
         screen = await self._front_screen()
-        with self.chat_screen.guard():
-            screen.take_action(event.action)
+        if screen is event.screen:  # The first half of a double click may have closed or covered it.
+            with self.chat_screen.guard():
+                screen.take_action(event.action)
 
     async def _front_screen(self) -> ChatScreen | Dialog:
         screen: Screen[Any] = self.screen

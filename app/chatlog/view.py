@@ -8,7 +8,7 @@ from chatui.app.chatlog.tokens import Inspection
 from chatui.app.chatlog.viewport import Place, Viewport
 from chatui.app.commands.keymap import Keymap
 from chatui.app.drawing.blocks import COPY_CODE
-from chatui.app.drawing.canvas import ActionClicked, Canvas
+from chatui.app.drawing.canvas import Canvas
 from chatui.app.drawing.rows import BLANK, Row, Span, width_of
 from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
@@ -144,7 +144,7 @@ class ChatLog(Canvas, can_focus=True):
             elif self.inspection.message is not self.branch[item - 1]:
                 return
             action = "palette Messages" if event.button == 3 else action
-        self.post_message(ActionClicked(action))
+        self.clicked(action)
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         if event.x == self.size.width - 1:

@@ -36,7 +36,7 @@ def first_line(node: Node) -> int:
 def code_heading(info: str, width: int) -> list[Row]:
     """`info` is all that follows the opening fence."""
     first, *rest = paragraph(info.strip(), max(width - 7, 2), "muted")
-    rows = [spread([Span(" "), *first], [Span("copy ", "muted", COPY_CODE)], width) if width > 8 else first]
+    rows = [spread([Span(" ", "muted"), *first], [Span("copy ", "muted", COPY_CODE)], width) if width > 8 else first]
     return [inked(row, "on-tint") for row in (*rows, *(spread([Span(" "), *row], BLANK, width) for row in rest))]
 
 

@@ -12,6 +12,7 @@ from rich.segment import Segment
 from textual import events
 from textual.geometry import Region
 from textual.message import Message
+from textual.screen import Screen
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -23,6 +24,7 @@ from chatui.app.drawing.safe_filter import SafeFilter
 @dataclass
 class ActionClicked(Message):
     action: str
+    screen: Screen[object]
 
 
 class Canvas(Widget):
@@ -92,4 +94,4 @@ class Canvas(Widget):
             self.clicked(action)
 
     def clicked(self, action: str) -> None:
-        self.post_message(ActionClicked(action))
+        self.post_message(ActionClicked(action, self.screen))

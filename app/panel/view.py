@@ -165,7 +165,7 @@ class SettingsPanel(Canvas, can_focus=True):
         dragged, self._dragged = self._dragged, None
         self.release_mouse()
         on_cursor = 0 <= event.y < len(self._keys) and self._keys[event.y] == self.cursor
-        self.post_message(ActionClicked(self._activate() if on_cursor and not dragged else ""))
+        self.post_message(ActionClicked(self._activate() if on_cursor and not dragged else "", self.screen))
 
     def clicked(self, action: str) -> None:
         """The press and the release have done all there is to do."""

@@ -91,14 +91,16 @@ def test_codes_in_a_wrong_argument_do_not_reach_the_terminal(arguments):
     assert is_harmless(done.stderr)
 
 
-@pytest.mark.parametrize("opener", ["ctrl+o", "ctrl+p", "f1"])
-async def test_a_double_click_on_close_closes_a_dialog(opener):
+@pytest.mark.parametrize(("opener", "label"), [("ctrl+o", "esc close"), ("f1", "esc close"), ("ctrl+p", "new chat")])
+async def test_the_second_half_of_a_double_click_does_not_act_on_the_screen_beneath(opener, label):
     async with chat_app() as app:
         await app.press(opener)
-        await app.pilot.click(offset=app.find("esc close"), times=2)
+        x, y = app.find(label)
+        half = [events.MouseDown, events.MouseUp]
+        await app.post(*(kind(None, x, y, 0, 0, 1, False, False, False, x, y) for kind in half * 2))
+        await app.until(lambda: app.app.screen is app.screen)
         await app.post()
-        assert app.app.screen is app.screen
-        assert app.app.failure is None
+        assert (app.session.notes, app.app.failure) == ([], None)
 
 
 @pytest.mark.parametrize("piece", [1, 5, 1000])

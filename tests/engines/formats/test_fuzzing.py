@@ -161,7 +161,8 @@ def test_configs(case, tmp_path):
     ("data", "fault"),
     [
         (b"", "it is empty"),
-        (b"<html>Not found</html>", "does not start as a GGUF file does"),
+        (b"<html>Not found</html>", "is a web page"),
+        (b"\x7fELF\x02\x01\x01\0", "does not start as a GGUF file does"),
         (struct.pack("<4sIQQ", b"GGUF", 1, 0, 0), "version 2 or 3"),
         (struct.pack("<4sIQQ", b"GGUF", 3, 2**60, 0), "claims 1,152,921,504,606,846,976 tensors"),
         (struct.pack("<4sIQQQ", b"GGUF", 3, 0, 1, 2**60), "impossible size near byte 32"),
