@@ -1,6 +1,8 @@
 """SmolLM3-3B, a real reasoning model. `make test-smollm3` runs these: they download 6 GB and need 16 GB of memory."""
 
 import gc
+from datetime import datetime
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import transformers
 
 from chatui.app.session.worker import load_model
 from chatui.engines import Control, LoadOptions, Message, Request, Sampling, load
+from chatui.engines.text import clock
 from support import app_driver
 from support.app_driver import chat_app
 from support.families import relative_error
@@ -21,6 +24,17 @@ pytestmark = pytest.mark.timeout(3600)
 @pytest.fixture(scope="module")
 def cache_dir(tmp_path_factory):
     return str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def set_day(monkeypatch):
+    """The prompt holds the date, so the seed alone would not repeat a reply."""
+
+    def set_day(day):
+        monkeypatch.setattr(clock, "datetime", SimpleNamespace(now=lambda: datetime(2026, 3, day)))
+
+    set_day(1)
+    return set_day
 
 
 @pytest.fixture(scope="module")
@@ -66,19 +80,18 @@ def test_float32_logits_and_greedy_tokens_are_those_of_transformers():
     module = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     with torch.inference_mode():
         expected = module(torch.tensor([ids[:-1]]), logits_to_keep=64).logits[0].numpy()
-    print(f"relative error {relative_error(logits, expected[-8:]):.1e}")
     assert relative_error(logits, expected[-8:]) < 1e-4
     assert reply.token_ids == tuple(np.argmax(expected, axis=1))
 
 
-def test_a_chat_through_the_python_api_reasons_in_its_second_turn(cache_dir):
+def test_a_chat_through_the_python_api_reasons_in_its_second_turn(cache_dir, set_day):
     sampling = Sampling(temperature=0.6, top_p=0.95, seed=1, max_tokens=1500)
     with load(NAME, LoadOptions(device="cpu", cache_dir=cache_dir)) as model:
         first = generate(model, "What is 2+3? Be brief.", sampling)[-1]
         messages = (
             *chat("What is 2+3? Be brief."),
             Message("assistant", first.text, first.reasoning),
-            *chat("Times 4?"),
+            *chat("Multiply that result by 4."),
         )
         started, *_, second = generate(model, messages, sampling)
     assert first.reasoning and second.reasoning
@@ -86,7 +99,7 @@ def test_a_chat_through_the_python_api_reasons_in_its_second_turn(cache_dir):
     assert started.reused_tokens == len(first.prompt_token_ids) + len(first.token_ids)
 
 
-async def test_the_app_over_several_turns_and_a_restart_on_the_next_day(cache_dir, monkeypatch, next_day):
+async def test_the_app_over_several_turns_and_a_restart_on_the_next_day(cache_dir, monkeypatch, set_day):
     monkeypatch.setattr(app_driver, "PATIENCE_S", 900)
     flags = {"device": "cpu", "cache_dir": cache_dir, "seed": 1, "max_tokens": 1500, "context": 4096}
 
@@ -106,17 +119,17 @@ async def test_the_app_over_several_turns_and_a_restart_on_the_next_day(cache_di
     async with chat_app(model=NAME, loader=load_model, flags=flags) as app:
         assert await turn(app, "What is 2+3? Be brief.") > 200
         assert app.last.reasoning
-        assert await turn(app, "And times 4?", end_early=True) < 20
+        assert await turn(app, "Multiply that result by 4.", end_early=True) < 20
         assert 0 < app.last.generation.reasoning_tokens < 60
         assert "20" in app.last.content
-        assert await turn(app, "And plus 1?") < 20
+        assert await turn(app, "Add 1 to your last result.") < 20
         assert app.last.reasoning
         assert "21" in app.last.content
 
-    next_day()
+    set_day(2)
     async with chat_app(model=NAME, loader=load_model, flags=flags) as app:
         await app.press("ctrl+o", "enter")
-        assert await turn(app, "And minus 6?") < 20
+        assert await turn(app, "Subtract 6 from your last result.") < 20
         assert app.last.reasoning
         assert "15" in app.last.content
         await app.say("/set thinking off")
