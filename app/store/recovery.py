@@ -20,6 +20,7 @@ T = TypeVar("T")
 LOST = "[…lost in a damaged file…]"
 _HOLE = re.compile(r"[\x00-\x1f](?:.*[\x00-\x1f])?", re.DOTALL)  # JSON that chatui wrote holds no control code.
 _OPEN_ESCAPE = re.compile(r"\\+(u[0-9a-f]{0,3})?$")
+_REST_OF_AN_ESCAPE = re.compile(r'\\*(u?[0-9a-f]{1,4}|["nrt])?')
 _LATEST_TIME = 1e11
 
 
@@ -123,7 +124,8 @@ def _mended_json(record: bytes, kind: type[T]) -> T | None:
     attempts = [text := record.decode(errors="ignore")]
     if hole := _HOLE.search(text):
         start = _OPEN_ESCAPE.sub("", text[: hole.start()]) + LOST
-        attempts = [start + end for end in (text[hole.end() :], '"', '"}', '"}}', '"}]}')]
+        rest = text[hole.end() :]
+        attempts = [start + end for end in (_REST_OF_AN_ESCAPE.sub("", rest, count=1), rest, '"', '"}', '"}}', '"}]}')]
     for attempt in attempts:
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(attempt, type=kind)

@@ -81,8 +81,10 @@ def test_messages_whose_chat_row_is_gone_come_back_as_a_chat(path):
         assert "1 chat with 2 messages. Something is missing in 1 of them" in store.notices[0]
 
 
-def test_a_long_message_loses_only_the_text_on_the_bad_page(path):
-    words = [f"W{number}é\n" for number in range(4000)]
+@pytest.mark.parametrize("shift", range(24))
+def test_a_long_message_loses_only_the_text_on_the_bad_page(path, shift):
+    """The shift makes a page end at every place within a word: inside an escape, and inside a character."""
+    words = ["x" * shift, *(f'W{number:04}é\n"\\\x1b' for number in range(2000)), "x" * (24 - shift)]
     chat = saved_chat("before", "".join(words), "after")
     data = path.read_bytes()
     pages = [number for number in range(len(data) // PAGE) if data[number * PAGE :][:PAGE].count("é\\n".encode()) > 99]
