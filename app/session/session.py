@@ -36,7 +36,6 @@ class Session:
         """The branches that were in view before each deletion."""
         self._just_sent: ChatMessage | None = None
         self._waiting: Callable[[], None] | None = None
-        store.send_notices_to(self.notes.fail)
 
     @property
     def busy(self) -> bool:
@@ -52,7 +51,9 @@ class Session:
 
     @property
     def shown_notes(self) -> list[Note]:
-        return [*self.notes, Note(self.save_warning, is_error=True)] if self.save_warning else self.notes
+        """The store's own outlast a change of chat: a repair often happens behind the list of chats."""
+        of_store = filter(None, [*self.store.notices, self.save_warning])
+        return [*self.notes, *(Note(text, is_error=True) for text in of_store)]
 
     def tick(self) -> None:
         outcome = self.slot.poll()
@@ -80,6 +81,7 @@ class Session:
         """Send the draft now, or as soon as the model is free."""
         if not self.busy:
             self.notes.clear()
+            self.store.notices.clear()
         self.draft = ""
         self.queue.append(outgoing)
         self.keep_draft()
@@ -136,11 +138,10 @@ class Session:
         """Open a saved chat, or with `None` a new one."""
         if chat_id == self.chat.id:
             return
-        notes = set(self.notes)
         chat = self.store.load(chat_id) if chat_id else Chat(system=self.settings["system"])
         self._leave_chat()
         self.worker.keep_state()
-        self.notes[:] = [note for note in self.notes if note not in notes]  # Opening it may have repaired the store.
+        self.notes.clear()
         self.chat, self.undo = chat, []
         self._stored_draft = self.store.draft(chat_id)
         self.draft = self._stored_draft.text

@@ -39,10 +39,9 @@ class Locked(StoreError):
 class Database:
     """Where the file cannot be opened for writing, it is only read, and each write tries to open it again."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_notice: Callable[[str], None]) -> None:
         self.path = path
-        self.notices: list[str] = []
-        self.on_notice: Callable[[str], None] = self.notices.append
+        self._on_notice = on_notice
         self.unwritable = ""
         """Why the file could not be opened for writing."""
         self._inode: int | None = None
@@ -153,5 +152,5 @@ class Database:
 
         with FileLock(f"{self.path}.lock", timeout=60, mode=0o600):
             if inode_of(self.path) == inode:  # Otherwise another chatui replaced it while this one waited.
-                self.on_notice(repair(self.path, self._lock_wait_s))
+                self._on_notice(repair(self.path, self._lock_wait_s))
             return self._connect()

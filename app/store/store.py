@@ -25,9 +25,10 @@ class _Unsaved(NamedTuple):
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self._database = Database(path)
-        self.notices = self._database.notices
+    def __init__(self, path: Path, on_notice: Callable[[str], None] | None = None) -> None:
+        """Damage may be found, and repaired, at any moment. Without `on_notice`, that is told in `notices`."""
+        self.notices: list[str] = []
+        self._database = Database(path, on_notice or self.notices.append)
         self.backlog = Backlog(self._database)
         self.memory = Memory(self._database, self.backlog)
         self._unsaved: dict[str, _Unsaved] = {}
@@ -35,16 +36,7 @@ class Store:
 
     @classmethod
     def open(cls, on_notice: Callable[[str], None] | None = None) -> Self:
-        store = cls(data_folder() / FILE_NAME)
-        if on_notice:
-            store.send_notices_to(on_notice)
-        return store
-
-    def send_notices_to(self, on_notice: Callable[[str], None]) -> None:
-        """Damage may be found, and repaired, at any moment."""
-        while self.notices:
-            on_notice(self.notices.pop(0))
-        self._database.on_notice = on_notice
+        return cls(data_folder() / FILE_NAME, on_notice)
 
     def close(self) -> None:
         self._database.connection.close()

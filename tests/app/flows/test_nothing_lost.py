@@ -189,3 +189,17 @@ async def test_a_search_that_is_cut_says_so_and_can_show_the_rest():
         assert "More than 100 chats match" in app.text
         await app.press("enter", "up", "enter")
         assert app.contents == ["chat 0", "python"]
+
+
+async def test_a_repair_behind_the_chat_list_is_still_said_once_a_chat_is_open():
+    saved_chat("sound", "plum")
+    damaged = saved_chat("damaged", "plum")
+    with Store.open() as store:
+        store._database.connection.execute("UPDATE messages SET record = zeroblob(50) WHERE chat = ?", (damaged.id,))
+    async with chat_app("ok") as app:
+        await app.press("ctrl+o", *"plum", "enter")
+        assert app.contents == ["sound", "plum"]
+        assert "The saved chats were damaged" in app.words
+        await app.press("escape")
+        await app.say("go on")
+        assert "were damaged" not in app.words
