@@ -41,11 +41,10 @@ class Message:
         expect("A message's reasoning", self.reasoning, str, "text")
 
 
-def _as_message(given: object) -> Message:
+def _as_message(given: Any) -> Message:
     if isinstance(given, Message):
         return given
     expect("A message", given, Mapping, "a Message, or a dict with its role and content")
-    assert isinstance(given, Mapping)
     entries: dict[str, Any] = dict(given)
     role, content = entries.pop("role", None), entries.pop("content", None)
     reasoning = [entries.pop(key, None) for key in ("reasoning", "reasoning_content", "thinking")]
@@ -178,8 +177,8 @@ class Reply:
     @property
     def message(self) -> Message:
         """The reply as a part of the next request."""
-        details: dict[str, Any] = {"reasoning_tags": self.reasoning_tags, "prompt_time": self.prompt_time}
-        return Message("assistant", self.text, self.reasoning, **details)
+        tags = self.reasoning_tags
+        return Message("assistant", self.text, self.reasoning, reasoning_tags=tags, prompt_time=self.prompt_time)
 
     @property
     def counts(self) -> Usage:

@@ -15,7 +15,7 @@ MAX_TEXT_BYTES = 100_000_000  # Three times the largest tokenizer.json in use.
 _SNIFFED_BYTES = 512
 _TEXT_ENDINGS = (".json", ".txt", ".jinja", ".toml", ".yaml", ".yml")
 _WEB_PAGE = "a web page, not the file itself. Download it again from the link with /resolve/ in it, not /blob/"
-_STAND_INS = {
+_POINTERS_AND_PAGES = {
     "version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository",
     "/annex/objects/": "a git-annex pointer, not the file itself. Run `git annex get` in its repository",
     "<!doctype html": _WEB_PAGE,
@@ -78,7 +78,7 @@ def damaged(path: Path, fault: str) -> ChatuiError:
         if path.is_file():
             with path.open("rb") as file:
                 start = file.read(_SNIFFED_BYTES).decode("utf-8-sig", "replace").strip()
-    for beginning, verdict in _STAND_INS.items():
+    for beginning, verdict in _POINTERS_AND_PAGES.items():
         if start.lower().startswith(beginning):
             return ChatuiError(f"{path} is {verdict}.")
     is_text = "".join(start.split()).isprintable() and "\ufffd" not in start[:-3]

@@ -11,9 +11,9 @@ from chatui.engines.monitor import Notice, Progress
 class ReplyOutput:
     """The answer goes to stdout, and all else to stderr. When stdout fails, `on_failure` is called and no more goes."""
 
-    def __init__(self, reporter: Reporter, on_failure: Callable[[], None], *, is_unsure: bool) -> None:
-        """If it `is_unsure` whether text is the answer, a file or a pipe gets none until that is known."""
-        self._held: list[Text] | None = [] if is_unsure and not sys.stdout.isatty() else None
+    def __init__(self, reporter: Reporter, on_failure: Callable[[], None], *, may_reclassify: bool) -> None:
+        """If the model `may_reclassify` its answer as reasoning, a file or a pipe gets none until that is known."""
+        self._held: list[Text] | None = [] if may_reclassify and not sys.stdout.isatty() else None
         self._reporter = reporter
         self._on_failure = on_failure
         self._last: Text | None = None

@@ -70,7 +70,7 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
         load_s = time.perf_counter() - began
         control, info = Control(settings.sampling(model.defaults)), model.info
         output = ReplyOutput(
-            reporter, lambda: setattr(control, "cancelled", True), is_unsure=model.may_reclassify(request)
+            reporter, lambda: setattr(control, "cancelled", True), may_reclassify=model.may_reclassify(request)
         )
         with _cancel_on_signals(control) as signals:
             events, broken = _stream(model.generate(request, control), output, with_text=not as_json)

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from chatui.app.drawing.code import CodeRows, code_rows
 from chatui.app.drawing.inline import inline_rows, inline_spans
 from chatui.app.drawing.rows import BLANK, Row, Span, inked, paragraph, spread, width_of, wrap
-from chatui.app.markdown import list_marker, parser
+from chatui.app.markdown import language_of, list_marker, parser
 
 _NARROWEST = 10
 COPY_CODE = "copy-code"
@@ -38,10 +38,6 @@ def code_heading(info: str, width: int) -> list[Row]:
     first, *rest = paragraph(info.strip(), max(width - 7, 2), "muted")
     rows = [spread([Span(" ", "muted"), *first], [Span("copy ", "muted", COPY_CODE)], width) if width > 8 else first]
     return [inked(row, "on-tint") for row in (*rows, *(spread([Span(" "), *row], BLANK, width) for row in rest))]
-
-
-def language_of(info: str) -> str:
-    return next(iter(info.split()), "")
 
 
 class Blocks:

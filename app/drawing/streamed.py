@@ -1,8 +1,9 @@
 """Text that grows at its end. What can no longer change is laid out once, so late tokens cost what early ones do."""
 
-from chatui.app.drawing.blocks import Blocks, code_heading, first_line, language_of, parse_units
+from chatui.app.drawing.blocks import Blocks, code_heading, first_line, parse_units
 from chatui.app.drawing.code import CodeRows
 from chatui.app.drawing.rows import BLANK, Row, paragraph
+from chatui.app.markdown import language_of
 from chatui.app.safe_text import visible
 
 

@@ -18,6 +18,11 @@ def list_marker(number: str, markup: str, *, is_empty: bool) -> str:
     return number + markup if number or is_empty or markup == "+" else "•"
 
 
+def language_of(info: str) -> str:
+    """`info` is all that follows a code block's opening fence."""
+    return next(iter(info.split()), "")
+
+
 def code_blocks(text: str) -> list[tuple[str, str]]:
     """The language and the code of each code block."""
     return [

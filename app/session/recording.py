@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import UNSET
 
@@ -48,12 +48,14 @@ def request_for(chat: Chat, branch: Sequence[ChatMessage], settings: ModelSettin
 
 
 def _as_message(saved: ChatMessage) -> Message:
-    tags, prompt_time = (made.reasoning_tags, made.prompt_time) if (made := saved.generation) else (None, None)
-    details: dict[str, Any] = {
-        "reasoning_tags": ReasoningTags(*tags) if tags else None,
-        "prompt_time": prompt_time or None,
-    }
-    return Message(saved.role, saved.prompt_text, saved.reasoning, **details)
+    made = saved.generation
+    return Message(
+        saved.role,
+        saved.prompt_text,
+        saved.reasoning,
+        reasoning_tags=ReasoningTags(*made.reasoning_tags) if made and made.reasoning_tags else None,
+        prompt_time=made.prompt_time if made and made.prompt_time else None,
+    )
 
 
 class Recording:

@@ -13,7 +13,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.token import Text
 
 from chatui.app import wording
-from chatui.app.markdown import list_marker, parser
+from chatui.app.markdown import language_of, list_marker, parser
 from chatui.app.markdown.highlighting import highlight
 from chatui.app.safe_text import one_line, visible
 from chatui.app.store.chat import Chat
@@ -88,7 +88,7 @@ class _Renderer(RendererHTML):
 
     def fence(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
         info = tokens[idx].info.strip()
-        lines, _ = highlight(tokens[idx].content, next(iter(info.split()), ""))
+        lines, _ = highlight(tokens[idx].content, language_of(info))
         code = pygments.format([token for line in lines for token in (*line, (Text, "\n"))], HtmlFormatter(nowrap=True))
         caption = f'<div class="info">{escape(info)}</div>\n' if info else ""
         return f"{caption}<pre><code>{code}</code></pre>\n"

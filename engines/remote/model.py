@@ -23,7 +23,7 @@ from chatui.engines.remote.endpoints import Endpoint
 from chatui.engines.remote.http import exchange
 from chatui.engines.remote.negotiation import Negotiation
 from chatui.engines.remote.pieces import ServerPieces
-from chatui.engines.remote.served import ServedModel, recall_habit, remember_habit
+from chatui.engines.remote.served import ServedModel, read_opens_in_reasoning, save_opens_in_reasoning
 from chatui.engines.text.earlier_reasoning import with_reasoning_inline
 from chatui.engines.text.template import named_template
 
@@ -88,7 +88,7 @@ class RemoteModel(Model):
 
     def may_reclassify(self, request: Request) -> bool:
         parses_reasoning = self._served.server in ("llamacpp", "ollama", "openai", "system")
-        return not parses_reasoning and recall_habit(self._habit(request), self._cache_dir) is None
+        return not parses_reasoning and read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir) is None
 
     def prompt(self, request: Request) -> Prompt:
         """The messages as the server gets them; it applies the template. The number of ids is an estimate."""
@@ -110,7 +110,7 @@ class RemoteModel(Model):
         yield Progress(f"Waiting for {self._endpoint.host}")
         self._ask_server(request, is_cancelled)
         tries = Negotiation(self._served, self._budget, self._refused_fields, self._as_sent(request), sampling, seed)
-        expected = recall_habit(self._habit(request), self._cache_dir)
+        expected = read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir)
         answer, started = Answer(request, self._pieces, sampling.max_tokens, expected), False
         try:
             for event in self._stream(tries, answer, control, is_cancelled):
@@ -136,7 +136,7 @@ class RemoteModel(Model):
         else:
             self._budget.learn(tries.messages, answer.prompt_tokens)
         if answer.opens_in_reasoning not in (None, expected):
-            remember_habit(self._habit(request), bool(answer.opens_in_reasoning), self._cache_dir)
+            save_opens_in_reasoning(self._reasoning_key(request), bool(answer.opens_in_reasoning), self._cache_dir)
         reason = _reason(answer, is_cancelled())
         yield from self._remarks(request, answer, reason)
         yield answer.reply(reason, seed, self._budget.tokens(tries.messages))
@@ -210,7 +210,7 @@ class RemoteModel(Model):
         elif answer.is_empty and reason != "cancelled" and not answer.stopped:
             yield Notice(f"{self._endpoint.host} sent an empty reply. Try again, or look at the server's log.")
 
-    def _habit(self, request: Request) -> str:
+    def _reasoning_key(self, request: Request) -> str:
         return f"{self.name} opens in reasoning with thinking {request.thinking}"
 
     def _once(self, text: str) -> Iterator[Notice]:

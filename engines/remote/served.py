@@ -53,15 +53,15 @@ def last_known_models(endpoint: Endpoint, cache_dir: str | None = None) -> list[
         return None
 
 
-def recall_habit(name: str, cache_dir: str | None) -> bool | None:
-    """A yes or no that an earlier reply taught about a served model."""
+def read_opens_in_reasoning(key: str, cache_dir: str | None) -> bool | None:
+    """Whether a served model's replies begin inside a reasoning block, if an earlier one showed that."""
     with suppress(OSError, ValueError):
-        return msgspec.json.decode(_record(name, cache_dir).read_bytes(), type=bool)
+        return msgspec.json.decode(_record(key, cache_dir).read_bytes(), type=bool)
     return None
 
 
-def remember_habit(name: str, value: bool, cache_dir: str | None) -> None:
-    with suppress(OSError), replacing(_record(name, cache_dir)) as file:
+def save_opens_in_reasoning(key: str, value: bool, cache_dir: str | None) -> None:
+    with suppress(OSError), replacing(_record(key, cache_dir)) as file:
         file.write(msgspec.json.encode(value))
 
 
