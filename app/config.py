@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from chatui.engines.config_file import misconfigured, read_document
-from chatui.engines.conversation import Message, Request
-from chatui.engines.errors import ChatuiError
-from chatui.engines.options import CHOICES, LoadOptions, Sampling, check
+from chatui.engines.core.config_file import misconfigured, read_document
+from chatui.engines.core.conversation import Message, Request
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import CHOICES, LoadOptions, Sampling, check
 
 VERSION = 1
 LOAD_KEYS = tuple(option.name for option in fields(LoadOptions))

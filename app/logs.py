@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from chatui.engines.errors import summary
-from chatui.engines.folders import data_folder
+from chatui.engines.core.errors import summary
+from chatui.engines.core.paths import data_folder
 
 MAX_BYTES = 2_000_000
 

@@ -3,8 +3,8 @@
 import time
 from collections import deque
 
-from chatui.app import wording
-from chatui.engines.monitor import Progress
+from chatui.app import formatting
+from chatui.engines.core.progress import Progress
 
 _WINDOW_S = 8.0
 _SETTLED_S = 0.5
@@ -21,11 +21,11 @@ class Transfer:
         marks.append((now, progress.done))
         while len(marks) > 2 and now - marks[1][0] > _WINDOW_S:
             marks.popleft()
-        text = wording.size(progress.done) + (f" of {wording.size(progress.total)}" if progress.total else "")
+        text = formatting.size(progress.done) + (f" of {formatting.size(progress.total)}" if progress.total else "")
         elapsed, moved = now - marks[0][0], progress.done - marks[0][1]
         if elapsed < _SETTLED_S or moved <= 0:
             return f"{text} · stalled" if elapsed > _WINDOW_S else text
-        text += f" · {wording.size(moved / elapsed)}/s"
+        text += f" · {formatting.size(moved / elapsed)}/s"
         if progress.total:
-            text += f" · {wording.duration((progress.total - progress.done) * elapsed / moved)} left"
+            text += f" · {formatting.duration((progress.total - progress.done) * elapsed / moved)} left"
         return text

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from textual import events
 
-from chatui.app.application import ChatApp
 from chatui.app.config import Config
 from chatui.app.session.session import Session
 from chatui.app.store import Store
+from chatui.app.tui.application import ChatApp
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FLAGS = {"seed": 1, "temperature": 0.6, "top_p": 0.9}

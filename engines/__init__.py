@@ -7,18 +7,24 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from chatui.engines.conversation import Control, Message, Reply, Request, Text
-    from chatui.engines.errors import ChatuiError
-    from chatui.engines.loading import load
+    from chatui.engines.core.conversation import Control, Message, Reply, Request, Text
+    from chatui.engines.core.errors import ChatuiError
+    from chatui.engines.core.options import LoadOptions, Sampling
+    from chatui.engines.loader import load
     from chatui.engines.model import Model
-    from chatui.engines.options import LoadOptions, Sampling
 
 __all__ = ["ChatuiError", "Control", "LoadOptions", "Message", "Model", "Reply", "Request", "Sampling", "Text", "load"]
 
-_HOMES = {"ChatuiError": "errors", "LoadOptions": "options", "Sampling": "options", "Model": "model", "load": "loading"}
+_HOMES = {
+    "ChatuiError": "core.errors",
+    "LoadOptions": "core.options",
+    "Sampling": "core.options",
+    "Model": "model",
+    "load": "loader",
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'conversation')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'core.conversation')}"), name)

@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from chatui.engines.contract import Engine, EngineInfo
-from chatui.engines.conversation import Control, Event, Prompt, Request
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.contract import Engine, EngineInfo
+from chatui.engines.core.conversation import Control, Event, Prompt, Request
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import Sampling, expect
+from chatui.engines.core.progress import Notice
 from chatui.engines.generation.loop import Generation
-from chatui.engines.generation.memory import Memory
-from chatui.engines.generation.running import IsCancelled, RunningReply
+from chatui.engines.generation.prefix_cache import Memory
+from chatui.engines.generation.running_reply import IsCancelled, RunningReply
 from chatui.engines.generation.saved_states import WORTH_TOKENS
-from chatui.engines.monitor import Notice
-from chatui.engines.options import Sampling, expect
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.engines.text.stream import TextStream

@@ -59,7 +59,7 @@ def test_a_run_on_a_cached_native_model_needs_neither_torch_nor_transformers(tmp
     code = f"from chatui.app.cli import main; main({arguments!r})"
     modules_after(code)
     modules = modules_after(code)
-    assert "chatui.engines.native.loader" in modules
+    assert "chatui.engines.backends.native.loader" in modules
     assert not modules & {*SLOW, "textual"}
 
 

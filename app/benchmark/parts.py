@@ -11,7 +11,7 @@ import psutil
 
 from chatui.app.benchmark.rig import LAST_WORD, Rig, code
 from chatui.app.benchmark.terminal import Terminal
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 
 _ROUNDS = 9
 _DECODE = ("--max-tokens", "200", "--context", "2560")

@@ -15,7 +15,7 @@ from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage
 from chatui.app.store.store import FILE_NAME
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 
 LAST_WORD = "Zanzibar"
 _WITH_THE_PANEL = (140, 40)

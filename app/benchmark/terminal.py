@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 
 CHATUI = (sys.executable, "-P", "-c", "from chatui.app.cli import main; main()")
 _PATIENCE_S = 300.0

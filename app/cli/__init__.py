@@ -13,7 +13,7 @@ from chatui.app.cli.options import app_options, generating_options, given, loadi
 from chatui.app.config import read_config
 from chatui.app.logs import describe_unexpected, log_exception
 from chatui.app.safe_text import safe_output
-from chatui.engines.errors import Cancelled, ChatuiError
+from chatui.engines.core.errors import Cancelled, ChatuiError
 
 # Name: (module in this package, summary). The module defines `NAME_command`.
 COMMANDS = {
@@ -42,7 +42,7 @@ def app_command(model: str | None, **flags: object) -> None:
     config = read_config()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise click.UsageError("The app needs a terminal. In a pipe or a script, use: chatui run MODEL -p TEXT")
-    from chatui.app.launch import launch
+    from chatui.app.tui.launch import launch
 
     launch(model, given(flags), config)
 

@@ -25,12 +25,12 @@ from chatui.engines.bench.random_weights import LAYOUTS
 from chatui.engines.bench.shapes import SHAPES, random_engine, shape_config
 from chatui.engines.bench.speculation import measure_speculation
 from chatui.engines.bench.speed import OURS, Workload, measure_speed, profile
-from chatui.engines.contract import Engine, EngineInfo
-from chatui.engines.folders import cache_folder
-from chatui.engines.loading import load
+from chatui.engines.core.contract import Engine, EngineInfo
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.paths import cache_folder
+from chatui.engines.core.progress import Monitor
+from chatui.engines.loader import load
 from chatui.engines.model import Model
-from chatui.engines.monitor import Monitor
-from chatui.engines.options import LoadOptions
 from chatui.engines.sources.locate import locate
 
 COUNT = click.IntRange(min=1)

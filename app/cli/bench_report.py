@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from chatui.app import wording
+from chatui.app import formatting
 from chatui.app.cli.bench_startup import Startup
 from chatui.engines.bench.quality import Quality
 from chatui.engines.bench.rounds import Spread
 from chatui.engines.bench.speculation import Speculation
 from chatui.engines.bench.speed import Speed
-from chatui.engines.contract import EngineInfo
+from chatui.engines.core.contract import EngineInfo
 
 
 @dataclass
@@ -30,18 +30,18 @@ def describe(report: Report) -> Iterator[str]:
     info = report.engine
     yield (
         f"{report.model}: {info.engine} engine on {info.device} ({info.kernels}), quant {info.quant}, "
-        f"{wording.count(info.threads, 'thread')}"
+        f"{formatting.count(info.threads, 'thread')}"
     )
-    yield f"Medians of {wording.count(report.rounds, 'round')}, with the lowest and highest in brackets."
+    yield f"Medians of {formatting.count(report.rounds, 'round')}, with the lowest and highest in brackets."
     for speed in report.speeds:
         yield from _speed(speed)
 
     yield "\nStart and memory"
     if report.startup:
         yield _row("process start to first token", _spread(report.startup.first_token_s, ".2f", " s"))
-    yield _row("peak memory", wording.size(report.peak_memory_bytes))
+    yield _row("peak memory", formatting.size(report.peak_memory_bytes))
     for name, size in {"": info.weight_bytes, **report.peer_weight_bytes}.items():
-        yield _row(f"{name} weights".strip(), wording.size(size))
+        yield _row(f"{name} weights".strip(), formatting.size(size))
 
     if report.quality:
         yield f"\nQuality against float32, over {next(iter(report.quality.values())).tokens:,} tokens"

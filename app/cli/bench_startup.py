@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from chatui.engines.bench.rounds import Spread
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Monitor, Progress
-from chatui.engines.options import LoadOptions
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Progress
 
 REPLY_TOKENS = 32
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from chatui.app import wording
+from chatui.app import formatting
 from chatui.app.config import layer, read_config
 from chatui.app.safe_text import one_line
-from chatui.engines.errors import ChatuiError
-from chatui.engines.folders import cache_folder
-from chatui.engines.native.packed_cache import PackedCache
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.paths import cache_folder
+from chatui.engines.quantization.packed_cache import PackedCache
 
 # Only these are touched, since the user may have pointed `cache_dir` at a folder that holds other things.
 OTHER_CACHES = {
@@ -45,7 +45,7 @@ def cache_command(action: str, model: str | None, cache_dir: str | None, as_json
             items.append({"kind": kind, "name": name, "quant": None, "bytes": size, "path": str(root / kind)})
     if model and not items:
         raise ChatuiError(f"No cached model has {model!r} in its name. `chatui cache` lists them.")
-    total = wording.size(sum(int(str(item["bytes"])) for item in items))
+    total = formatting.size(sum(int(str(item["bytes"])) for item in items))
 
     if action == "clear":
         try:
@@ -60,6 +60,6 @@ def cache_command(action: str, model: str | None, cache_dir: str | None, as_json
     else:
         for item in items:
             click.echo(
-                f"{wording.size(int(str(item['bytes']))):>8}  {item['quant'] or '':<7} {one_line(str(item['name']))}"
+                f"{formatting.size(int(str(item['bytes']))):>8}  {item['quant'] or '':<7} {one_line(str(item['name']))}"
             )
         click.echo(f"{total:>8}  in {one_line(str(root))}")

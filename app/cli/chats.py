@@ -77,7 +77,7 @@ def chats_command(search: str | None, as_json: bool) -> None:
 def export_command(chat_id: str, format_name: str | None, output: str | None, force: bool) -> None:
     """Write a saved chat as Markdown, JSON or one HTML page."""
     from chatui.app.transcripts.files import format_of, transcript, write_file
-    from chatui.engines.folders import user_path
+    from chatui.engines.core.paths import user_path
 
     path = user_path(output) if output and output != "-" else None
     with _store() as store:
@@ -93,7 +93,7 @@ def export_command(chat_id: str, format_name: str | None, output: str | None, fo
 def import_command(file: str) -> None:
     """Save a JSON export, or a JSON list of role/content messages, as a chat, and print its id."""
     from chatui.app.transcripts.files import import_file
-    from chatui.engines.folders import user_path
+    from chatui.engines.core.paths import user_path
 
     with _store() as store:
         click.echo(import_file(store, user_path(file)).id)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import click
 from click.shell_completion import CompletionItem
 
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 
 Completer = Callable[[click.Context, click.Parameter | None, str], list[CompletionItem]]
 

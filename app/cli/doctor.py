@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from chatui.app import wording
+from chatui.app import formatting
 from chatui.app.cli.options import device_option
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import read_config
 from chatui.app.logs import log_path, stderr_to_log
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Monitor
 from chatui.engines.doctor.survey import Survey, survey
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Monitor
 
 
 @click.command("doctor")
@@ -52,12 +52,12 @@ def _survey() -> Survey:
 
 def _describe(machine: Survey) -> Iterator[tuple[str, str]]:
     def memory(free: int, total: int) -> str:
-        return f"{wording.size(free)} free of {wording.size(total)}"
+        return f"{formatting.size(free)} free of {formatting.size(total)}"
 
     yield "System", machine.system
     yield (
         "cpu",
-        f"{machine.cpu}, {wording.count(machine.threads, 'thread')}, {memory(machine.free_bytes, machine.total_bytes)}",
+        f"{machine.cpu}, {formatting.count(machine.threads, 'thread')}, {memory(machine.free_bytes, machine.total_bytes)}",
     )
     yield "", f"kernels: {', '.join(machine.instruction_sets) or 'torch only'}"
     for card in machine.cards:

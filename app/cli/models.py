@@ -8,16 +8,17 @@ from typing import Any
 
 import click
 
-from chatui.app import fuzzy, wording
+from chatui.app import formatting
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import read_config
 from chatui.app.safe_text import one_line
-from chatui.engines.errors import ChatuiError
-from chatui.engines.fit.on_disk import profile_of
-from chatui.engines.fit.profile import Profile
-from chatui.engines.monitor import Monitor, Progress
-from chatui.engines.remote.endpoints import Endpoint, read_endpoints
-from chatui.engines.remote.served import ServedModel, ask_for_models, last_known_models
+from chatui.app.tui.toolkit import fuzzy
+from chatui.engines.backends.remote.endpoints import Endpoint, read_endpoints
+from chatui.engines.backends.remote.model_list import ServedModel, ask_for_models, last_known_models
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.planning.local_profile import profile_of
+from chatui.engines.planning.profile import Profile
 from chatui.engines.sources.catalogue import LocalModel, models_on_disk
 from chatui.engines.sources.catalogue.folders import added_folders
 
@@ -87,7 +88,7 @@ def _local_record(model: LocalModel, cache_dir: str | None) -> Record:
     own = {
         "size": model.size,
         "complete": model.complete,
-        "format": wording.file_format(model.format, profile.stored_quant),
+        "format": formatting.file_format(model.format, profile.stored_quant),
     }
     record = {"name": model.name, "path": str(model.path), "source": model.place} | _facts(profile) | own
     return record | {"fault": fault or (None if profile.engine else profile.reason or None)}
@@ -118,8 +119,8 @@ def _cells(record: Record) -> tuple[str, ...]:
     state = "incomplete" if not record["complete"] else "none" if record["parameters"] else "unreadable"
     cells = (
         one_line(record["name"], 4096),
-        record["size"] and wording.size(record["size"]),
-        record["parameters"] and wording.magnitude(record["parameters"]),
+        record["size"] and formatting.size(record["size"]),
+        record["parameters"] and formatting.magnitude(record["parameters"]),
         record["format"] and one_line(record["format"]),
         record["context"] and f"{record['context']:,}",
         {True: "yes", False: "no", None: ""}[record["chat_template"]],

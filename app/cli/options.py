@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import click
 
 from chatui.app.cli import completion
-from chatui.engines.errors import ChatuiError
-from chatui.engines.options import CHOICES, KNOBS, TEMPLATES, check
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import CHOICES, KNOBS, TEMPLATES, check
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _WORDS = {**CHOICES, "device": ("auto", "cpu", "cuda", "mps"), "template": TEMPLATES}

@@ -6,10 +6,10 @@ from chatui.app.cli.options import given, loading_options
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
 from chatui.app.logs import stderr_to_log
-from chatui.engines.errors import ChatuiError
-from chatui.engines.fit.guard import check_before_download
-from chatui.engines.monitor import Monitor
-from chatui.engines.sources.hub_names import parse_hub_name
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Monitor
+from chatui.engines.planning.guard import check_before_download
+from chatui.engines.sources.hub.names import parse_hub_name
 from chatui.engines.sources.names import find_named
 
 

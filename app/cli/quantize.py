@@ -5,17 +5,17 @@ import sys
 
 import click
 
-from chatui.app import wording
+from chatui.app import formatting
 from chatui.app.cli import completion
 from chatui.app.cli.options import given
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
-from chatui.engines.folders import user_path
-from chatui.engines.monitor import Monitor
-from chatui.engines.options import LoadOptions
-from chatui.engines.quantizing.kmeans import SCALE_RULES
-from chatui.engines.quantizing.quantize import Outcome, quantize
-from chatui.engines.quantizing.writer import Lut
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.paths import user_path
+from chatui.engines.core.progress import Monitor
+from chatui.engines.quantization.checkpoint_writer import Lut
+from chatui.engines.quantization.export import Outcome, quantize
+from chatui.engines.quantization.kmeans import SCALE_RULES
 
 FORMATS = ("int4", "int8", "lut")
 # By the mean KL divergence that each stays under.
@@ -64,7 +64,7 @@ def quantize_command(
 
 
 def _report(outcome: Outcome, folder: str) -> str:
-    lines = [f"Wrote {folder}: {wording.size(outcome.written_bytes)}, from {wording.size(outcome.source_bytes)}."]
+    lines = [f"Wrote {folder}: {formatting.size(outcome.written_bytes)}, from {formatting.size(outcome.source_bytes)}."]
     if quality := outcome.quality:
         verdict = next((words for limit, words in VERDICTS.items() if quality.mean_kl < limit), "badly damaged")
         lines.append(

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 
 from chatui.app.cli.reporter import Reporter, silence
-from chatui.engines.conversation import Event, Reclassified, Text
-from chatui.engines.monitor import Notice, Progress
+from chatui.engines.core.conversation import Event, Reclassified, Text
+from chatui.engines.core.progress import Notice, Progress
 
 
 class ReplyOutput:

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from chatui.app.safe_text import SafeStream, one_line
 from chatui.app.transfer import Transfer
-from chatui.engines.monitor import Notice, Progress
+from chatui.engines.core.progress import Notice, Progress
 
 _QUIET_START_S = 0.5
 _REDRAW_S = 0.1

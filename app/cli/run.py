@@ -21,12 +21,12 @@ from chatui.app.cli.reply_output import ReplyOutput
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Settings, layer, read_config
 from chatui.app.logs import stderr_to_log
-from chatui.engines.contract import EngineInfo
-from chatui.engines.conversation import BrokenReply, Control, Event, Message, Reclassified, Reply, Text, Token
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import decode_text
-from chatui.engines.monitor import Monitor
-from chatui.engines.options import Sampling
+from chatui.engines.core.contract import EngineInfo
+from chatui.engines.core.conversation import BrokenReply, Control, Event, Message, Reclassified, Reply, Text, Token
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import decode_text
+from chatui.engines.core.options import Sampling
+from chatui.engines.core.progress import Monitor
 
 if TYPE_CHECKING:  # The store is imported only after the reply, for a quicker first token.
     from chatui.app.store.chat import Chat
@@ -60,7 +60,7 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
     began = time.perf_counter()
     # Imports make many objects and no garbage: collecting among them only delays the first token.
     gc.disable()
-    from chatui.engines.loading import load
+    from chatui.engines.loader import load
 
     gc.freeze()
     gc.enable()
@@ -171,16 +171,16 @@ def _as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float)
 
 
 def _figures(reply: Reply, info: EngineInfo, load_s: float, ending: Ending) -> str:
-    from chatui.app import wording
+    from chatui.app import formatting
 
     count = reply.counts.tokens
     # The first token comes from the prompt's logits, and an end token takes a step without being counted.
     steps = count if reply.finish_reason == "stop" else count - 1
-    speed = f" at {wording.speed(steps / reply.decode_s)}" if steps > 0 else ""
-    cut = f" ({wording.ENDINGS[ending]})" if ending != "stop" else ""
+    speed = f" at {formatting.speed(steps / reply.decode_s)}" if steps > 0 else ""
+    cut = f" ({formatting.ENDINGS[ending]})" if ending != "stop" else ""
     how = "" if info.engine == "remote" else f" {info.kernels}, quant {info.quant}"
     return (
-        f"{wording.count(count, 'token')}{speed}{cut}; "
+        f"{formatting.count(count, 'token')}{speed}{cut}; "
         f"prompt {reply.counts.prompt_tokens:,} in {reply.prefill_s:.2f} s; load {load_s:.2f} s; "
         f"{info.engine} {info.device}{how}; seed {reply.seed}"
     )

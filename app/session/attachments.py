@@ -7,9 +7,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from chatui.app.store.records import Attachment
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_text
-from chatui.engines.folders import user_path
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_text
+from chatui.engines.core.paths import user_path
 
 MESSAGE_LIMIT = 1_000_000
 ATTACHMENT_LIMIT_BYTES = 2_000_000

@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 from chatui.app.config import Config
 from chatui.app.session.attachments import Outgoing
-from chatui.app.session.loading import ModelSlot
+from chatui.app.session.model_slot import ModelSlot
 from chatui.app.session.notes import Note, Notes
-from chatui.app.session.recording import Recording, request_for
+from chatui.app.session.running_reply import Recording, request_for
 from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
-from chatui.app.session.worker import Loader, Worker, load_model
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.drafts import joined
 from chatui.app.store.records import ChatMessage, DrawnToken, Value
+from chatui.engines.worker import Loader, Worker, load_model
 
 SAVE_EVERY_S = 0.5
 

@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from chatui.app.config import KEYS, LOAD_KEYS, SAMPLING_KEYS, Config, Settings, layer
-from chatui.app.store.memory import Memory
+from chatui.app.store.preferences import Memory
 from chatui.app.store.records import Value
-from chatui.engines.conversation import Message, Request
-from chatui.engines.errors import ChatuiError
-from chatui.engines.folders import user_path
-from chatui.engines.options import LoadOptions, Sampling, check
+from chatui.engines.core.conversation import Message, Request
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions, Sampling, check
+from chatui.engines.core.paths import user_path
 
 # A request can name its own template, which spares the reload.
 RELOAD_KEYS = tuple(key for key in LOAD_KEYS if key != "template")

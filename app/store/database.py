@@ -20,7 +20,7 @@ from chatui.app.store.sqlite_file import (
     prepare,
     version_of,
 )
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 
 T = TypeVar("T")
 LOCK_WAIT_S = 5.0

@@ -12,7 +12,7 @@ import psutil
 
 from chatui.app.store.backlog import Backlog, Write
 from chatui.app.store.database import Database, StoreError
-from chatui.app.store.memory import read_value, write_value
+from chatui.app.store.preferences import read_value, write_value
 
 
 def joined(*texts: str) -> str:

@@ -7,7 +7,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from chatui.app import wording
+from chatui.app import formatting
 from chatui.app.store.recovery import Recovered, recover
 from chatui.app.store.sqlite_file import create_private, prepare, version_of
 
@@ -17,7 +17,7 @@ _COMPANIONS = ("-wal", "-shm", "-journal")
 def repair(path: Path, lock_wait_s: float) -> str:
     """Answers with a notice. The new file is whole before the old one moves, so a kill in between loses nothing."""
     if (needed := path.stat().st_size) > shutil.disk_usage(path.parent).free:
-        raise OSError(0, f"it is damaged, and its repair needs {wording.size(needed)} free on that disk")
+        raise OSError(0, f"it is damaged, and its repair needs {formatting.size(needed)} free on that disk")
     with closing(sqlite3.connect(path, timeout=lock_wait_s, isolation_level=None)) as damaged:
         with suppress(sqlite3.Error):
             damaged.execute("BEGIN IMMEDIATE")  # No other chatui may add to it meanwhile.
@@ -29,7 +29,7 @@ def repair(path: Path, lock_wait_s: float) -> str:
 
 
 def _recovery_notice(recovered: Recovered, aside: Path) -> str:
-    amount = f"{wording.count(recovered.chats, 'chat')} with {wording.count(recovered.messages, 'message')}"
+    amount = f"{formatting.count(recovered.chats, 'chat')} with {formatting.count(recovered.messages, 'message')}"
     gaps = f" Something is missing in {recovered.incomplete_chats:,} of them." if recovered.incomplete_chats else ""
     return f"The saved chats were damaged. Recovered: {amount}.{gaps} The old file is kept as {aside}."
 

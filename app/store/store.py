@@ -10,11 +10,11 @@ from chatui.app.store.backlog import Backlog, Write
 from chatui.app.store.chat import Chat
 from chatui.app.store.database import Database, StoreError
 from chatui.app.store.drafts import Draft
-from chatui.app.store.memory import Memory
+from chatui.app.store.preferences import Memory
 from chatui.app.store.queries import ChatSummary
 from chatui.app.store.records import ChatMessage, DrawnToken
-from chatui.engines.errors import ChatuiError
-from chatui.engines.folders import data_folder
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.paths import data_folder
 
 FILE_NAME = "chats.db"
 

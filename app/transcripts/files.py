@@ -9,8 +9,8 @@ from chatui.app.store import Store
 from chatui.app.store.chat import Chat, new_chat_id
 from chatui.app.store.database import StoreError
 from chatui.app.transcripts import json_format, markdown_format
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_text, replacing
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_text, replacing
 
 FORMATS = {"md": "Markdown", "html": "HTML", "json": "JSON"}
 IMPORT_LIMIT_BYTES = 256_000_000

@@ -12,7 +12,7 @@ from markdown_it.token import Token
 from pygments.formatters import HtmlFormatter
 from pygments.token import Text
 
-from chatui.app import wording
+from chatui.app import formatting
 from chatui.app.markdown import language_of, list_marker, parser
 from chatui.app.markdown.highlighting import highlight
 from chatui.app.safe_text import one_line, visible
@@ -59,9 +59,9 @@ def _folded(summary: str, text: str) -> str:
 def _message(message: ChatMessage) -> str:
     notes: Sequence[str] = ()
     if generation := message.generation:
-        notes = [*wording.figures(generation), wording.ENDINGS[generation.ending]]
+        notes = [*formatting.figures(generation), formatting.ENDINGS[generation.ending]]
     note = _text(" · ".join(filter(None, notes)))
-    parts = [f'<h2 class="speaker">{_text(wording.speaker(message))} <small>{note}</small></h2>']
+    parts = [f'<h2 class="speaker">{_text(formatting.speaker(message))} <small>{note}</small></h2>']
     parts += [_folded(attachment.name, attachment.text) for attachment in message.attachments]
     if message.reasoning:
         parts.append(_folded("Reasoning", message.reasoning))

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage, DrawnToken
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 
 VERSION = 1
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "model": "assistant"}

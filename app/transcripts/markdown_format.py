@@ -1,6 +1,6 @@
 """The branch in view as Markdown. Each message's text is written as it is."""
 
-from chatui.app import wording
+from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.store.chat import Chat
 
@@ -10,11 +10,11 @@ def write(chat: Chat) -> str:
     if chat.system:
         parts += ["## System", chat.system]
     for message in chat.branch():
-        parts.append(f"## {wording.speaker(message)}")
+        parts.append(f"## {formatting.speaker(message)}")
         if message.reasoning:
             parts.append("\n".join(f"> {line}" for line in ["**Reasoning**", "", *message.reasoning.split("\n")]))
         parts.append(message.prompt_text + _missing_fence(message.content))
-        if message.generation and (ending := wording.ENDINGS[message.generation.ending]):
+        if message.generation and (ending := formatting.ENDINGS[message.generation.ending]):
             parts.append(f"*({ending})*")
     return "\n\n".join(parts) + "\n"
 

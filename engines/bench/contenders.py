@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from chatui.engines.contract import Wanted
+from chatui.engines.core.contract import Wanted
 from chatui.kernels.layouts import Floats
 
 

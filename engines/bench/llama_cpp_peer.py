@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from chatui.engines.bench.contenders import EngineContender
-from chatui.engines.contract import EngineInfo, Wanted
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.contract import EngineInfo, Wanted
+from chatui.engines.core.errors import ChatuiError
 from chatui.kernels.layouts import Floats
 
 BATCH = 512

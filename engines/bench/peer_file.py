@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from chatui.engines.bench.llama_cpp_peer import import_llama_cpp
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_json_object
+from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.safetensors import list_tensors
-from chatui.engines.monitor import Monitor, Progress
-from chatui.engines.native.packed_cache import source_key
+from chatui.engines.quantization.packed_cache import source_key
 from chatui.engines.sources.folder import weight_files
 from chatui.kernels.layouts import widen
 

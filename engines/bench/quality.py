@@ -7,7 +7,7 @@ from importlib import resources
 import numpy as np
 
 from chatui.engines.bench.contenders import Feedable
-from chatui.engines.monitor import Monitor, Progress
+from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.text.tokenizer import Tokenizer
 from chatui.kernels.layouts import Floats
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from chatui.engines.monitor import Monitor, Progress
+from chatui.engines.core.progress import Monitor, Progress
 
 # Long enough for the last rival's threads to stop spinning.
 SETTLE_S = 0.03

@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from chatui.engines.backends.native.engine import NativeEngine
+from chatui.engines.backends.native.starting import start_engine
 from chatui.engines.bench.random_weights import LAYOUTS, STORED_BITS, RandomWeights
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Monitor
-from chatui.engines.native.architecture import read_architecture
-from chatui.engines.native.decoder import take_inventory
-from chatui.engines.native.engine import NativeEngine
-from chatui.engines.native.starting import start_engine
-from chatui.engines.options import LoadOptions
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor
+from chatui.engines.models.architecture import read_architecture
+from chatui.engines.models.decoder import take_inventory
 
 
 def _llama(

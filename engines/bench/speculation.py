@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from chatui.engines.bench.rounds import Spread, in_turns
-from chatui.engines.conversation import Control, Message, Reply, Request
+from chatui.engines.core.conversation import Control, Message, Reply, Request
+from chatui.engines.core.progress import Monitor
 from chatui.engines.model import Model
-from chatui.engines.monitor import Monitor
 
 CODE = '''def summarize(records, minimum=0):
     """Return the count, mean and range of the records above a minimum."""

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.bench.contenders import Contender, EngineContender
 from chatui.engines.bench.rounds import Spread, in_turns
-from chatui.engines.contract import Engine, EngineInfo
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Monitor
-from chatui.engines.native.engine import NativeEngine
+from chatui.engines.core.contract import Engine, EngineInfo
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Monitor
 from chatui.kernels.cpu import instruction_sets
 
 OURS = "chatui"

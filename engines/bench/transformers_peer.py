@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from chatui.engines.contract import EngineInfo
-from chatui.engines.errors import ChatuiError, summary
+from chatui.engines.core.contract import EngineInfo
+from chatui.engines.core.errors import ChatuiError, summary
 
 
 class _Clock:

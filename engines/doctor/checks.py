@@ -8,20 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from chatui.engines.backends.native.building import build_engine
 from chatui.engines.bench.random_weights import RandomWeights
 from chatui.engines.bench.shapes import shape_config
-from chatui.engines.errors import Cancelled, ChatuiError, summary
-from chatui.engines.monitor import Monitor, Notice, Progress
-from chatui.engines.native.architecture import read_architecture
-from chatui.engines.native.building import build_engine
-from chatui.engines.native.devices import Device, apple, cards, choose_device, cpu_device
-from chatui.engines.native.devices.choosing import torch_has_cuda
-from chatui.engines.native.planning import Plan
-from chatui.engines.options import LoadOptions
-from chatui.kernels.cases.bench import largest_error
-from chatui.kernels.cases.trials import TOLERANCES, Trial, every_kernel
+from chatui.engines.core.errors import Cancelled, ChatuiError, summary
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Notice, Progress
+from chatui.engines.hardware import Device, apple, choose_device, cpu_device, cuda
+from chatui.engines.hardware.selection import torch_has_cuda
+from chatui.engines.models.architecture import read_architecture
+from chatui.engines.planning.planner import Plan
 from chatui.kernels.layouts import Floats
 from chatui.kernels.reference.ops import TorchOps
+from chatui.kernels.selftest.fixtures import largest_error
+from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
 
 # Of the largest logit. Roundings to 16 bits or to int8 add up over the layers; a wrong kernel is off by about 1.
 ROUNDED_MODEL_TOLERANCE = 0.05
@@ -44,7 +44,7 @@ class Outcome:
 def devices_to_check(asked: str, monitor: Monitor) -> list[Device]:
     names = [asked]
     if asked == "auto":
-        usable = cards.visible_cards() if torch_has_cuda() else []
+        usable = cuda.visible_cards() if torch_has_cuda() else []
         names = ["cpu", *["mps"] * apple.has_gpu(), *(card.device for card in usable)]
     # A CPU's kernels compute in float32, so they are held to it.
     return [choose_device(LoadOptions(device=name, bf16=name != "cpu"), monitor) for name in names]

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from chatui.engines.folders import cache_folder, config_folder, data_folder
-from chatui.engines.native.devices import apple, cards
-from chatui.engines.native.devices.choosing import torch_has_cuda
-from chatui.engines.resources import available_memory, compute_threads
-from chatui.engines.sources.hub_cache import hub_cache_folder
+from chatui.engines.core.paths import cache_folder, config_folder, data_folder
+from chatui.engines.hardware import apple, cuda
+from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
+from chatui.engines.hardware.selection import torch_has_cuda
+from chatui.engines.sources.hub.cache import hub_cache_folder
 from chatui.kernels.cpu import instruction_sets
 
 LIBRARIES = (
@@ -36,7 +36,7 @@ class Survey:
     instruction_sets: tuple[str, ...]
     total_bytes: int
     free_bytes: int
-    cards: list[cards.Card]
+    cards: list[cuda.Card]
     has_mps: bool
     versions: dict[str, str | None]
     folders: dict[str, Path]
@@ -44,7 +44,7 @@ class Survey:
 
 
 def survey(cache_dir: str | None) -> Survey:
-    found, versions = cards.visible_cards(), {name: _version(name) for name in LIBRARIES}
+    found, versions = cuda.visible_cards(), {name: _version(name) for name in LIBRARIES}
     folders = {"config": config_folder(), "data": data_folder(), "cache": cache_folder(cache_dir)}
     problems = [f"The {name} folder cannot be written." for name, path in folders.items() if not _is_writable(path)]
     if not instruction_sets():

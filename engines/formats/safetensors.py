@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import damaged
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import damaged
 from chatui.kernels.layouts import Array
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.

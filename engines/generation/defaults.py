@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object
-from chatui.engines.formats.gguf.container import read_gguf
-from chatui.engines.formats.gguf.settings import generation_settings
-from chatui.engines.monitor import Monitor
-from chatui.engines.options import RANGES, Sampling
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_json_object
+from chatui.engines.core.options import RANGES, Sampling
+from chatui.engines.core.progress import Monitor
+from chatui.engines.formats.gguf.chat_settings import generation_settings
+from chatui.engines.formats.gguf.header import read_gguf
 from chatui.engines.text.tokenizer import Tokenizer
 
 _FILE = "generation_config.json"

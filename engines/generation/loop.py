@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 
-from chatui.engines.conversation import (
+from chatui.engines.core.conversation import (
     BrokenReply,
     Control,
     Event,
@@ -17,14 +17,14 @@ from chatui.engines.conversation import (
     Started,
     Token,
 )
-from chatui.engines.errors import ChatuiError
-from chatui.engines.generation.drafts import Drafter
-from chatui.engines.generation.memory import Memory
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Progress
+from chatui.engines.generation.drafters.prompt_lookup import Drafter
 from chatui.engines.generation.penalties import Penalties
-from chatui.engines.generation.running import IsCancelled
+from chatui.engines.generation.prefix_cache import Memory
+from chatui.engines.generation.running_reply import IsCancelled
 from chatui.engines.generation.sampler import describe, keyed_draw, sample
-from chatui.engines.generation.selection import Floats
-from chatui.engines.monitor import Progress
+from chatui.engines.generation.top_k import Floats
 from chatui.engines.text.stream import TextStream
 from chatui.engines.text.tokenizer import Tokenizer
 

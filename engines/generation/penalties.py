@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from chatui.engines.generation.selection import Floats
-from chatui.engines.options import Sampling
+from chatui.engines.core.options import Sampling
+from chatui.engines.generation.top_k import Floats
 from chatui.engines.text.tokenizer import Tokenizer
 
 _PHRASE_BREAKS = frozenset('\n:"*')

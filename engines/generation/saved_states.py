@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from chatui.engines.contract import Resumable
-from chatui.engines.files import replacing
-from chatui.engines.folders import cache_folder
+from chatui.engines.core.contract import Resumable
+from chatui.engines.core.files import replacing
+from chatui.engines.core.paths import cache_folder
 
 VERSION = 1
 MAX_BYTES = 4_000_000_000

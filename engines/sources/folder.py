@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from chatui.engines.files import damaged, read_json_object
+from chatui.engines.core.files import damaged, read_json_object
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")

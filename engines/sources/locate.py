@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from chatui.engines.contract import ModelSource
-from chatui.engines.errors import ChatuiError
-from chatui.engines.folders import user_path
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.paths import user_path
+from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf.files import choose_gguf, is_gguf, shards, whole_ggufs
-from chatui.engines.monitor import Monitor
 from chatui.engines.sources.folder import missing_files
 from chatui.engines.sources.names import find_named
 

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from chatui.engines.contract import ModelSource
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_json_object
+from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf.files import gguf_in, tag_of
-from chatui.engines.monitor import Monitor
 from chatui.engines.sources.folder import is_complete
-from chatui.engines.sources.hub_cache import snapshots
-from chatui.engines.sources.hub_names import HubName, parse_hub_name
+from chatui.engines.sources.hub.cache import snapshots
+from chatui.engines.sources.hub.names import HubName, parse_hub_name
 from chatui.engines.sources.ollama import find_ollama_model
 
 
@@ -21,7 +21,7 @@ def find_named(name: str, monitor: Monitor, *, with_code: bool = False) -> Model
         raise ChatuiError(f"There is no file or folder at {name}. Check the path, or give a Hub id (OWNER/NAME).")
     path = downloaded(model)
     if path is None or (with_code and _lacks_code(path)):
-        from chatui.engines.sources.download import download
+        from chatui.engines.sources.hub.download import download
 
         path = download(model, monitor, with_code=with_code)
     return ModelSource(full_name(model, path), path)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import damaged, read_json_object
-from chatui.engines.folders import user_path
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import damaged, read_json_object
+from chatui.engines.core.paths import user_path
 
 PREFIX = "ollama:"
 SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
-from chatui.engines.conversation import Message, Prompt, Request
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.conversation import Message, Prompt, Request
+from chatui.engines.core.errors import ChatuiError
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.earlier_reasoning import own_tag, reply_start, wants_reasoning, with_reasoning_inline
-from chatui.engines.text.fitting import first_kept, prompt_budget
 from chatui.engines.text.reasoning import open_block
 from chatui.engines.text.template import ChatTemplate, TemplateRefused
 from chatui.engines.text.tokenizer import Tokenizer
+from chatui.engines.text.truncation import first_kept, prompt_budget
 
 _BYTES_PER_TOKEN = 4
 MAX_CHARACTERS_PER_TOKEN = 64

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from chatui.engines.conversation import Prompt, ReasoningTags, Text
+from chatui.engines.core.conversation import Prompt, ReasoningTags, Text
 from chatui.engines.text.detokenizer import REPLACEMENT, Detokenizer
 from chatui.engines.text.reasoning import TAGS, ReasoningSplitter
 from chatui.engines.text.stops import StopMatcher

@@ -9,12 +9,12 @@ from typing import Any
 
 import jinja2
 
-from chatui.engines.conversation import Message
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object, read_text
-from chatui.engines.folders import user_path
-from chatui.engines.monitor import Monitor
-from chatui.engines.options import TEMPLATES
+from chatui.engines.core.conversation import Message
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_json_object, read_text
+from chatui.engines.core.options import TEMPLATES
+from chatui.engines.core.paths import user_path
+from chatui.engines.core.progress import Monitor
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.sandbox import LimitExceeded, compile_template, render_template
 from chatui.engines.text.tokenizer import Tokenizer
@@ -170,9 +170,9 @@ def _from_folder(folder: Path) -> ChatTemplate | None:
 
 def _from_gguf(path: Path) -> tuple[ChatTemplate | None, str | None]:
     """Its own template, and its family's: a folder without one is a base model, but GGUF files often just lack it."""
-    from chatui.engines.formats.gguf.container import read_gguf
-    from chatui.engines.formats.gguf.settings import chat_template
-    from chatui.engines.native.checkpoints.gguf_config import gguf_family
+    from chatui.engines.formats.gguf.chat_settings import chat_template
+    from chatui.engines.formats.gguf.header import read_gguf
+    from chatui.engines.models.checkpoints.gguf_config import gguf_family
 
     header = read_gguf(path)
     source, family = chat_template(header), gguf_family(header)

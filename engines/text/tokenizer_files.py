@@ -8,15 +8,15 @@ from typing import Any
 
 import tokenizers
 
-from chatui.engines.errors import ChatuiError, summary
-from chatui.engines.files import damaged, file_stamp, read_json_object, read_text, replacing
-from chatui.engines.folders import cache_folder
-from chatui.engines.formats.gguf.container import read_gguf
-from chatui.engines.formats.gguf.settings import named_tokens
+from chatui.engines.core.errors import ChatuiError, summary
+from chatui.engines.core.files import damaged, file_stamp, read_json_object, read_text, replacing
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.paths import cache_folder
+from chatui.engines.formats.gguf.chat_settings import named_tokens
+from chatui.engines.formats.gguf.header import read_gguf
 from chatui.engines.formats.gguf.vocabulary import build_tokenizer
-from chatui.engines.options import LoadOptions
-from chatui.engines.research.tokenizer_choice import chosen_tokenizer
 from chatui.engines.sources.folder import TOKENIZER_FILES, has_tokenizer
+from chatui.engines.sources.tokenizer_choice import chosen_tokenizer
 from chatui.engines.text.tokenizer import Tokenizer
 
 CACHE_VERSION = 1

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from chatui.app.commands.keymap import Keymap
-from chatui.app.commands.table import COMMANDS
 from chatui.app.config import Config, layer, read_config
-from chatui.engines.errors import ChatuiError
-from chatui.engines.options import LoadOptions, Sampling
-from chatui.engines.remote.endpoints import Endpoint, read_endpoints
+from chatui.app.tui.commands.table import COMMANDS
+from chatui.app.tui.toolkit.keymap import Keymap
+from chatui.engines.backends.remote.endpoints import Endpoint, read_endpoints
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.sources.catalogue.folders import added_folders
 
 TEXT = 'version = 1\ntop_p = 0.9\nquant = "int8"\nsystem = "Sé bref"\nstop = ["END"]\n[keys]\nquit = "f10"\n'

@@ -14,9 +14,9 @@ from contextlib import closing
 
 import psutil
 
-from chatui.app.session.worker import load_model
 from chatui.engines import LoadOptions, Sampling, load
-from chatui.engines.monitor import Monitor, Notice
+from chatui.engines.core.progress import Monitor, Notice
+from chatui.engines.worker import load_model
 from support.app_driver import chat_app, stored_chats
 from support.model_files import model_files, write_files
 from support.processes import scripted_app

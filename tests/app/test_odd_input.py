@@ -14,7 +14,7 @@ from textual.widgets import Static
 from chatui.app.benchmark.terminal import CHATUI
 from chatui.app.store import Store
 from chatui.app.store.records import ChatMessage, Generation, SettingChange
-from chatui.app.system.terminal_input import InputReader
+from chatui.app.tui.terminal.input import InputReader
 from support.app_driver import chat_app, prompt_of, saved_chat, stored_chats, stored_draft
 from support.processes import scripted_app, wait_until
 

@@ -21,7 +21,7 @@ def test_the_first_frame_needs_no_heavy_library():
         terminal.send("\x11")
         terminal.expect(LEAVE_SCREEN)
         assert terminal.process.wait() == 0
-    probe = "import sys, chatui.app.cli, chatui.app.launch; print(*sys.modules)"
+    probe = "import sys, chatui.app.cli, chatui.app.tui.launch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", probe], text=True).split()
     assert not {"torch", "transformers", "numpy", "tokenizers", "huggingface_hub", "jinja2"} & set(loaded)
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from chatui.engines import ChatuiError, LoadOptions, Sampling, load
-from chatui.engines.errors import Cancelled
-from chatui.engines.monitor import Monitor, Notice, Progress
+from chatui.engines.core.errors import Cancelled
+from chatui.engines.core.progress import Monitor, Notice, Progress
 from support.scripted import chat, generate
 from support.tiny_models import save_tiny_model, write_json
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.options import LoadOptions, Sampling
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions, Sampling
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from chatui.engines import ChatuiError, LoadOptions, load
-from chatui.engines.files import read_text
+from chatui.engines.core.files import read_text
 from support.model_files import SHARDS, TINY, described, model_files, write_files
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"ab" * 32 + b"\nsize 269060552\n"

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from chatui.kernels import cpu
-from chatui.kernels.cases.bench import CAPACITY, FORMATS, Bench, largest_error
-from chatui.kernels.cases.layers import LAYER_CASES
-from chatui.kernels.cases.matrices import MATRIX_CASES
 from chatui.kernels.cpu.ops import CpuOps
 from chatui.kernels.cpu.runtime import Runtime
 from chatui.kernels.reference.ops import TorchOps
+from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, Bench, largest_error
+from chatui.kernels.selftest.layers import LAYER_CASES
+from chatui.kernels.selftest.matrices import MATRIX_CASES
 from support.programs import require_programs
 
 SOURCES = Path(cpu.__file__).parent

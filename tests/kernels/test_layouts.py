@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from chatui.kernels.cases.bench import FORMATS, normal, random_matrix
-from chatui.kernels.fitting import fit_int4, study_inputs
+from chatui.engines.quantization.gptq import fit_int4, study_inputs
+from chatui.engines.quantization.rounding import round_to_int8
 from chatui.kernels.layouts import AFFINE_BITS, Affine, Dense, Table, stack, to_bfloat16, widen
 from chatui.kernels.reference.ops import TorchOps
-from chatui.kernels.rounding import round_to_int8
+from chatui.kernels.selftest.fixtures import FORMATS, normal, random_matrix
 
 
 @pytest.fixture

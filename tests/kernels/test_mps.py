@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from chatui.kernels.cases import layers, matrices
-from chatui.kernels.cases.bench import CAPACITY, FORMATS, Bench, random_matrix
-from chatui.kernels.cases.trials import TOLERANCES, Trial, every_kernel
 from chatui.kernels.layouts import Packed
 from chatui.kernels.mps.ops import MpsOps
 from chatui.kernels.reference.ops import TorchOps
+from chatui.kernels.selftest import layers, matrices
+from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, Bench, random_matrix
+from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
 
 
 @pytest.fixture

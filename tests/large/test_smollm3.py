@@ -9,9 +9,9 @@ import pytest
 import torch
 import transformers
 
-from chatui.app.session.worker import load_model
 from chatui.engines import Control, LoadOptions, Message, Request, Sampling, load
 from chatui.engines.text import clock
+from chatui.engines.worker import load_model
 from support import app_driver
 from support.app_driver import chat_app
 from support.families import relative_error

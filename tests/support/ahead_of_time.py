@@ -12,9 +12,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from chatui.kernels.cases.trials import every_kernel
 from chatui.kernels.cuda.launch import Launch
 from chatui.kernels.cuda.ops import TritonOps
+from chatui.kernels.selftest.trials import every_kernel
 
 
 class AbsentCard:

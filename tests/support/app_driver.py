@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 
 from textual import events
 
-from chatui.app.application import ChatApp
 from chatui.app.config import Config
 from chatui.app.logs import log_path
 from chatui.app.session.session import Session
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage
+from chatui.app.tui.application import ChatApp
 from support.scripted import scripted_model
 
 PATIENCE_S = 120

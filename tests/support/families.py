@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from chatui.engines.contract import ModelSource
-from chatui.engines.monitor import Monitor
-from chatui.engines.native.loader import open_engine
-from chatui.engines.options import LoadOptions
+from chatui.engines.backends.native.loader import open_engine
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor
 from support.scripted import END, VOCAB_SIZE, byte_backend
 
 SIZES = {

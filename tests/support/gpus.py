@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from chatui.engines.native.devices import Device, cards, choosing
+from chatui.engines.hardware import Device, cuda, selection
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 EMULATING = "EMULATED_CARD" in os.environ
@@ -15,13 +15,13 @@ quiet_interpreter = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def card(index=0, free_gb=24.0, capability=(8, 9)):
-    return cards.Card(index, f"Card {index}", capability, 80_000_000_000, int(free_gb * 1e9), 1e12)
+    return cuda.Card(index, f"Card {index}", capability, 80_000_000_000, int(free_gb * 1e9), 1e12)
 
 
 def pretend_cards(monkeypatch, *found):
     """Loads go as if these cards were here, but their operations run on the CPU."""
     real_open = Device.open
-    monkeypatch.setattr(cards, "visible_cards", lambda: list(found))
-    monkeypatch.setattr(choosing, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(cuda, "visible_cards", lambda: list(found))
+    monkeypatch.setattr(selection, "torch_has_cuda", lambda: True)
     monkeypatch.setattr(Device, "start", lambda device, monitor: device)
     monkeypatch.setattr(Device, "open", lambda device, *rest: real_open(replace(device, name="cpu"), *rest))

@@ -10,7 +10,7 @@ import click
 import chatui.engines
 from chatui.app.benchmark.terminal import CHATUI
 from chatui.app.cli import app_command, cli
-from chatui.app.commands.table import COMMANDS
+from chatui.app.tui.commands.table import COMMANDS
 
 
 def chatui_output(*arguments):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from chatui.engines.loading import load
-from chatui.engines.monitor import Monitor, Notice
-from chatui.engines.options import LoadOptions
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Notice
+from chatui.engines.loader import load
 
 IDS = list(b"The river runs past the house.")  # Prose, which is what int4 is calibrated on.
 

@@ -7,8 +7,8 @@ import struct
 import numpy as np
 import safetensors.numpy
 
-from chatui.engines.native.architecture import read_architecture
-from chatui.engines.native.decoder import take_inventory
+from chatui.engines.models.architecture import read_architecture
+from chatui.engines.models.decoder import take_inventory
 from support.mock_hub import COMMIT
 from support.scripted import byte_backend
 from support.tiny_models import SIZES

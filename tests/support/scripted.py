@@ -6,10 +6,10 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from chatui.engines.contract import EngineInfo
-from chatui.engines.conversation import Control, Message, Request, Text
+from chatui.engines.core.contract import EngineInfo
+from chatui.engines.core.conversation import Control, Message, Request, Text
+from chatui.engines.core.options import Sampling
 from chatui.engines.model import Model
-from chatui.engines.options import Sampling
 from chatui.engines.text.template import ChatTemplate, named_template
 from chatui.engines.text.tokenizer import Tokenizer
 

@@ -6,7 +6,7 @@ import sys
 import time
 
 from chatui.app.config import Config
-from chatui.app.launch import launch
+from chatui.app.tui.launch import launch
 
 
 def load(name, options, monitor):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from chatui.engines.contract import ModelSource
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object, read_text
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_json_object, read_text
 
 _MEDIA_TYPE = "application/vnd.ollama.image."
 _SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")}

@@ -5,11 +5,11 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from chatui.engines.errors import ChatuiError, summary
-from chatui.engines.files import damaged
-from chatui.engines.formats.gguf.container import Header
-from chatui.engines.formats.gguf.settings import CONTROL, UNKNOWN, USER_DEFINED, token_id, token_list, token_types
-from chatui.engines.formats.gguf.splits import LLAMA3_KINDS, SPLITS, TEKKEN_KINDS
+from chatui.engines.core.errors import ChatuiError, summary
+from chatui.engines.core.files import damaged
+from chatui.engines.formats.gguf.chat_settings import CONTROL, UNKNOWN, USER_DEFINED, token_id, token_list, token_types
+from chatui.engines.formats.gguf.header import Header
+from chatui.engines.formats.gguf.pretokenizers import LLAMA3_KINDS, SPLITS, TEKKEN_KINDS
 
 
 def build_tokenizer(header: Header) -> tokenizers.Tokenizer:

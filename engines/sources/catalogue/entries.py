@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_json_object
 from chatui.engines.formats.gguf.files import shards, tag_of
-from chatui.engines.formats.gguf.keys import leading_keys
-from chatui.engines.research import adapter_folder
+from chatui.engines.formats.gguf.metadata import leading_keys
+from chatui.engines.sources import adapters
 from chatui.engines.sources.folder import TOKENIZER_FILES, weight_files
 
 KEY_BYTES = (1 << 13, 1 << 20)
@@ -44,15 +44,15 @@ def looked_at(model: LocalModel, names: Collection[str] | None = None) -> LocalM
 
 
 def holds_model(names: Collection[str]) -> bool:
-    return "config.json" in names or adapter_folder.SETTINGS_FILE in names
+    return "config.json" in names or adapters.SETTINGS_FILE in names
 
 
 def _folder(model: LocalModel, names: Collection[str]) -> LocalModel | None:
     folder = model.path
-    if adapter_folder.SETTINGS_FILE in names and adapter_folder.is_adapter(folder):
-        if adapter_folder.read_settings(folder).get("task_type") not in (None, "CAUSAL_LM"):
+    if adapters.SETTINGS_FILE in names and adapters.is_adapter(folder):
+        if adapters.read_settings(folder).get("task_type") not in (None, "CAUSAL_LM"):
             return None
-        sizes = _sizes([folder / name for name in adapter_folder.WEIGHT_FILES])
+        sizes = _sizes([folder / name for name in adapters.WEIGHT_FILES])
         return replace(model, format="LoRA", size=sum(sizes), complete=any(sizes))
     config = read_json_object(folder / "config.json")
     if "modules.json" in names or not _generates_text(config):  # That file marks a model for sentence embeddings.

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from chatui.engines.config_file import config_file, editing_table, misconfigured, read_table
-from chatui.engines.errors import ChatuiError
-from chatui.engines.folders import user_path
+from chatui.engines.core.config_file import config_file, editing_table, misconfigured, read_table
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.paths import user_path
 
 
 def added_folders() -> list[Path]:

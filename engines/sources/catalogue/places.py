@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.files import read_json_object, read_text
-from chatui.engines.folders import user_path
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_json_object, read_text
+from chatui.engines.core.paths import user_path
 from chatui.engines.formats.gguf.files import gguf_models
 from chatui.engines.sources import ollama as ollama_files
 from chatui.engines.sources.catalogue.entries import LocalModel, holds_model, looked_at
-from chatui.engines.sources.hub.needed import tag_for
-from chatui.engines.sources.hub_cache import REPO_PREFIX, hub_cache_folder, repo_id_of, snapshots_in
+from chatui.engines.sources.hub.cache import REPO_PREFIX, hub_cache_folder, repo_id_of, snapshots_in
+from chatui.engines.sources.hub.file_selection import tag_for
 
 HUGGING_FACE, OLLAMA, LM_STUDIO, LLAMA_CPP, OWN = "Hugging Face", "Ollama", "LM Studio", "llama.cpp", "Your folders"
 MAX_DEPTH = 4

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from chatui.engines.monitor import Monitor
-from chatui.engines.sources.hub import calling
-from chatui.engines.sources.hub.calling import call_hub
+from chatui.engines.core.progress import Monitor
+from chatui.engines.sources.hub import client
+from chatui.engines.sources.hub.client import call_hub
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
@@ -46,7 +46,7 @@ def search(query: str, monitor: Monitor) -> list[Repo]:
             f"{HfApi().endpoint}/api/models",
             params={"search": query, "sort": "downloads", "limit": 3 * MAX_RESULTS, "expand": fields},
             headers=build_hf_headers(),
-            timeout=calling.ANSWER_TIMEOUT_S,
+            timeout=client.ANSWER_TIMEOUT_S,
         )
         hf_raise_for_status(response)
         found = [ModelInfo(**item) for item in response.json()]  # type: ignore[no-untyped-call]
@@ -59,7 +59,7 @@ def look_up(repo_id: str, monitor: Monitor) -> Repo:
     def ask() -> Repo:
         from huggingface_hub import HfApi
 
-        return _repo(repo_id, HfApi().model_info(repo_id, files_metadata=True, timeout=calling.ANSWER_TIMEOUT_S))
+        return _repo(repo_id, HfApi().model_info(repo_id, files_metadata=True, timeout=client.ANSWER_TIMEOUT_S))
 
     return call_hub(repo_id, ask, monitor)
 
@@ -70,7 +70,7 @@ def with_sizes(repo: Repo, names: list[str], monitor: Monitor) -> Repo:
     def ask(name: str) -> int:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-        return get_hf_file_metadata(hf_hub_url(repo.id, name), timeout=calling.ANSWER_TIMEOUT_S).size or 0
+        return get_hf_file_metadata(hf_hub_url(repo.id, name), timeout=client.ANSWER_TIMEOUT_S).size or 0
 
     unsized = [name for name in names if not repo.files[name]]
     sizes = call_hub(repo.id, lambda: {name: ask(name) for name in unsized}, monitor, patient=True) if unsized else {}
@@ -86,7 +86,7 @@ def read_start(repo_id: str, name: str, size: int, monitor: Monitor) -> bytes:
 
         headers, data = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}, b""
         with get_session().stream(
-            "GET", hf_hub_url(repo_id, name), headers=headers, follow_redirects=True, timeout=calling.ANSWER_TIMEOUT_S
+            "GET", hf_hub_url(repo_id, name), headers=headers, follow_redirects=True, timeout=client.ANSWER_TIMEOUT_S
         ) as response:
             if response.is_error:
                 response.read()

@@ -7,8 +7,8 @@ import pytest
 from chatui.app.cli import main
 from chatui.engines.bench.rounds import Spread, in_turns
 from chatui.engines.bench.speed import Workload, measure_speed
-from chatui.engines.loading import load
-from chatui.engines.monitor import Monitor
+from chatui.engines.core.progress import Monitor
+from chatui.engines.loader import load
 from support.tiny_models import save_tiny_model
 
 BRIEF = ("--rounds", "1", "--prompt-tokens", "20", "--decode-tokens", "4", "--device", "cpu")

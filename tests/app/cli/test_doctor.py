@@ -4,7 +4,7 @@ import pytest
 
 from chatui.app.cli import main
 from chatui.engines.doctor import survey
-from chatui.engines.native.devices import cards
+from chatui.engines.hardware import cuda
 from chatui.kernels.cpu import instruction_sets
 from chatui.kernels.cpu.ops import CpuOps
 from support.gpus import card
@@ -17,7 +17,7 @@ def doctor(capfd, *arguments):
 
 
 def test_the_report_names_devices_versions_and_folders(capfd, chatui_home, monkeypatch):
-    monkeypatch.setattr(cards, "visible_cards", lambda: [card(0, 11.5)])
+    monkeypatch.setattr(cuda, "visible_cards", lambda: [card(0, 11.5)])
     monkeypatch.setattr(survey, "torch_has_cuda", lambda: False)
     status, out, _ = doctor(capfd)
     assert status == 0

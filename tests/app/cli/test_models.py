@@ -9,8 +9,8 @@ import pytest
 from chatui.app import transfer
 from chatui.app.cli import main
 from chatui.app.logs import log_path
-from chatui.engines.monitor import Progress
-from chatui.engines.remote.endpoints import add_endpoint
+from chatui.engines.backends.remote.endpoints import add_endpoint
+from chatui.engines.core.progress import Progress
 from support.app_driver import stored_chats
 from support.mock_hub import serving_hub
 from support.mock_server import MockServer, delta

@@ -8,10 +8,10 @@ import pytest
 
 from chatui.app.cli import main
 from chatui.app.logs import log_path
-from chatui.engines import loading
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Progress
-from chatui.engines.options import LoadOptions
+from chatui.engines import loader
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Progress
 from support.scripted import logits_for, scripted_model
 
 ESCAPES = "a\x1b[2J\x1b]0;title\x07\x9b2Jb"
@@ -30,7 +30,7 @@ def chatui(monkeypatch, capfd):
                 raise script
             return scripted_model(script, name=name, **details)
 
-        monkeypatch.setattr(loading, "load", load)
+        monkeypatch.setattr(loader, "load", load)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
         with pytest.raises(SystemExit) as exited:
             main(arguments)
@@ -172,7 +172,7 @@ def test_ctrl_c_keeps_the_text_and_exits_with_130(chatui):
 
 
 def test_the_app_gets_only_the_flags_that_were_given(monkeypatch):
-    from chatui.app import launch
+    from chatui.app.tui import launch
 
     calls = []
     monkeypatch.setattr(launch, "launch", lambda model, flags, _config: calls.append((model, flags)))

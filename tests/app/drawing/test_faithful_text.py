@@ -8,12 +8,12 @@ from html.parser import HTMLParser
 
 import pytest
 
-from chatui.app.drawing.streamed import MarkdownRows
 from chatui.app.markdown import highlighting
 from chatui.app.markdown.latex import as_unicode
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage
 from chatui.app.transcripts import html_format
+from chatui.app.tui.toolkit.markdown.stream import MarkdownRows
 
 REPLIES = int(os.environ.get("REPLIES", 400))
 AS_WRITTEN = [

@@ -1,10 +1,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chatui.app.chatlog import marks
-from chatui.app.drawing.rows import Span, width_of, wrap
-from chatui.app.drawing.streamed import MarkdownRows, PlainRows
 from chatui.app.store.records import SettingChange
+from chatui.app.tui.chatlog import marks
+from chatui.app.tui.toolkit.markdown.stream import MarkdownRows, PlainRows
+from chatui.app.tui.toolkit.rows import Span, width_of, wrap
 
 PIECES = [
     *("word ", "猫", "🙂", "\n", "\n\n", "  ", "\t", "**", "`", "<b>", "\x1b", "\r\n", "[a](http://b)"),

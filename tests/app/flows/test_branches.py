@@ -115,11 +115,11 @@ async def test_switching_branches_feeds_only_what_differs():
 
 
 async def test_case_9_nothing_removed_has_any_effect_on_a_real_model(smollm_folder):
-    from chatui.app.session.recording import request_for
-    from chatui.app.session.worker import load_model
-    from chatui.engines.conversation import Control, Token
-    from chatui.engines.loading import load
-    from chatui.engines.options import LoadOptions
+    from chatui.app.session.running_reply import request_for
+    from chatui.engines.core.conversation import Control, Token
+    from chatui.engines.core.options import LoadOptions
+    from chatui.engines.loader import load
+    from chatui.engines.worker import load_model
 
     fresh: Model = load(str(smollm_folder), LoadOptions(context=512))
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 
 from chatui.app.store import Store
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Progress
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Progress
 from support.app_driver import chat_app, prompt_of, stored_chats, stored_draft
 from support.scripted import VOCAB_SIZE, scripted_model
 
@@ -194,7 +194,7 @@ async def test_a_failed_load_gives_one_message_keeps_the_draft_and_brings_the_la
 
 
 async def test_real_faults_in_a_model_folder_are_named(other_model):
-    from chatui.app.session.worker import load_model
+    from chatui.engines.worker import load_model
 
     Path(other_model, "tokenizer.json").write_text("{ not json")
     async with chat_app(model="./missing", loader=load_model, size=(200, 24)) as app:

@@ -4,7 +4,7 @@ import pytest
 
 from chatui.app.config import Config
 from chatui.app.session import attachments
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 from support.app_driver import chat_app, prompt_of, saved_chat, stored_chats, stored_draft
 
 

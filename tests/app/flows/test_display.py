@@ -1,9 +1,9 @@
 import pytest
 
-from chatui.app.chatlog import message as message_module
-from chatui.app.drawing import code, streamed
 from chatui.app.transcripts.files import transcript
-from chatui.engines.errors import ChatuiError
+from chatui.app.tui.chatlog import message as message_module
+from chatui.app.tui.toolkit.markdown import code, stream
+from chatui.engines.core.errors import ChatuiError
 from support.app_driver import chat_app, saved_chat
 from support.scripted import scripted_model
 
@@ -133,10 +133,10 @@ async def test_a_tiny_terminal_breaks_nothing(size):
 async def test_case_22_the_work_of_drawing_depends_on_neither_the_chat_nor_the_reply_so_far(monkeypatch):
     saved_chat(*(f"message {number}\n```python\nx = {number}\n```" for number in range(1000)))
     laid_out, read = [], []
-    lay_out, highlight, parse = message_module.MessageRows.__init__, code.highlight, streamed.parse_units
+    lay_out, highlight, parse = message_module.MessageRows.__init__, code.highlight, stream.parse_units
     monkeypatch.setattr(message_module.MessageRows, "__init__", lambda *a: laid_out.append(a[1]) or lay_out(*a))
     monkeypatch.setattr(code, "highlight", lambda text, kind: read.append(len(text)) or highlight(text, kind))
-    monkeypatch.setattr(streamed, "parse_units", lambda text: read.append(len(text)) or parse(text))
+    monkeypatch.setattr(stream, "parse_units", lambda text: read.append(len(text)) or parse(text))
     reply = "```python\n" + "".join(f"v = {number:03}\n" for number in range(300))
     async with chat_app(reply, gated=True, context=60_000, chunk_tokens=60_000) as app:
         await app.press("ctrl+o", "enter")

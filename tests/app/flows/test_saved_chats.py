@@ -4,10 +4,10 @@ import os
 import numpy as np
 import pytest
 
-from chatui.app.session.worker import load_model
 from chatui.app.store import Store
 from chatui.app.store.records import ChatMessage
 from chatui.engines.generation.saved_states import states_folder
+from chatui.engines.worker import load_model
 from support.app_driver import chat_app, saved_chat, stored_chats
 from support.scripted import ResumableEngine, scripted_model
 

@@ -1,8 +1,8 @@
 import pytest
 
 from chatui.app.config import Config
-from chatui.engines.errors import ChatuiError
-from chatui.engines.options import Sampling
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import Sampling
 from support.app_driver import chat_app, prompt_of
 from support.scripted import logits_for, scripted_model
 

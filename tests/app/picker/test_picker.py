@@ -2,9 +2,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from chatui.app.session.worker import load_model
 from chatui.engines.sources.catalogue import models_on_disk
 from chatui.engines.sources.catalogue.folders import added_folders
+from chatui.engines.worker import load_model
 from support.app_driver import chat_app
 from support.model_files import (
     LLAMA_8B,

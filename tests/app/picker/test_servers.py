@@ -1,4 +1,4 @@
-from chatui.app.session.worker import load_model
+from chatui.engines.worker import load_model
 from support.app_driver import chat_app, stored_chats
 from support.mock_server import DONE, WAIT, MockServer, delta, event
 

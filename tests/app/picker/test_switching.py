@@ -3,7 +3,7 @@ import weakref
 
 import psutil
 
-from chatui.app.session.worker import load_model
+from chatui.engines.worker import load_model
 from support.app_driver import chat_app
 from support.model_files import model_files, write_files
 

@@ -11,7 +11,7 @@ from chatui.app.store import Store, database, filesystem
 from chatui.app.store.chat import Chat
 from chatui.app.store.database import StoreError
 from chatui.app.store.records import ChatMessage, DrawnToken
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 from support.app_driver import saved_chat, stored_chats
 
 WRITER = """

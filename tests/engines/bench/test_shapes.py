@@ -4,8 +4,8 @@ import torch
 
 from chatui.engines.bench.random_weights import LAYOUTS, random_matrix
 from chatui.engines.bench.shapes import random_engine, shape_config
-from chatui.engines.errors import ChatuiError
-from chatui.engines.options import LoadOptions
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions
 from support.gpus import TRITON_DEVICE
 
 BITS = {"dense": 16, "int8": 8.5, "int4": 4.5, "lut1": 1.25, "lut2": 2.25, "lut4": 4.25, "lut8": 8.25, "ternary": 2}

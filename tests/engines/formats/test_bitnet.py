@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.bitnet import pack_weights
 
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.bitnet import read_bitnet, take_ternary_entries
 from chatui.engines.formats.safetensors import list_tensors
 from support.families import open_native, random_ids, save_case, true_logits

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.loading import load
-from chatui.engines.native.architecture import read_architecture
-from chatui.engines.native.decoder import take_inventory
-from chatui.engines.options import LoadOptions
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.loader import load
+from chatui.engines.models.architecture import read_architecture
+from chatui.engines.models.decoder import take_inventory
 from support.families import CASES, case_config, save_case
 from support.gguf_files import Types, convert_case, write_gguf
 from support.tiny_models import write_json

@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from chatui.engines.contract import ModelSource
-from chatui.engines.conversation import Message, Request
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.conversation import Message, Request
+from chatui.engines.core.options import TEMPLATES, LoadOptions
+from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.formats.gguf.files import choose_gguf
 from chatui.engines.formats.gguf.ollama import Preset, read_preset
-from chatui.engines.loading import load
-from chatui.engines.monitor import Monitor, Notice
-from chatui.engines.native.families import FAMILIES
-from chatui.engines.options import TEMPLATES, LoadOptions
+from chatui.engines.loader import load
+from chatui.engines.models.families import FAMILIES
 from chatui.engines.text.template import ChatTemplate, model_template, named_template
 from chatui.engines.text.tokenizer_files import read_tokenizer
 from support.gguf_files import Types, convert_case, smollm_vocabulary_keys, vocabulary_keys, write_gguf

@@ -4,14 +4,14 @@ from functools import partial
 import numpy as np
 import pytest
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.formats.gguf.keys import leading_keys
-from chatui.engines.loading import load
-from chatui.engines.monitor import Monitor, Notice
-from chatui.engines.native.checkpoints import open_checkpoint
-from chatui.engines.native.checkpoints.gguf_config import architecture_from_keys
-from chatui.engines.native.decoder import take_inventory
-from chatui.engines.options import LoadOptions
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Notice
+from chatui.engines.formats.gguf.metadata import leading_keys
+from chatui.engines.loader import load
+from chatui.engines.models.checkpoints import open_checkpoint
+from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
+from chatui.engines.models.decoder import take_inventory
 from chatui.kernels.layouts import Packed
 from chatui.kernels.reference import ops as reference
 from support.families import open_native, random_ids, relative_error, true_logits

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from chatui.engines.bench import quality
-from chatui.engines.monitor import Monitor
+from chatui.engines.core.progress import Monitor
 from support.gguf_files import Types, convert, need_llama_cpp, smollm_vocabulary_keys, write_gguf
 from support.loaded import loaded
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.formats.packed_folder import take_packed_entries
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.formats.packed import take_packed_entries
 from chatui.engines.formats.safetensors import list_tensors
 from support.families import open_native, random_ids, relative_error, save_case, true_logits
 from support.products import c_product, torch_product

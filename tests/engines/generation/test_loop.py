@@ -3,10 +3,10 @@ import zlib
 import numpy as np
 import pytest
 
-from chatui.engines.conversation import Control, Request, SamplingChanged, Token
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Progress
-from chatui.engines.options import Sampling
+from chatui.engines.core.conversation import Control, Request, SamplingChanged, Token
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import Sampling
+from chatui.engines.core.progress import Progress
 from support.scripted import END, ScriptedEngine, chat, generate, logits_for, scripted_model
 
 PHRASE = "the quick brown fox jumps over a lazy dog. "

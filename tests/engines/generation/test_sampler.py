@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import Sampling
 from chatui.engines.generation.penalties import Penalties
-from chatui.engines.generation.preview import kept
 from chatui.engines.generation.sampler import describe, keyed_draw, sample
-from chatui.engines.options import Sampling
+from chatui.engines.generation.sampler_preview import kept
 from chatui.engines.text.tokenizer import Tokenizer
 from support.scripted import END, VOCAB_SIZE, byte_backend
 

@@ -1,7 +1,7 @@
 import pytest
 
 from chatui.engines.generation import saved_states
-from chatui.engines.generation.memory import Memory
+from chatui.engines.generation.prefix_cache import Memory
 from support.scripted import ResumableEngine
 
 CHAT = [*range(200)]

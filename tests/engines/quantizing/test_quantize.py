@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 from chatui.app.cli import main
-from chatui.engines.errors import Cancelled, ChatuiError
+from chatui.engines.core.errors import Cancelled, ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor
 from chatui.engines.formats import safetensors
-from chatui.engines.monitor import Monitor
-from chatui.engines.options import LoadOptions
-from chatui.engines.quantizing.kmeans import fit_lut
-from chatui.engines.quantizing.quantize import quantize
-from chatui.engines.quantizing.writer import Lut
+from chatui.engines.quantization.checkpoint_writer import Lut
+from chatui.engines.quantization.export import quantize
+from chatui.engines.quantization.kmeans import fit_lut
 from support.families import open_native, random_ids, relative_error, save_case, true_logits
 from support.loaded import loaded
 from support.tiny_models import write_json

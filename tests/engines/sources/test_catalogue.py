@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from chatui.engines.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError
 from chatui.engines.sources.catalogue import models_on_disk
 from chatui.engines.sources.catalogue.folders import add_folder, added_folders, remove_folder
 from chatui.engines.sources.locate import locate

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import pytest
 
 from chatui.engines import load
-from chatui.engines.errors import Cancelled, ChatuiError
-from chatui.engines.monitor import Monitor
+from chatui.engines.core.errors import Cancelled, ChatuiError
+from chatui.engines.core.progress import Monitor
 from chatui.engines.sources.catalogue import models_on_disk
-from chatui.engines.sources.download import download_tokenizer
-from chatui.engines.sources.hub import calling
-from chatui.engines.sources.hub.deleting import delete_download
-from chatui.engines.sources.hub.needed import needed_files
+from chatui.engines.sources.hub import client
+from chatui.engines.sources.hub.delete import delete_download
+from chatui.engines.sources.hub.download import download_tokenizer
+from chatui.engines.sources.hub.file_selection import needed_files
+from chatui.engines.sources.hub.names import HubName, parse_hub_name
 from chatui.engines.sources.hub.repos import search
-from chatui.engines.sources.hub_names import HubName, parse_hub_name
 from chatui.engines.sources.locate import locate
 from support.model_files import SHARDS, gguf_start, model_files
 
@@ -57,7 +57,7 @@ def test_without_the_hub_a_downloaded_model_loads_and_another_gets_a_short_messa
             assert model.name == "org/tiny"
     assert listed() == [("org/tiny", True)]
     assert hub.requests == []
-    monkeypatch.setattr(calling, "ANSWER_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(client, "ANSWER_TIMEOUT_S", 0.2)
     with pytest.raises(ChatuiError, match=r"^org/other is not wholly on this machine.*Check the network"):
         load("org/other")
 

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from chatui.app.benchmark.terminal import CHATUI
-from chatui.engines.remote.endpoints import Endpoint
+from chatui.engines.backends.remote.endpoints import Endpoint
 from support.model_files import SHARDS, model_files
 from support.socks_proxy import SocksProxy
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from chatui.engines.conversation import Control, Message, Request, Started, Text
+from chatui.engines.core.conversation import Control, Message, Request, Started, Text
 from chatui.engines.generation.saved_states import states_folder
 from support.app_driver import chat_app, prompt_of
 from support.scripted import END, ResumableEngine, byte_backend, chat, generate, scripted_model

@@ -2,9 +2,9 @@ from itertools import pairwise
 
 import pytest
 
-from chatui.engines.conversation import Message, Request
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Notice
+from chatui.engines.core.conversation import Message, Request
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Notice
 from support.scripted import END, START, TURN_START, byte_backend, chat, generate, scripted_model
 from support.tiny_models import sentencepiece_backend
 

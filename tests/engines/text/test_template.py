@@ -1,7 +1,7 @@
 import pytest
 
-from chatui.engines.errors import ChatuiError
-from chatui.engines.monitor import Monitor
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Monitor
 from chatui.engines.text import sandbox
 from chatui.engines.text.template import ChatTemplate, model_template, named_template
 from chatui.engines.text.tokenizer import Tokenizer

@@ -13,8 +13,8 @@ pytest.importorskip("triton", reason="Triton installs on Linux only")
 import triton
 import triton.language as tl
 
+from chatui.engines.core.progress import Monitor
 from chatui.engines.doctor.checks import check_device, devices_to_check
-from chatui.engines.monitor import Monitor
 from chatui.kernels.cuda import KernelFailure
 from chatui.kernels.cuda.launch import Launch
 from support.gpus import EMULATING, INTERPRETING, card, pretend_cards

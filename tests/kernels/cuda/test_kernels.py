@@ -6,12 +6,12 @@ import torch
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
-from chatui.kernels.cases import layers, matrices
-from chatui.kernels.cases.bench import FORMATS, Bench
-from chatui.kernels.cases.trials import COMMON_FORMATS, TOLERANCES, Trial
 from chatui.kernels.cuda import LONG_STEP, products
 from chatui.kernels.cuda.ops import TritonOps
 from chatui.kernels.reference.ops import TorchOps
+from chatui.kernels.selftest import layers, matrices
+from chatui.kernels.selftest.fixtures import FORMATS, Bench
+from chatui.kernels.selftest.trials import COMMON_FORMATS, TOLERANCES, Trial
 from support.gpus import INTERPRETING, TRITON_DEVICE, quiet_interpreter
 
 pytestmark = quiet_interpreter

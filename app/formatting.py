@@ -1,0 +1,88 @@
+"""How figures, settings and endings are put into words, the same on screen and in exports."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from chatui.app.safe_text import one_line
+from chatui.engines.core.units import size as size
+
+if TYPE_CHECKING:  # `chatui run` words its progress before it needs the store.
+    from chatui.app.store.records import ChatMessage, Ending, Generation, Value
+
+ENDINGS: dict[Ending, str] = {
+    "stop": "",
+    "length": "cut short by the token limit",
+    "context": "cut short: the context is full",
+    "cancelled": "stopped",
+    "error": "cut short by an error",
+    "interrupted": "interrupted",
+}
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def magnitude(number: float) -> str:
+    """Such as 135M or 1.7B."""
+    for letter, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= 0.9995 * unit:
+            return f"{number / unit:.{1 if number < 9.95 * unit else 0}f}{letter}"
+    return f"{number:.0f}"
+
+
+def file_format(kind: str, quant: str | None) -> str:
+    """`quant` is how the weights turned out to be stored, which a file's name may not tell."""
+    return f"{kind} {quant}" if quant and " " not in kind and quant != kind else kind
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 60:
+        return f"{seconds // 60:.0f} min {int(seconds % 60)} s"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def age(moment: float) -> str:
+    seconds = time.time() - moment
+    for unit, length, limit in (("min", 60, 3600), ("h", 3600, 86400), ("d", 86400, 14 * 86400)):
+        if seconds < limit:
+            return f"{seconds // length:.0f} {unit} ago" if seconds >= 60 else "just now"
+    return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+def speed(tokens_per_s: float) -> str:
+    return f"{tokens_per_s:.{1 if tokens_per_s < 20 else 0}f} tok/s"
+
+
+def model_label(name: str) -> str:
+    """A model's name without its owner or its folders."""
+    name = name.partition("#")[2] or name if name.startswith(("http://", "https://")) else name
+    return one_line(name.rstrip("/").rpartition("/")[2] or name)
+
+
+def speaker(message: ChatMessage) -> str:
+    if message.role == "user":
+        return "You"
+    return model_label(message.generation.model) if message.generation else "Assistant"
+
+
+def setting_value(value: Value) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, tuple):
+        return ", ".join(map(repr, value)) or "none"
+    return "none" if value is None else one_line(str(value), 60)
+
+
+def settings(values: Mapping[str, Value]) -> str:
+    return ", ".join(f"{key.replace('_', ' ')} {setting_value(value)}" for key, value in values.items())
+
+
+def figures(generation: Generation) -> list[str]:
+    known = [count(generation.tokens, "token")] if generation.tokens else []
+    return [*known, speed(generation.tokens_per_s)] if generation.tokens_per_s else known

@@ -1,0 +1,156 @@
+"""A running reply: the worker's events, written into a message."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from msgspec import UNSET
+
+from chatui.app.session.notes import Notes
+from chatui.app.session.settings import ModelSettings
+from chatui.app.store.chat import Chat
+from chatui.app.store.records import Candidate, ChatMessage, DrawnToken, Ending, Generation, SettingChange
+from chatui.engines.core.conversation import (
+    Control,
+    Message,
+    ReasoningTags,
+    Reclassified,
+    Reply,
+    Request,
+    SamplingChanged,
+    Started,
+    Text,
+    Token,
+)
+from chatui.engines.core.progress import Notice, Progress
+from chatui.engines.worker import Failed, Worker
+
+if TYPE_CHECKING:
+    from chatui.engines.model import Model
+
+_LEAST_LOGPROB = -99.0  # JSON has no minus infinity.
+_BROKEN = "\ufffd"
+_LONGEST_SPLIT = 8
+
+
+def readable(branch: Sequence[ChatMessage]) -> list[int]:
+    """The places of the messages that the model is given: all but replies with no answer in them."""
+    return [place for place, message in enumerate(branch) if message.content or message.attachments]
+
+
+def request_for(chat: Chat, branch: Sequence[ChatMessage], settings: ModelSettings) -> Request:
+    turns = [_as_message(branch[at]) for at in readable(branch)]
+    return settings.request((Message("system", chat.system), *turns) if chat.system else tuple(turns))
+
+
+def _as_message(saved: ChatMessage) -> Message:
+    made = saved.generation
+    return Message(
+        saved.role,
+        saved.prompt_text,
+        saved.reasoning,
+        reasoning_tags=ReasoningTags(*made.reasoning_tags) if made and made.reasoning_tags else None,
+        prompt_time=made.prompt_time if made and made.prompt_time else None,
+    )
+
+
+class Recording:
+    def __init__(
+        self, worker: Worker, model: Model, settings: ModelSettings, chat: Chat, start: Sequence[DrawnToken]
+    ) -> None:
+        """Answer the branch in view. The reply begins with the tokens `start`."""
+        branch = chat.branch()
+        request = replace(request_for(chat, branch, settings), resume_ids=tuple(token.id for token in start))
+        self._places = readable(branch)
+        self._piece = cache(model.tokenizer.piece)
+        self._decode = model.tokenizer.decode
+        self._split: list[int] = []
+        self._sampling = asdict(settings.sampling())
+        self._resumed = len(start)
+        self.control = Control(settings.sampling())
+        self.job = worker.generate(chat.id, request, self.control)
+        used = {key: settings[key] for key in ("stop", "template", "raw", "thinking")} | {"system": chat.system}
+        machine = {key: getattr(model.info, key) for key in ("engine", "device", "quant", "bf16", "context")}
+        self.generation = Generation(model=model.name, settings=self._sampling | used | machine, tokens=len(start))
+        self.message = chat.add(ChatMessage(parent=chat.current, role="assistant", generation=self.generation))
+        self.tokens = chat.tokens[self.message.id] = list(start)
+        self.progress: Progress | None = None
+        self.started = self.ended = self.is_thinking = False
+        self.saved_at = time.monotonic()
+
+    def absorb(self, notes: Notes) -> None:
+        generation, counted = self.generation, 0
+        for event in self.job.drain():
+            match event:
+                case Token():
+                    self.tokens.append(self._drawn(event))
+                    self.progress = None
+                case Text(text, is_reasoning):
+                    self.is_thinking = is_reasoning
+                    if is_reasoning:
+                        self.message.reasoning += text
+                        generation.reasoning_tokens = len(self.tokens)
+                        generation.reasoning_s = self.job.last_token_at - self.job.first_token_at
+                    else:
+                        self.message.content += text
+                case ReasoningTags(opening, closing):
+                    generation.reasoning_tags = opening, closing
+                case Reclassified(text, reasoning):
+                    self.message.content, self.message.reasoning, self.is_thinking = text, reasoning, False
+                    generation.reasoning_tokens = len(self.tokens) if reasoning else 0
+                    generation.reasoning_s = self.job.last_token_at - self.job.first_token_at
+                case Progress():
+                    self.progress = event
+                case Started():
+                    self.started = True
+                    generation.prompt_tokens = len(event.prompt_token_ids)
+                    generation.left_out = self._places[event.left_out] if event.left_out else 0
+                    generation.settings["seed"] = event.seed
+                    generation.prompt_time = event.prompt_time or UNSET
+                case SamplingChanged():
+                    self._note_change(event)
+                case Notice():
+                    notes.tell(event.text)
+                case Reply():
+                    self.message.content, self.message.reasoning = event.text, event.reasoning
+                    generation.prefill_s, generation.prompt_tokens = event.prefill_s, event.counts.prompt_tokens
+                    counted = event.counts.tokens
+                    self.end("context" if event.context_full else event.finish_reason)
+                case Failed():
+                    notes.fail(event.text)
+                    self.end("error")
+        generation.tokens = counted or len(self.tokens)
+        if (elapsed := self.job.last_token_at - self.job.first_token_at) > 0:
+            generation.tokens_per_s = max(generation.tokens - self._resumed - 1, 0) / elapsed
+
+    def end(self, ending: Ending) -> None:
+        self.control.cancelled = True
+        if not self.ended:
+            self.ended, self.is_thinking = True, False
+            self.generation.ending = ending
+
+    def _drawn(self, token: Token) -> DrawnToken:
+        piece = self._piece
+        candidates = [Candidate(id, piece(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in token.top_logprobs]
+        logprob = None if token.logprob is None else max(token.logprob, _LEAST_LOGPROB)
+        return DrawnToken(token.id, self._whole_characters(token.id), logprob, tuple(candidates))
+
+    def _whole_characters(self, token: int) -> str:
+        """A character that is split over several tokens goes with the last of them."""
+        if not self._split and _BROKEN not in (text := self._piece(token)):
+            return text
+        self._split.append(token)
+        text = self._decode(self._split)
+        if text.endswith(_BROKEN) and len(self._split) < _LONGEST_SPLIT:
+            return ""
+        self._split = []
+        return text
+
+    def _note_change(self, event: SamplingChanged) -> None:
+        before, self._sampling = self._sampling, asdict(event.sampling)
+        changed = {key: value for key, value in self._sampling.items() if value != before[key]}
+        self.generation.changes.append(SettingChange(event.position, len(self.message.content), changed))

@@ -1,0 +1,63 @@
+"""What the log shows around the messages: a welcome, the system prompt, the edge of the context, and notes."""
+
+from chatui.app import formatting
+from chatui.app.safe_text import one_line
+from chatui.app.session.session import Session
+from chatui.app.tui.toolkit.keymap import Keymap
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, centred, clipped, joined, paragraph
+
+_TIPS = (
+    ("model", "choose a model"),
+    ("settings", "tune it, even while it replies"),
+    ("inspect", "look inside a reply's tokens"),
+    ("chats", "search your chats"),
+    ("help", "see every key"),
+)
+
+
+def opening(session: Session, keymap: Keymap, width: int, height: int) -> list[Row]:
+    rows: list[Row] = [BLANK]
+    if system := session.chat.system:
+        line = [Span("System  ", "muted bold", "system"), Span(one_line(system), "muted italic", "system")]
+        rows += [clipped(line, width), BLANK]
+    if session.chat.messages or session.queue:
+        return rows
+    tips = [
+        (Span(keymap.label(name).rjust(8), "accent", name), Span(f"  {text:32}", "muted", name)) for name, text in _TIPS
+    ]
+    welcome = [(Span("chatui", "accent bold"),), (Span(_readiness(session), "muted"),), BLANK, *tips]
+    gap = max((height - len(welcome)) // 2 - len(rows) - len(closing(session, width)) // 2, 0)
+    return [*rows, *[BLANK] * gap, *(centred(row, width) for row in welcome), BLANK]
+
+
+def _readiness(session: Session) -> str:
+    if not session.slot.name:
+        return "No model is loaded."
+    label = formatting.model_label(session.slot.name)
+    if session.slot.load:
+        return f"You can write while {label} loads."
+    return f"{label} is ready." if session.slot.model else f"{label} loads with your next message."
+
+
+def memory_edge(left_out: int, width: int) -> list[Row]:
+    text = f" The model's memory begins here · {formatting.count(left_out, 'earlier message')} left out "
+    side = Span("╌" * max((width - len(text)) // 2, 0), "faint")
+    return [clipped((side, Span(text, "warn"), side), width), BLANK]
+
+
+def closing(session: Session, width: int) -> list[Row]:
+    rows: list[Row] = []
+    chat = session.chat
+    if chat.children(chat.current):
+        rows += [joined([Span("Deleted messages follow in another branch", "muted"), Span("undo", "accent", "undo")])]
+        rows.append(BLANK)
+    for note in session.shown_notes:
+        symbol, ink = ("✗ ", "bad") if note.is_error else ("• ", "muted")
+        lines = paragraph(note.text, width - 2, ink)
+        rows += [(Span("  " if number else symbol, ink), *line) for number, line in enumerate(lines)]
+        rows.append(BLANK)
+    for outgoing in session.queue:
+        waits = "waits for the reply" if session.reply else "waits for the model"
+        text = clipped([Span(f"❯ {one_line(outgoing.text)}", "muted")], width - len(waits) - 3)
+        rows += [joined([*text, Span(waits, "muted italic")]), BLANK]
+    return rows

@@ -1,0 +1,111 @@
+"""One message as rows."""
+
+from typing import NamedTuple
+
+from chatui.app import formatting
+from chatui.app.safe_text import one_line
+from chatui.app.store.records import ChatMessage
+from chatui.app.tui.chatlog import marks
+from chatui.app.tui.toolkit.markdown.stream import MarkdownRows, PlainRows
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, inked, joined, paragraph, spread, wrap
+
+_FOLD_ABOVE_LINES = 24
+_FOLDED_LINES = 12
+_INDENT = Span("  ")
+
+
+class Look(NamedTuple):
+    """All that decides a message's rows, besides its text and the width."""
+
+    branch: int = 1
+    branches: int = 1
+    running: bool = False
+    thinking: bool = False
+    unfolded: bool = False
+
+
+class MessageRows:
+    def __init__(self, message: ChatMessage, width: int) -> None:
+        self._message = message
+        self._width = width
+        self._markdown = MarkdownRows(width)
+        self._reasoning = PlainRows(width - 2, "muted italic")
+        self._key: object = None
+        self._rows: list[Row] = []
+
+    def rows(self, look: Look) -> list[Row]:
+        message, generation = self._message, self._message.generation
+        key = look, len(message.content), len(message.reasoning), generation and len(generation.changes)
+        if key != self._key:
+            self._key = key
+            self._rows = self._prompt(look) if message.role == "user" else self._reply(look)
+        return self._rows
+
+    def heading(self, look: Look) -> Row:
+        message = self._message
+        figures = formatting.figures(message.generation) if message.generation and not look.running else []
+        notes = [Span(text, "muted") for text in (*figures, "edited" * message.edited)]
+        name = Span(formatting.speaker(message), "accent bold")
+        return spread(joined([name, *notes]), _stepper(look), self._width)
+
+    def _prompt(self, look: Look) -> list[Row]:
+        message, width = self._message, self._width
+        lines = message.content.strip("\n").split("\n")
+        folds = len(lines) > _FOLD_ABOVE_LINES
+        stepper = _stepper(look)
+        shown = lines[:_FOLDED_LINES] if folds and not look.unfolded else lines
+        rows = paragraph("\n".join(shown), width - 3 - sum(len(span.text) for span in stepper))
+        if folds:
+            label = "▴ show less" if look.unfolded else f"▸ {len(lines) - _FOLDED_LINES:,} more lines"
+            rows.append((Span(label, "muted", "fold"),))
+        for attachment in message.attachments:
+            length = formatting.count(len(attachment.text.splitlines()), "line")
+            rows.append((Span(f"+ {one_line(attachment.name)}", "second"), Span(f"  {length}", "muted")))
+        first = spread((Span("❯ ", "accent bold"), *rows[0]), stepper, width)
+        return [inked(row, "on-tint") for row in (first, *(spread((_INDENT, *row), (), width) for row in rows[1:]))]
+
+    def _reply(self, look: Look) -> list[Row]:
+        message, generation = self._message, self._message.generation
+        changes = marks.gestures(generation.changes) if generation else []
+        rows = [self.heading(look)]
+        if message.reasoning:
+            rows += self._thoughts(look)
+        rows += self._markdown.update(marks.with_placeholders(message.content, changes))
+        for change in changes:
+            text = f"{formatting.settings(change.values)} from token {change.position + 1:,}"
+            rows += wrap([Span(f"{marks.SYMBOL} ", "second"), Span(text, "muted")], self._width)
+        if generation and not look.running and (ending := formatting.ENDINGS[generation.ending]):
+            more = [Span("continue", "accent", "continue")] if generation.ending != "context" else []
+            rows.append(clipped(joined([Span(f"■ {ending}", "warn"), *more]), self._width))
+        elif not (look.running or message.content):
+            rows.append((Span("The reply is empty.", "muted italic"),))
+        return rows
+
+    def _thoughts(self, look: Look) -> list[Row]:
+        message, generation = self._message, self._message.generation
+        parts = [Span(f"{'▾' if look.unfolded else '▸'} {'Thinking' if look.thinking else 'Thought'}", "muted", "fold")]
+        if generation and generation.reasoning_tokens:
+            figures = (
+                formatting.count(generation.reasoning_tokens, "token"),
+                formatting.duration(generation.reasoning_s),
+            )
+            parts += [Span(figure, "muted", "fold") for figure in figures]
+        if look.thinking:
+            parts.append(Span("answer now", "accent", "answer"))
+        body: list[Row] = []
+        if look.unfolded:
+            body = self._reasoning.update(message.reasoning.strip())
+        elif look.thinking:
+            body = self._reasoning.update(message.reasoning.strip())[-2:]
+        quoted: list[Row] = [(Span("│ ", "faint"), *row) for row in body]
+        return [clipped(joined(parts), self._width), *quoted, *([BLANK] if message.content else [])]
+
+
+def _stepper(look: Look) -> Row:
+    if look.branches < 2:
+        return BLANK
+    return (
+        Span(" ‹ ", "accent", "previous-branch"),
+        Span(f"{look.branch}/{look.branches}", "muted", "compare"),
+        Span(" › ", "accent", "next-branch"),
+    )

@@ -1,0 +1,60 @@
+"""The list above the composer that completes slash commands and `@path`."""
+
+from collections.abc import Iterable
+
+from chatui.app.session.attachments import path_completions
+from chatui.app.tui.composer.view import Composer
+from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
+from chatui.app.tui.toolkit.command import Command
+
+_MOST_ROWS = 7
+
+
+class Completions(ChoiceList[str]):
+    def __init__(self, composer: Composer, commands: Iterable[Command]) -> None:
+        super().__init__()
+        self._composer = composer
+        self._commands = [command for command in commands if command.listed]
+        self._replaced = 0
+        self.display = False
+
+    def offer(self) -> None:
+        typed = self._composer.before_cursor
+        if typed.startswith("/") and typed == self._composer.text and " " not in typed:
+            found = [command for command in self._commands if command.name.startswith(typed[1:].lower())]
+            found.sort(key=lambda command: command.name != typed[1:].lower())
+            self._replaced = len(typed)
+            choices = [Choice(f"/{one.name} ", f"/{one.name} {one.argument}", one.title) for one in found]
+        else:
+            self._replaced, mentions = path_completions(typed)
+            choices = [Choice(mention, mention) for mention in mentions]
+        self._open(choices)
+
+    def close(self) -> None:
+        self._open([])
+
+    def _open(self, choices: list[Choice[str]]) -> None:
+        if choices or self.choices:
+            self.display = bool(choices)
+            self.styles.height = min(len(choices), _MOST_ROWS)
+            self.show(choices)
+
+    def accept(self) -> None:
+        if choice := self.current:
+            row, column = self._composer.cursor_location
+            start = (row, column - self._replaced)
+            self._composer.replace(choice.value, start, (row, column), maintain_selection_offset=False)
+            self.offer()
+
+    def take_key(self, key: str) -> bool:
+        """Answers whether the key is used up. After it completes a command, Enter goes on to run it."""
+        if not (choice := self.current):
+            return False
+        if key == "escape":
+            self.close()
+            return True
+        if key not in ("tab", "enter"):
+            return self.move(key)
+        complete = self._composer.before_cursor.endswith(choice.value.rstrip()) and not choice.value.endswith("/")
+        self.accept()
+        return key == "tab" or not (complete or choice.value.startswith("/"))

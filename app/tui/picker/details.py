@@ -1,0 +1,133 @@
+"""The pane that describes the chosen row: below the list, or beside it on a wide screen."""
+
+from collections.abc import Callable, Iterator
+
+from chatui.app import formatting
+from chatui.app.safe_text import one_line
+from chatui.app.tui.picker.downloads import DownloadBar
+from chatui.app.tui.picker.items import Facts, Item
+from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.toolkit.canvas import Canvas
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, gauge, joined, paragraph, spread
+from chatui.engines.planning.estimates import Estimate, choices, expected, wanted_context
+from chatui.engines.planning.machine import Machine
+
+_PLACES = {"": ("too large", "warn"), "split": ("GPU + CPU", "warn")}
+
+
+class Details(Canvas):
+    def __init__(self, knowledge: Knowledge, downloads: DownloadBar, item: Callable[[], Item | None]) -> None:
+        super().__init__()
+        self._knowledge, self._downloads, self._item = knowledge, downloads, item
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        item, is_beside = self._item(), self.screen.has_class("wide")
+        if is_beside:
+            rows = self._beside(item, width - 4) if item else []
+            return [(Span("│  ", "faint"), *row) for row in (*rows, *[BLANK] * height)]
+        rows = self._below(item, width - 3) if item else []
+        return [(Span("─" * width, "faint"),), *((Span("  "), *row) for row in rows)]
+
+    def _below(self, item: Item, width: int) -> list[Row]:
+        facts = self._knowledge.facts(item)
+        summary = joined(Span(short, ink) for _, _, short, ink in _listed(item, facts) if short)
+        head = [clipped(summary, width)] if summary else []
+        if facts.fault:
+            return [*head, *paragraph(facts.fault, width, "warn")]
+        return [*head, *(self._outlook(item, facts, width, is_roomy=False) or self._about(item, facts, width))]
+
+    def _beside(self, item: Item, width: int) -> list[Row]:
+        facts = self._knowledge.facts(item)
+        table = [
+            row
+            for label, value, _, ink in _listed(item, facts)
+            for row in [clipped([Span(label.ljust(12), "muted"), Span(value, ink)], width)]
+        ]
+        fault = paragraph(facts.fault, width, "warn") if facts.fault else []
+        where = paragraph(str(item.local.path), width, "muted")[:3] if item.local and item.name.startswith("/") else []
+        outlook = self._outlook(item, facts, width, is_roomy=True)
+        blocks = [
+            paragraph(item.label, width, "bold")[:2],
+            table,
+            fault,
+            outlook,
+            self._about(item, facts, width),
+            where,
+        ]
+        return [row for block in blocks if block for row in (*block, BLANK)]
+
+    def _about(self, item: Item, facts: Facts, width: int) -> list[Row]:
+        text = "Asking the Hub…" if facts.is_pending and item.hub else item.about or facts.profile.reason
+        return paragraph(text, width, "muted") if text else []
+
+    def _outlook(self, item: Item, facts: Facts, width: int, *, is_roomy: bool) -> list[Row]:
+        if download := self._downloads.running.get(item.name):
+            return [gauge(download.share, width), clipped([Span(download.figures(), "muted")], width)]
+        machine, options = self._knowledge.machine(), self._knowledge.options(item.name)
+        if machine is None or (chosen := expected(facts.profile, machine, options)) is None:
+            return []
+        context = wanted_context(facts.profile, options)
+        free = f"{formatting.size(machine.card_bytes or machine.free_bytes)} free{' on the GPU' * bool(machine.card_bytes)}"
+        rows = [spread([Span(f"Memory at {context:,} tokens", "muted", "ctrl+t")], [Span(free, "muted")], width)]
+        for one in choices(facts.profile, machine, options):
+            rows.append(clipped(_estimate_row(one, chosen, machine, width, with_parts=not is_roomy), width))
+            if is_roomy:
+                rows.append((Span(f"  {_parts(one)}", "muted"),))
+        return rows
+
+
+def _listed(item: Item, facts: Facts) -> Iterator[tuple[str, str, str, str]]:
+    """For each fact: its label, its value, the words for it where there are no labels, and its ink."""
+    profile, repo = facts.profile, facts.repo
+    if count := profile.parameters or (repo.parameters if repo else 0):
+        yield "Parameters", formatting.magnitude(count), formatting.magnitude(count), ""
+    if facts.size:
+        size = formatting.size(facts.size)
+        yield "Download" if item.hub else "On disk", size, "" if item.size else size, ""
+    if facts.format:
+        yield "Format", one_line(facts.format), one_line(facts.format), ""
+    if profile.context:
+        yield "Context", f"{profile.context:,} tokens", f"{profile.context:,} context", ""
+    if profile.has_template:
+        yield "Template", "for chat", "chat template", ""
+    elif profile.has_template is not None:
+        yield "Template", "none", "no chat template", "warn"
+    if profile.engine:
+        yield "Engine", profile.engine, profile.engine, ""
+    if licence := one_line(item.licence or (repo.licence if repo else "")):
+        yield "Licence", licence, "" if item.repo and item.note else licence, ""
+    if repo and repo.downloads:
+        yield "Downloads", f"{repo.downloads:,} last month", "", ""
+    if repo and repo.gated:
+        yield "Access", "gated: accept its terms first", "gated", "warn"
+
+
+def _estimate_row(one: Estimate, chosen: Estimate, machine: Machine, width: int, *, with_parts: bool) -> Row:
+    is_chosen = one.quant == chosen.quant
+    name = one_line(one.quant, 8) if one.quant != "none" else "16-bit" if one.sixteen_bits else "32-bit"
+    ink, action = "" if is_chosen else "muted", f"quant {one.quant}"
+    left = [
+        Span("● " if is_chosen else "○ ", "accent" if is_chosen else "faint", action),
+        Span(f"{name:<8}", ink, action),
+    ]
+    left.append(Span(f"{formatting.size(one.total):>8}  ", ink, action))
+    share = one.total / max(machine.card_bytes or machine.free_bytes, 1)
+    left += gauge(max(share, 0.1), 10, "warn" if share > 1 else "accent" if is_chosen else "muted")
+    if with_parts and width >= 70:
+        left.append(Span(f"  {_parts(one, short=True)}", "muted"))
+    verdict = Span(_speed(one.tokens_per_s) if one.tokens_per_s else "fits", ink)
+    if is_chosen and chosen.fits and chosen.context < one.context:
+        verdict = Span(f"fits {chosen.context:,}", "warn")
+    elif one.place in _PLACES:
+        verdict = Span(*_PLACES[one.place])
+    return spread(left, [verdict], width)
+
+
+def _speed(tokens_per_s: float) -> str:
+    """Two digits are more than an estimate is good for."""
+    return f"~{float(f'{tokens_per_s:.2g}'):,g} tok/s"
+
+
+def _parts(one: Estimate, *, short: bool = False) -> str:
+    weights, cache = formatting.size(one.weights), formatting.size(one.cache)
+    return f"{weights} + {cache} cache" if short else f"{weights} of weights, {cache} of cache"

@@ -1,0 +1,76 @@
+"""The picker's list. A row is worked out only when it is in view."""
+
+from collections.abc import Callable, Sequence
+
+from chatui.app import formatting
+from chatui.app.safe_text import one_line
+from chatui.app.tui.picker.downloads import DownloadBar
+from chatui.app.tui.picker.items import Facts, Item
+from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, inked, spread
+from chatui.engines.planning.estimates import expected
+
+_FORMAT_FITS_FROM = 70
+
+
+class ModelList(ChoiceList[Item]):
+    def __init__(self, knowledge: Knowledge, downloads: DownloadBar, on_move: Callable[[], None]) -> None:
+        super().__init__("Nothing matches.")
+        self._knowledge, self._downloads, self._on_move = knowledge, downloads, on_move
+
+    @property
+    def item(self) -> Item | None:
+        return self.current.value if self.current else None
+
+    def fill(self, items: Sequence[Item], wanted: Sequence[str | None], *, in_place: bool) -> None:
+        """The first of the `wanted` names that is there becomes the chosen row."""
+        places = {item.name: index for index, item in reversed(list(enumerate(items)))}
+        fallback = min(self.index, max(len(items) - 1, 0)) if in_place else 0
+        self.index = next((places[name] for name in wanted if name in places), fallback)
+        self.choices = [Choice(item, "", group=item.group) for item in items]
+        self._top = min(self._top, self.index) if in_place else 0
+        self.redraw()
+
+    def move(self, key: str) -> bool:
+        moved = super().move(key)
+        if moved:
+            self._on_move()
+        return moved
+
+    def _rows_of(self, index: int, width: int) -> list[Row]:
+        item, is_chosen = self.choices[index].value, index == self.index
+        row = BLANK
+        if width:  # With no width, only the number of rows is asked for.
+            ink = "bold" if is_chosen else "accent" if item.action and item.label.endswith("…") else ""
+            label = Span("❯ " if is_chosen else "  ", "accent bold"), Span(one_line(item.label), ink)
+            row = inked(spread(label, self._columns(item, width), width), "on-choice" * is_chosen, f"choose {index}")
+        if item.group and (index == 0 or self.choices[index - 1].group != item.group):
+            return [*[BLANK] * (index != self._top), (Span(f"  {one_line(item.group)}", "muted bold"),), row]
+        return [row]
+
+    def _columns(self, item: Item, width: int) -> Row:
+        facts = self._knowledge.facts(item, online=False)
+        size = Span(f"{formatting.size(facts.size):>9} " if facts.size else " ", "muted")
+        if state := self._state(item, facts):
+            return state, size
+        if item.note or not facts.size:
+            return Span(one_line(item.note, width // 2), "muted"), size
+        count = formatting.magnitude(facts.profile.parameters) if facts.profile.parameters else ""
+        kind = f"  {one_line(facts.format.replace('GGUF ', ''), 11):<11}" if width >= _FORMAT_FITS_FROM else ""
+        return Span(f"{count:>4}{kind}", "muted"), size
+
+    def _state(self, item: Item, facts: Facts) -> Span | None:
+        if download := self._downloads.running.get(item.name):
+            return Span(f"downloading {download.share:.0%}", "accent")
+        if item.name == self._downloads.session.slot.name and not item.action:
+            return Span("in use", "good")
+        if item.local and not item.local.complete:
+            return Span("incomplete", "warn")
+        if item.local and (facts.fault or (facts.profile.reason and not facts.profile.engine)):
+            return Span("unreadable" if facts.fault else "not supported", "bad")
+        if facts.profile.sizes and (machine := self._knowledge.machine()):
+            needed = expected(facts.profile, machine, self._knowledge.options(item.name))
+            if needed and not needed.fits:
+                return Span("too large", "warn")
+        return None

@@ -1,0 +1,81 @@
+"""Dialogs that ask for a text, or for a yes."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from textual.widget import Widget
+from textual.widgets import Input
+
+from chatui.app.tui.toolkit.dialog import Dialog
+from chatui.app.tui.toolkit.editor import Editor, line_input
+from chatui.app.tui.toolkit.line import Hint
+from chatui.app.tui.toolkit.plain_text import PlainText
+from chatui.engines.core.errors import ChatuiError
+
+
+class TextDialog(Dialog):
+    """Stays open, with the text, for as long as `accept` raises."""
+
+    field: Editor | Input
+
+    def __init__(
+        self,
+        title: str,
+        text: str,
+        accept: Callable[[str], None],
+        *,
+        about: str = "",
+        lines: bool = False,
+        replacing: bool = False,
+        hints: Sequence[Hint] = (("enter", "save", "enter"),),
+    ) -> None:
+        """With `replacing`, the text starts out selected."""
+        super().__init__(title, [*hints, *[("^j", "new line", "ctrl+j")] * lines])
+        self._accept = accept
+        self._replacing = replacing
+        self.field = Editor(text, screen_share=0.5) if lines else line_input(text)
+        self._about = PlainText(about, id="about")
+        self._about.display = bool(about)
+
+    def body(self) -> Iterable[Widget]:
+        return self.field, self._about
+
+    def on_mount(self) -> None:
+        if self._replacing:
+            self.field.select_all()
+
+    def say(self, text: str, *, is_error: bool) -> None:
+        self._about.show(text)
+        self._about.set_class(is_error, "error")
+        self._about.display = True
+
+    def take_action(self, action: str) -> bool:
+        field = self.field
+        if isinstance(field, Editor) and action in ("ctrl+j", "shift+enter", "alt+enter"):
+            field.type_text("\n")
+        elif action != "enter":
+            return super().take_action(action)
+        elif not (isinstance(field, Editor) and field.continue_line()):
+            try:
+                self._accept(field.text if isinstance(field, Editor) else field.value)
+                self.close()
+            except ChatuiError as error:
+                self.say(str(error), is_error=True)
+        return True
+
+
+class Question(Dialog):
+    def __init__(self, title: str, text: str, verb: str, on_yes: Callable[[], None]) -> None:
+        super().__init__(title, [("y", verb, "y"), ("n", "keep", "n")])
+        self._text = text
+        self._on_yes = on_yes
+
+    def body(self) -> Iterable[Widget]:
+        yield PlainText(self._text, id="question")
+
+    def take_action(self, action: str) -> bool:
+        if action not in ("y", "n"):
+            return super().take_action(action)
+        self.close()
+        if action == "y":
+            self._on_yes()
+        return True

@@ -1,0 +1,65 @@
+"""Highlighted code. A block that is still growing is read again only from its last safe line."""
+
+from functools import cache
+from itertools import groupby
+
+from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType, is_token_subtype
+
+from chatui.app.markdown.highlighting import Line, highlight
+from chatui.app.tui.toolkit.rows import Row, Span, width_of, wrap
+
+_INKS = (
+    (Comment.Preproc, "second"),
+    (Comment, "muted italic"),
+    (Keyword, "second"),
+    (Operator.Word, "second"),
+    (String, "good"),
+    (Number, "warn"),
+    (Name.Function, "accent"),
+    (Name.Class, "accent"),
+    (Name.Builtin, "accent"),
+    (Name.Tag, "accent"),
+    (Name.Decorator, "warn"),
+    (Generic.Inserted, "good"),
+    (Generic.Deleted, "bad"),
+)
+
+
+@cache
+def _ink(kind: _TokenType) -> str:
+    return next((f"on-tint {ink}" for family, ink in _INKS if is_token_subtype(kind, family)), "on-tint")
+
+
+class CodeRows:
+    def __init__(self) -> None:
+        self._shape = ("", 0)
+        self._settled = ""
+        self._rows: list[Row] = []
+
+    def growing(self, code: str, language: str, width: int) -> list[Row]:
+        if self._shape != (language, width) or not code.startswith(self._settled):
+            self._shape, self._settled, self._rows = (language, width), "", []
+        tail = code[len(self._settled) :]
+        lines, safe = highlight(tail.expandtabs(4), language)
+        safe = min(safe, tail.count("\n"))
+        if safe:
+            self._rows += _boxed(lines[:safe], width)
+            self._settled += "".join(line + "\n" for line in tail.split("\n")[:safe])
+        return self._rows + _boxed(lines[safe:], width)
+
+
+def code_rows(code: str, language: str, width: int) -> list[Row]:
+    return _boxed(highlight(code.expandtabs(4), language)[0], width)
+
+
+def _spans(line: Line) -> list[Span]:
+    runs = groupby(line, lambda token: _ink(token[0]))
+    return [Span("".join(text for _, text in tokens), ink) for ink, tokens in runs]
+
+
+def _boxed(lines: list[Line], width: int) -> list[Row]:
+    return [
+        (Span(" ", "on-tint"), *row, Span(" " * (width - 1 - width_of(row)), "on-tint"))
+        for line in lines
+        for row in wrap(_spans(line), width - 2, at_words=False)
+    ]

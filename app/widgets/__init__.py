@@ -1,1 +1,0 @@
-"""Small widgets that several screens share, and the bars around the chat."""

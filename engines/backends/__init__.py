@@ -1,0 +1,1 @@
+"""The engines that run a model. Each is imported only when it is chosen."""

@@ -1,0 +1,193 @@
+"""Making the user's module from its config, and giving it the checkpoint's weights."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from chatui.engines.backends.custom_code.config import Settings
+from chatui.engines.backends.transformers.state_dict import aligned, notice_unused, refuse_faults
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Monitor
+from chatui.engines.sources.user_code import find_in, own_classes, running
+
+VOCABULARY_KEYS = ("vocab_size", "n_vocab", "vocabulary_size", "num_tokens")
+_EMBEDDING = re.compile(r"(^|\.)(wte|emb|embed|embeddings?|embed_tokens|(tok|token|word|byte)_?emb\w*)\.weight$")
+_ADVICE = """Give its settings with --config FILE or --config '{"name": 1}'."""
+
+
+def model_class(code: ModuleType, name: str | None) -> Callable[..., Any]:
+    """The named class or function; without a name, the one module that is part of no other."""
+    if name:
+        named: Callable[..., Any] = find_in(code, name)
+        return named
+    modules = [
+        kind for kind in own_classes(code) if issubclass(kind, nn.Module) and kind.forward is not nn.Module.forward
+    ]
+    parts = {used for kind in modules for used in _names_used(kind) - {kind.__name__}}
+    outermost = [kind for kind in modules if kind.__name__ not in parts]
+    whole = [kind for kind in outermost if re.search(r"LM|Model|GPT|Transformer$", kind.__name__)]
+    for candidates in (outermost, whole, [kind for kind in whole if "LM" in kind.__name__]):
+        if len(candidates) == 1:
+            return candidates[0]
+    names = ", ".join(kind.__name__ for kind in outermost or modules) or "no torch module"
+    raise ChatuiError(f"{code.__file__} defines {names}. Name the model's class with --code {code.__file__}:CLASS.")
+
+
+def with_stored_vocabulary(settings: Settings, weights: Mapping[str, Any], monitor: Monitor) -> Settings:
+    rows = stored_vocabulary(weights)
+    key = next((key for key in VOCABULARY_KEYS if key in settings), None)
+    if key is None or rows is None or settings[key] == rows:
+        return settings
+    monitor.notice(f"The config says {key} is {settings[key]}, but the embedding has {rows} rows, so {rows} is used.")
+    return Settings(settings | {key: rows})
+
+
+def stored_vocabulary(weights: Mapping[str, Any]) -> int | None:
+    tables = (tensor for name, tensor in weights.items() if _EMBEDDING.search(name) and isinstance(tensor, Tensor))
+    return next((len(table) for table in tables if table.ndim == 2), None)
+
+
+def build(
+    maker: Callable[..., Any],
+    code: ModuleType,
+    settings: Settings,
+    weights: dict[str, Any],
+    origin: str,
+    monitor: Monitor,
+) -> nn.Module:
+    """The module, whose parameters are the checkpoint's own mapped tensors."""
+    construct = partial(_construct, maker, code, settings, stored_vocabulary(weights))
+    module = None
+    # Without memory or random numbers for its parameters, unless its constructor computes with them.
+    with suppress(ChatuiError), init_empty_weights(include_buffers=False):
+        module = construct()
+    if module is None or any(tensor.is_meta for tensor in _derived_tensors(module)):
+        module = construct()
+    _notice_near_misses(maker, settings, monitor)
+    expected = module.state_dict(keep_vars=True)
+    weights = aligned(weights, expected.keys())
+    shared: dict[int, list[str]] = {}
+    for name, tensor in expected.items():
+        if isinstance(tensor, Tensor):
+            shared.setdefault(tensor.untyped_storage()._cdata if tensor.is_meta else id(tensor), []).append(name)
+    for names in shared.values():  # A file may hold a tied weight under only one of its names.
+        if present := next((name for name in names if name in weights), None):
+            weights = dict.fromkeys(names, weights[present]) | weights
+    shapes = {name: (_shape(weights[name]), _shape(tensor)) for name, tensor in expected.items() if name in weights}
+    refuse_faults(origin, expected.keys() - weights.keys(), {n: s for n, s in shapes.items() if s[0] != s[1]})
+    notice_unused(weights.keys() - expected.keys(), monitor)
+    with running(f"Loading the weights into {type(module).__name__}"):
+        module.requires_grad_(False).load_state_dict(_as_assigned(weights, expected), assign=True)
+    return module.eval()
+
+
+def defaults_of(maker: Callable[..., Any]) -> Settings:
+    return Settings({p.name: p.default for p in _named_parameters(maker) if p.default is not p.empty})
+
+
+def _notice_near_misses(maker: Callable[..., Any], settings: Settings, monitor: Monitor) -> None:
+    """A setting such as the number of heads changes no shape, so a default in its place would go unseen."""
+    unused = [str(key) for key in settings.keys() - {parameter.name for parameter in _named_parameters(maker)}]
+    for name, default in defaults_of(maker).items():
+        near = [] if name in settings else difflib.get_close_matches(name, unused, n=1, cutoff=0.7)
+        if near and settings[near[0]] != default:
+            monitor.notice(f"{name} keeps its default of {default!r}: the config has only {near[0]}. See --config.")
+
+
+def _as_assigned(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """One parameter for each stored tensor, so that what was tied stays tied. Buffers keep the module's type."""
+    parameters: dict[tuple[object, ...], nn.Parameter] = {}
+
+    def assigned(stored: Any, own: Any) -> Any:
+        if isinstance(own, nn.Parameter):
+            identity = stored.data_ptr(), stored.shape, stored.stride()
+            return parameters.setdefault(identity, nn.Parameter(stored, requires_grad=False))
+        return stored.to(own.dtype, copy=True) if isinstance(own, Tensor) else stored
+
+    return {name: assigned(weights[name], own) for name, own in expected.items()}
+
+
+def _construct(maker: Callable[..., Any], code: ModuleType, settings: Settings, vocabulary: int | None) -> nn.Module:
+    name = getattr(maker, "__name__", "the model")
+    with running(f"Building {name}", f"Check the code and the config. {_ADVICE}"):
+        if (config := _config_parameter(maker, settings)) is None:
+            module = _call(maker, settings, vocabulary)
+        elif declared := _declared_config_class(maker, config, code):
+            module = _call(maker, {config.name: _call(declared, settings, vocabulary)}, None)
+        else:
+            try:
+                module = _call(maker, {config.name: Settings(settings)}, None)
+            except (AttributeError, KeyError):  # The defaults may be in a config class that is not declared.
+                classes = [kind for kind in own_classes(code) if kind.__name__.endswith(("Config", "Args"))]
+                if len(classes) != 1:
+                    raise
+                module = _call(maker, {config.name: _call(classes[0], settings, vocabulary)}, None)
+    if not isinstance(module, nn.Module):
+        raise ChatuiError(f"{name} is not a torch module. Name the model's class with --code FILE:CLASS.")
+    return module
+
+
+def _config_parameter(maker: Callable[..., Any], settings: Settings) -> inspect.Parameter | None:
+    """The parameter that takes the whole config, if the settings are not given as keywords."""
+    first, *others = [*_named_parameters(maker), None]
+    if first is None or any(other and other.default is other.empty for other in others):
+        return None
+    if re.fullmatch(r"(model_)?(c|cfg|conf|config|args|params|hparams|hp|opts?|options|settings)", first.name):
+        return first
+    is_a_setting = first.name in settings or first.name in VOCABULARY_KEYS or first.default is not first.empty
+    return None if is_a_setting else first
+
+
+def _declared_config_class(maker: Callable[..., Any], config: inspect.Parameter, code: ModuleType) -> type | None:
+    if isinstance(declared := getattr(maker, "config_class", None), type):
+        return declared
+    words = re.findall(r"\w+", str(config.annotation))
+    home = inspect.getmodule(maker) or code
+    return next((kind for kind in own_classes(home) if kind.__name__ in words and kind.__name__ != "Any"), None)
+
+
+def _call(maker: Callable[..., Any], settings: Mapping[str, Any], vocabulary: int | None) -> Any:
+    """With the settings that it takes. A config from training also holds a learning rate and the like."""
+    parameters = _named_parameters(maker)
+    values = dict.fromkeys(VOCABULARY_KEYS, vocabulary) if vocabulary else {}
+    keywords = {p.name: value[p.name] for value in (values, settings) for p in parameters if p.name in value}
+    if lacking := [p.name for p in parameters if p.default is p.empty and p.name not in keywords]:
+        raise ChatuiError(f"{maker.__name__} needs {', '.join(lacking)}, which no config gives. {_ADVICE}")
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values())
+    return maker(**{**settings, **keywords} if takes_any else keywords)
+
+
+def _named_parameters(maker: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [p for p in inspect.signature(maker).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _names_used(kind: type) -> set[str]:
+    pending = [member.__code__ for member in vars(kind).values() if inspect.isfunction(member)]
+    names = {base.__name__ for base in kind.__mro__}
+    while pending:
+        code = pending.pop()
+        names.update(code.co_names)
+        pending.extend(filter(inspect.iscode, code.co_consts))
+    return names
+
+
+def _derived_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Those that no checkpoint sets."""
+    for part in module.modules():
+        yield from part.buffers(recurse=False)
+        for value in vars(part).values():
+            yield from (
+                item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, Tensor)
+            )
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, Tensor) else None

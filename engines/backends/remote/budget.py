@@ -1,0 +1,69 @@
+"""How much of a chat fits on a server. Only the server can count tokens, so its counts correct an estimate."""
+
+import re
+from collections.abc import Sequence
+
+from chatui.engines.backends.remote.errors import TooLong
+from chatui.engines.core.conversation import Message
+from chatui.engines.text.truncation import TOKENS_PER_MESSAGE, first_kept, prompt_budget, turn_starts
+
+# About a token each: the start of a word, a digit, a sign, a line end with its indentation.
+_PIECE = re.compile(r"[A-Za-z]{1,6}|[\u0080-\u07ff]{1,2}|\n\s*|\S")
+_LEAST_TELLING_TOKENS = 200
+"""In a shorter prompt, the template's own text outweighs the chat's."""
+_SCALES = 0.4, 8.0
+
+
+def estimated_tokens(text: str) -> int:
+    return _PIECE.subn("", text)[1]
+
+
+class Budget:
+    """`context` is 0 for as long as it is unknown."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self._scale = 1.0
+
+    def tokens(self, messages: Sequence[Message]) -> int:
+        return round(self._scale * _estimate(messages))
+
+    def fitted(self, messages: Sequence[Message], least_left_out: int = 0) -> tuple[list[Message], int]:
+        """The messages to send, and how many old ones are left out."""
+        system, turns = _split(messages)
+        start = 0
+        if self.context:
+            sizes = {id(message): self._scale * estimated_tokens(message.content) for message in turns}
+            room = prompt_budget(self.context) - self.tokens(system)
+
+            def fits(at: int) -> bool:
+                return at >= least_left_out and sum(sizes[id(one)] + TOKENS_PER_MESSAGE for one in turns[at:]) <= room
+
+            start = first_kept(turns, self.context, lambda message: sizes[id(message)], fits)
+        return [message for message in (*system, *turns[start:]) if message.content or message.role == "user"], start
+
+    def learn(self, sent: Sequence[Message], counted: int) -> None:
+        """A small difference changes nothing: a new scale may move the cut, which costs the server its cache."""
+        scale = min(max(counted / max(_estimate(sent), 1), _SCALES[0]), _SCALES[1])
+        if counted >= _LEAST_TELLING_TOKENS and not 0.85 < scale / self._scale < 1.05:
+            self._scale = scale
+
+    def learn_from(self, refusal: TooLong, sent: Sequence[Message]) -> None:
+        self.learn(sent, refusal.prompt_tokens)
+        self.limit_to(refusal.context or self.tokens(sent))
+
+    def limit_to(self, context: int) -> None:
+        self.context = min(self.context or context, context)
+
+
+def can_leave_out_more(messages: Sequence[Message], left_out: int) -> bool:
+    return turn_starts(_split(messages)[1])[-1] > left_out
+
+
+def _split(messages: Sequence[Message]) -> tuple[Sequence[Message], Sequence[Message]]:
+    has_system = bool(messages) and messages[0].role == "system"
+    return (messages[:1], messages[1:]) if has_system else ((), messages)
+
+
+def _estimate(messages: Sequence[Message]) -> int:
+    return sum(estimated_tokens(message.content) + TOKENS_PER_MESSAGE for message in messages)

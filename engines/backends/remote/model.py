@@ -1,0 +1,227 @@
+"""A model on a server, with the face of a local one."""
+
+import json
+import random
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NoReturn
+
+from chatui.engines.backends.remote import errors, payload, probes
+from chatui.engines.backends.remote.budget import Budget
+from chatui.engines.backends.remote.chunks import Chunk, read_chunks
+from chatui.engines.backends.remote.endpoints import Endpoint
+from chatui.engines.backends.remote.http import exchange
+from chatui.engines.backends.remote.model_list import ServedModel, read_opens_in_reasoning, save_opens_in_reasoning
+from chatui.engines.backends.remote.negotiation import Negotiation
+from chatui.engines.backends.remote.stream import Answer
+from chatui.engines.backends.remote.tokenizer import ServerPieces
+from chatui.engines.core.contract import EngineInfo, Wanted
+from chatui.engines.core.conversation import BrokenReply, Control, Event, FinishReason, Prompt, Request, Started
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import Sampling
+from chatui.engines.core.progress import Notice, Progress
+from chatui.engines.generation.running_reply import IsCancelled
+from chatui.engines.model import Model
+from chatui.engines.text.earlier_reasoning import with_reasoning_inline
+from chatui.engines.text.template import named_template
+
+LATE_CHANGE = "A server takes its settings when a reply starts, so this change applies from the next reply."
+NO_EARLY_ANSWER = "A server cannot be told to end its thinking. Stop the reply, switch thinking off and try again."
+NO_PROBABILITIES = "This server gives no token probabilities."
+
+
+@dataclass(frozen=True)
+class _NoEngine:
+    info: EngineInfo
+    chunk_tokens: int = 1
+    draft_tokens: int = 0
+
+    def feed(self, ids: Sequence[int], wanted: Wanted) -> NoReturn:
+        raise ChatuiError("A server gives text and no logits, so this works only with a local model.")
+
+    def rewind(self, length: int) -> int:
+        return 0
+
+    def close(self) -> None:
+        """No connection outlives its reply."""
+
+
+class RemoteModel(Model):
+    def __init__(self, endpoint: Endpoint, served: ServedModel, context: int, cache_dir: str | None = None) -> None:
+        """`context` is 0 if it is unknown."""
+        self._endpoint, self._served, self._pieces = endpoint, served, ServerPieces()
+        self._cache_dir = cache_dir
+        self._budget = Budget(context)
+        self._has_asked = False
+        self._inline_tag: str | None = None
+        self._refused_fields: set[str] = set()
+        info = EngineInfo(
+            engine="remote",
+            device=endpoint.host,
+            kernels="server",
+            quant="unknown",
+            bf16=False,
+            weight_bytes=0,
+            context=context,
+            vocab_size=0,
+            threads=0,
+        )
+        super().__init__(
+            name=f"{endpoint.url}#{served.id}",
+            engine=_NoEngine(info),
+            engine_reason=f"The model runs on {endpoint.host}, which decides how.",
+            tokenizer=self._pieces,
+            template=named_template("plain"),
+            end_ids=frozenset(),
+            defaults=Sampling(),
+        )
+
+    @property
+    def info(self) -> EngineInfo:
+        return replace(self.engine.info, context=self._budget.context)
+
+    @property
+    def can_switch_thinking(self) -> bool:
+        return True
+
+    def may_reclassify(self, request: Request) -> bool:
+        parses_reasoning = self._served.server in ("llamacpp", "ollama", "openai", "system")
+        return not parses_reasoning and read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir) is None
+
+    def prompt(self, request: Request) -> Prompt:
+        """The messages as the server gets them; it applies the template. The number of ids is an estimate."""
+        messages, left_out = self._budget.fitted(self._as_sent(request).messages)
+        sent = payload.wire_messages(messages, self._served.server)
+        return Prompt(json.dumps(sent, indent=2, ensure_ascii=False), (0,) * self._budget.tokens(messages), left_out)
+
+    def _events(self, request: Request, control: Control, is_cancelled: IsCancelled) -> Generator[Event]:
+        if self._closed:
+            raise ChatuiError(f"{self.name} is closed. Load it again.")
+        if not request.messages:
+            raise ChatuiError("There is no message to answer. Send one first.")
+        if request.resume_ids:
+            raise ChatuiError("A server cannot go on from the middle of a reply. Retry it, or ask the model to go on.")
+        sampling = control.sampling
+        seed = random.SystemRandom().getrandbits(31) if sampling.seed is None else sampling.seed
+        for text in payload.limits(self._served.server, request, sampling):
+            yield from self._once(text)
+        yield Progress(f"Waiting for {self._endpoint.host}")
+        self._ask_server(request, is_cancelled)
+        tries = Negotiation(self._served, self._budget, self._refused_fields, self._as_sent(request), sampling, seed)
+        expected = read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir)
+        answer, started = Answer(request, self._pieces, sampling.max_tokens, expected), False
+        try:
+            for event in self._stream(tries, answer, control, is_cancelled):
+                if not (started or isinstance(event, Notice | Progress)):  # Until now, the server could refuse.
+                    started = True
+                    yield Started((), 0, tries.left_out, seed)
+                yield event
+        except ChatuiError as error:
+            if not started:
+                raise
+            yield from answer.finish()
+            reply = answer.reply("cancelled", seed, self._budget.tokens(tries.messages))
+            raise BrokenReply(f"{error} The text so far is kept.", reply) from None
+        if not started:
+            yield Started((), 0, tries.left_out, seed)
+        yield from answer.finish()
+        self._ask_server(request, is_cancelled)  # The model is loaded now, if it was not before.
+        if self._served.server == "ollama" and 0 < self._budget.context < self._budget.tokens(tries.messages):
+            yield Notice(
+                f"Ollama holds {self._budget.context:,} tokens, and has cut this prompt to fit. "
+                "Raise OLLAMA_CONTEXT_LENGTH where it runs."
+            )
+        else:
+            self._budget.learn(tries.messages, answer.prompt_tokens)
+        if answer.opens_in_reasoning not in (None, expected):
+            save_opens_in_reasoning(self._reasoning_key(request), bool(answer.opens_in_reasoning), self._cache_dir)
+        reason = _reason(answer, is_cancelled())
+        yield from self._remarks(request, answer, reason)
+        yield answer.reply(reason, seed, self._budget.tokens(tries.messages))
+
+    def _ask_server(self, request: Request, is_cancelled: IsCancelled) -> None:
+        endpoint, served = self._endpoint, self._served
+        if served.server == "ollama" and not self._has_asked:
+            if context := probes.ollama_context(endpoint, served.id, is_cancelled):
+                self._budget.limit_to(context)
+                self._has_asked = True
+        elif served.server == "llamacpp" and not self._has_asked and any(one.reasoning for one in request.messages):
+            self._inline_tag = probes.llama_server_inline_tag(endpoint, served.id, is_cancelled)
+            self._has_asked = not is_cancelled()
+
+    def _as_sent(self, request: Request) -> Request:
+        """Reasoning goes inside the reply where the template looks for it there, or where the server sent it so."""
+        tag = self._inline_tag
+        if request.thinking is False or not (tag or self._served.server in ("vllm", "sglang")):
+            return request
+        return replace(request, messages=tuple(with_reasoning_inline(message, tag) for message in request.messages))
+
+    def _stream(
+        self, tries: Negotiation, answer: Answer, control: Control, is_cancelled: IsCancelled
+    ) -> Iterator[Event]:
+        sampling, told = control.sampling, set()
+        with closing(self._chunks(tries)) as chunks:
+            for chunk in () if is_cancelled() else chunks:
+                if is_cancelled():
+                    return
+                for text, applies in (
+                    (LATE_CHANGE, control.sampling != sampling),
+                    (NO_EARLY_ANSWER, control.end_thinking),
+                ):
+                    if applies and text not in told:
+                        told.add(text)
+                        yield Notice(text)
+                if isinstance(chunk, Notice):
+                    yield chunk
+                elif chunk:
+                    if chunk.progress:
+                        yield chunk.progress
+                    yield from answer.take(chunk)
+                if answer.stopped:
+                    return
+
+    def _chunks(self, tries: Negotiation) -> Generator[Chunk | Notice | None]:
+        endpoint, is_accepted = self._endpoint, False
+        read = partial(read_chunks, endpoint=endpoint)
+        while True:
+            try:
+                with closing(exchange(endpoint, "/chat/completions", tries.body(), read, endpoint.timeout)) as chunks:
+                    for chunk in chunks:
+                        if chunk and not chunk.progress and not is_accepted:
+                            is_accepted = True
+                            yield from map(Notice, tries.accepted())
+                        yield chunk
+                return
+            except errors.Refused as refusal:
+                if is_accepted or not tries.concede(refusal):
+                    raise
+
+    def _remarks(self, request: Request, answer: Answer, reason: FinishReason) -> Iterator[Notice]:
+        if request.top_logprobs and answer.ids and not answer.has_probabilities:
+            yield from self._once(NO_PROBABILITIES)
+        if answer.passed_limit:
+            yield from self._once("This server goes past the token limit, so chatui ends its replies there.")
+        if answer.finish_reason == "content_filter":
+            yield Notice("The server's content filter ended this reply.")
+        elif answer.calls_a_tool:
+            yield Notice("The model called a tool, and chatui has none. Ask it to answer without.")
+        elif answer.is_empty and reason != "cancelled" and not answer.stopped:
+            yield Notice(f"{self._endpoint.host} sent an empty reply. Try again, or look at the server's log.")
+
+    def _reasoning_key(self, request: Request) -> str:
+        return f"{self.name} opens in reasoning with thinking {request.thinking}"
+
+    def _once(self, text: str) -> Iterator[Notice]:
+        if text not in self._told:
+            self._told.add(text)
+            yield Notice(text)
+
+
+def _reason(answer: Answer, is_cancelled: bool) -> FinishReason:
+    if is_cancelled and not (answer.stopped or answer.finish_reason):
+        return "cancelled"
+    if answer.passed_limit:
+        return "length"
+    return "length" if answer.finish_reason == "length" and not answer.stopped else "stop"

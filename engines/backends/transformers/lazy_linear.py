@@ -1,0 +1,87 @@
+"""Layers that hold no weights yet, and their fitting to 4 bits while a short text passes through them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from chatui.engines.backends.transformers.placement import Placement
+from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.quantization.gptq import Segment, fit_int4, study_inputs
+from chatui.kernels.layouts import Affine, Matrix, stack
+from chatui.kernels.torch_layers import PackedEmbedding, PackedLinear, StandIn, Workspace
+
+FEWEST_INPUTS = 64  # A layer that the text hardly reaches gets 8 bits, which need no calibration.
+ROWS_AT_ONCE = 4096
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+class WaitingLayer(StandIn):
+    """Reads its weight for each call and drops it again. Layers that share a weight have the same `key`."""
+
+    def __init__(self, layer: nn.Module, key: str, read: Callable[[], Tensor], placement: Placement) -> None:
+        super().__init__(layer, placement.device, placement.dtype, read)
+        self.key, self._read = key, read
+        self._original: Callable[[], nn.Module] = lambda: layer  # A plain attribute would register it.
+        self.is_table, self._transposed = isinstance(layer, nn.Embedding), is_transposed(layer)
+        self.rows = self.weight.shape[self._transposed]
+        self.observe: Callable[[WaitingLayer, Tensor], None] = lambda layer, x: None
+
+    def forward(self, x: Tensor) -> Tensor:
+        matrix = self._matrix()
+        if self.is_table:
+            return matrix[x.to(matrix.device)].to(x.device, self.weight.dtype)
+        self.observe(self, x)
+        return functional.linear(x, matrix.to(x), None if self.bias is None else self.bias.to(x))
+
+    def quantized(self, quantize: Callable[[Tensor], Affine]) -> Affine:
+        matrix = stack([quantize(rows) for rows in torch.split(self._matrix().cpu(), ROWS_AT_ONCE)])
+        assert isinstance(matrix, Affine)
+        return matrix
+
+    def packed(self, matrix: Matrix, workspace: Workspace) -> nn.Module:
+        if self.is_table:
+            return PackedEmbedding(self._original(), matrix, workspace)
+        return PackedLinear(self._original(), matrix, workspace, self._transposed)
+
+    def _matrix(self) -> Tensor:
+        return self._read().T if self._transposed else self._read()
+
+
+class _ReachedHead(BaseException):
+    """Ends the pass before the logits, the largest tensor of all. No handler in a model's code catches it."""
+
+
+def calibrate(
+    layers: Sequence[WaitingLayer], run: Callable[[], object], vocabulary: int | None, monitor: Monitor
+) -> dict[str, Affine]:
+    """By key, the layers that `run` reaches, except the head."""
+    linears = [layer for layer in layers if not layer.is_table]
+    heads = [layer for layer in linears if vocabulary in (layer.rows, None)][-1:]
+    fitted: dict[str, Affine] = {}
+    studied: Tensor | None = None
+    segments: list[Segment] = []
+
+    def fit(layer: WaitingLayer, x: Tensor) -> None:
+        nonlocal studied, segments
+        monitor.report(Progress("Calibrating to int4 (first load only)", len(fitted), len(linears)))
+        if layer in heads and layer is linears[-1]:
+            raise _ReachedHead
+        if layer in heads or layer.key in fitted or x.numel() < FEWEST_INPUTS * x.shape[-1]:
+            return
+        device = x.device if x.is_cuda else torch.device("cpu")
+        with torch.autocast(device.type, enabled=False):
+            if studied is not x:  # Queries, keys and values share their input.
+                studied, segments = x, study_inputs(x.reshape(-1, x.shape[-1]).to(device))
+            fitted[layer.key] = layer.quantized(lambda weights: fit_int4(weights.to(device), segments))
+
+    for layer in linears:
+        layer.observe = fit
+    with suppress(_ReachedHead), torch.inference_mode():
+        run()
+    return fitted

@@ -1,0 +1,118 @@
+"""Swapping a torch module's linear layers for packed ones, with one layer's floats in memory at a time."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from chatui.engines.backends.native.loader import QUANTIZER_VERSION
+from chatui.engines.backends.transformers.forward import Forward
+from chatui.engines.backends.transformers.lazy_linear import WaitingLayer, calibrate, is_transposed
+from chatui.engines.backends.transformers.placement import Placement
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.quantization.calibration import calibration_tokens
+from chatui.engines.quantization.packed_cache import PackedCache, source_key
+from chatui.engines.quantization.rounding import round_to_int8
+from chatui.kernels.layouts import BLOCK, Affine, Dense, Matrix
+from chatui.kernels.torch_layers import Workspace
+
+CAPACITY = 128
+CALIBRATION_TOKENS = 4096
+CALIBRATION_ROW = 1024
+_ROUTER = re.compile(r"(^|\.)(gate|router)$")
+
+Run = Callable[[list[list[int]]], object]
+
+
+def packable_layers(module: nn.Module, vocabulary: int | None) -> dict[str, nn.Module]:
+    """Not subclasses, which compute something else; nor tiny layers and routers, which are sensitive."""
+
+    def is_packable(name: str, layer: nn.Module) -> bool:
+        is_table = type(layer) is nn.Embedding and layer.num_embeddings == vocabulary and layer.max_norm is None
+        if not (is_table or type(layer) is nn.Linear or is_transposed(layer)):
+            return False
+        weight = layer._parameters.get("weight")
+        if weight is None or layer._forward_hooks or layer._forward_pre_hooks or not weight.is_floating_point():
+            return False
+        return min(weight.shape) >= BLOCK and not (_ROUTER.search(name) and weight.shape[0] < weight.shape[1])
+
+    layers = module.named_modules(remove_duplicate=False)
+    return {name: layer for name, layer in layers if name and is_packable(name, layer)}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """`files` and `settings` are all that the weights depend on."""
+
+    source: ModelSource
+    options: LoadOptions
+    placement: Placement
+    monitor: Monitor
+    files: Sequence[Path]
+    settings: object
+    vocabulary: int | None
+    context: int
+
+    def apply(
+        self, forward: Forward, readers: Mapping[int, Callable[[], Tensor]], settle: Callable[[], None], run: Run
+    ) -> None:
+        """`readers` give the values of parameters that have none, by their `id`.
+
+        `settle` makes the other parameters ready, once these are out of the module; `run` passes ids through it.
+        """
+        torch.backends.mha.set_fastpath_enabled(False)  # There, TransformerEncoderLayer goes around its own layers.
+        module = forward.module
+        layers = packable_layers(module, self.vocabulary)
+        keys: dict[tuple[int, bool], str] = {}
+        waiting: dict[nn.Module, WaitingLayer] = {}
+        for name, layer in layers.items():
+            weight = layer.get_parameter("weight")
+            key = keys.setdefault((id(weight), is_transposed(layer)), name)
+            waiting.setdefault(layer, WaitingLayer(layer, key, readers.get(id(weight), weight.detach), self.placement))
+            module.set_submodule(name, waiting[layer])
+        settle()
+        matrices = self._matrices(list(waiting.values()), run)
+        forward.ops = self.placement.home.open(CAPACITY, self.monitor)
+        if self.placement.home.runs_c_kernels:
+            # torch's idle threads spin, on the cores that ours need. On two busy cores that cost a factor of 6 or more.
+            torch.set_num_threads(max(1, self.placement.home.threads // 4))
+        workspace = Workspace(forward.ops, self.placement.dtype)
+        packed = {layer: stand_in.packed(matrices[stand_in.key], workspace) for layer, stand_in in waiting.items()}
+        for name, layer in layers.items():
+            module.set_submodule(name, packed[layer])
+        forward.packed_bytes = sum(matrix.nbytes for matrix in matrices.values())
+        floats = sum(weight.numel() for weight in module.parameters())
+        if (share := floats / (floats + sum(matrix.rows * matrix.columns for matrix in matrices.values()))) > 0.25:
+            self.monitor.notice(f"{share:.0%} of the weights are not in plain linear layers, so they stay floats.")
+
+    def _matrices(self, layers: list[WaitingLayer], run: Run) -> dict[str, Matrix]:
+        quant, distinct = self.placement.quant, {layer.key: layer for layer in layers}
+
+        def pack() -> Iterator[tuple[str, Affine]]:
+            fitted: dict[str, Affine] = {}
+            if quant == "int4":
+                fitted = calibrate(layers, partial(run, self._calibration_rows()), self.vocabulary, self.monitor)
+            for done, (key, layer) in enumerate(distinct.items()):
+                self.monitor.report(Progress(f"Quantizing to {quant} (first load only)", done, len(distinct)))
+                yield key, fitted.pop(key) if key in fitted else layer.quantized(_to_int8)
+
+        key = source_key(self.files, "torch layers", self.settings, list(distinct), quant, QUANTIZER_VERSION)
+        size = sum(layer.weight.numel() for layer in distinct.values()) // (2 if quant == "int4" else 1)
+        about = {"model": self.source.name, "quant": quant}
+        return PackedCache(self.options.cache_dir).fetch(key, about, size, pack, self.monitor)
+
+    def _calibration_rows(self) -> list[list[int]]:
+        source = self.source if self.source.path.is_dir() else replace(self.source, path=self.source.path.parent)
+        ids = [token for token in calibration_tokens(source, self.options) if token < (self.vocabulary or token + 1)]
+        width = min(CALIBRATION_ROW, self.context, len(ids))
+        return [ids[start : start + width] for start in range(0, min(len(ids), CALIBRATION_TOKENS) - width + 1, width)]
+
+
+def _to_int8(weights: Tensor) -> Affine:
+    return round_to_int8(Dense(weights.float().numpy()))

@@ -1,0 +1,196 @@
+"""What goes into a reply, how it is steered while it runs, and the events that come out."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, get_args
+
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import Sampling, check_fields, expect, plain
+from chatui.engines.core.progress import Notice, Progress
+
+Role = Literal["system", "user", "assistant"]
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class ReasoningTags(NamedTuple):
+    """What the model wrote around its reasoning, blank space included. As an event, it comes when the answer begins."""
+
+    opening: str
+    closing: str
+
+
+@dataclass(frozen=True)
+class Message:
+    """The last two fields let the next prompt repeat a reply to the token, so that its cache is reused."""
+
+    role: Role
+    content: str
+    reasoning: str = ""
+    reasoning_tags: ReasoningTags | None = field(default=None, kw_only=True)
+    prompt_time: datetime | None = field(default=None, kw_only=True)
+    """The local time that the template was given for this reply."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.role, str) and self.role in get_args(Role)):
+            raise ChatuiError(f"A message's role must be system, user or assistant, not {reprlib.repr(self.role)}.")
+        expect("A message's content", self.content, str, "text")
+        if self.reasoning is None:
+            object.__setattr__(self, "reasoning", "")
+        expect("A message's reasoning", self.reasoning, str, "text")
+
+
+def _as_message(given: Any) -> Message:
+    if isinstance(given, Message):
+        return given
+    expect("A message", given, Mapping, "a Message, or a dict with its role and content")
+    entries: dict[str, Any] = dict(given)
+    role, content = entries.pop("role", None), entries.pop("content", None)
+    reasoning = [entries.pop(key, None) for key in ("reasoning", "reasoning_content", "thinking")]
+    if unknown := [key for key, value in entries.items() if value]:
+        raise ChatuiError(f"A message holds role, content and reasoning. Remove {reprlib.repr(unknown[0])}.")
+    return Message(role, content, next(filter(None, reasoning), ""))
+
+
+def _as_tuple(name: str, given: Any) -> tuple[Any, ...]:
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise ChatuiError(f"{name} must be a list or a tuple, not {reprlib.repr(given)}.")
+    return tuple(given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    messages: tuple[Message, ...]
+    stop: tuple[str, ...] = ()
+    raw: bool = False
+    ignore_eos: bool = False
+    speculate: bool = True
+    top_logprobs: int = 0
+    template: str | None = None
+    """A built-in template's name or a file, in place of the one that was loaded."""
+    thinking: bool | None = None
+    """Switches reasoning on or off, where the template has such a switch."""
+    resume_ids: tuple[int, ...] = ()
+    """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "messages", tuple(map(_as_message, _as_tuple("messages", self.messages))))
+        object.__setattr__(self, "resume_ids", tuple(map(plain, _as_tuple("resume_ids", self.resume_ids))))
+        for token in self.resume_ids:
+            expect("Each of resume_ids", token, int, "a whole number")
+        check_fields(self, ("stop", "top_logprobs", "template"))
+
+
+@dataclass
+class Control:
+    """The caller's handle on a running reply. Any thread may assign to it; the loop reads it for every token."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    cancelled: bool = False
+    end_thinking: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What the model is given. `left_out` counts the oldest messages, the system prompt aside, that did not fit."""
+
+    text: str
+    ids: tuple[int, ...]
+    left_out: int = 0
+    opened: str = ""
+    """The tag and blank space with which the prompt itself opens a reasoning block."""
+    reply_start: str = ""
+    """Text that the reply is made to begin with."""
+    notices: tuple[str, ...] = ()
+    time: datetime | None = None
+    """The time that the template was given, if it asked."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """The prompt is built. `left_out` is as in `Prompt`."""
+
+    prompt_token_ids: tuple[int, ...]
+    reused_tokens: int
+    left_out: int
+    seed: int
+    prompt_time: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Token:
+    """One drawn token. The probabilities are the model's own, and are filled in when the request asks for them."""
+
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Text:
+    """Whole characters that are final."""
+
+    text: str
+    is_reasoning: bool = False
+
+
+@dataclass(frozen=True)
+class Reclassified:
+    """A server's text turned out to be of the other kind. These two replace all the text so far."""
+
+    text: str
+    reasoning: str
+
+
+@dataclass(frozen=True)
+class SamplingChanged:
+    """`sampling` applies from the reply's token number `position` on."""
+
+    position: int
+    sampling: Sampling
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """The last event of every generation that did not raise. `token_ids` leaves out the end token."""
+
+    text: str
+    reasoning: str
+    finish_reason: FinishReason
+    context_full: bool
+    seed: int
+    prompt_token_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    prefill_s: float
+    decode_s: float
+    usage: Usage | None = None
+    """A server's own counts, as it does not give every id."""
+    reasoning_tags: ReasoningTags | None = None
+    prompt_time: datetime | None = None
+
+    @property
+    def message(self) -> Message:
+        """The reply as a part of the next request."""
+        tags = self.reasoning_tags
+        return Message("assistant", self.text, self.reasoning, reasoning_tags=tags, prompt_time=self.prompt_time)
+
+    @property
+    def counts(self) -> Usage:
+        return self.usage or Usage(len(self.prompt_token_ids), len(self.token_ids))
+
+
+class BrokenReply(ChatuiError):
+    """The engine or the server failed part of the way. `reply` holds what had come."""
+
+    def __init__(self, text: str, reply: Reply) -> None:
+        super().__init__(text)
+        self.reply = reply
+
+
+Event = Started | Progress | Notice | Token | Text | ReasoningTags | Reclassified | SamplingChanged | Reply

@@ -1,0 +1,83 @@
+"""The tensors of a trained model under their plain names, whichever wrappers and file format the trainer used."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from chatui.engines.formats.safetensors import StoredTensor, list_tensors
+from chatui.kernels.layouts import Array
+
+Value = TypeVar("Value")
+
+_ANYWHERE = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_MODULES = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox|backbone)\.)*")
+_TORCH_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64", "int64": "I64"}
+_TORCH_TYPES |= {"int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"}
+
+
+@dataclass(frozen=True)
+class ComputedTensor(StoredTensor):
+    """A tensor whose values do not simply lie in its file."""
+
+    compute: Callable[[], Array] = field(kw_only=True)
+
+    def rows(self, part: slice) -> StoredTensor:
+        return replace(self, shape=(part.stop - part.start, *self.shape[1:]), compute=lambda: self.compute()[part])
+
+    def read(self) -> Array:
+        return self.compute()
+
+
+def without_wrappers(named: Mapping[str, Value]) -> dict[str, Value]:
+    """Drops what torch.compile, FSDP and DistributedDataParallel add to the names."""
+    plain = {_ANYWHERE.sub("", name): value for name, value in named.items()}
+    while plain and all(name.startswith("module.") for name in plain):
+        plain = {name.removeprefix("module."): value for name, value in plain.items()}
+    return plain
+
+
+def inner_name(name: str) -> str:
+    """Files and loaded models disagree about the outermost modules."""
+    return _OUTER_MODULES.sub("", name)
+
+
+def read_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Under the names that the files give them."""
+    return {
+        name: tensor
+        for path in files
+        for name, tensor in (list_tensors(path) if path.suffix == ".safetensors" else _pickled(path)).items()
+    }
+
+
+def trained_tensors(files: Iterable[Path], adapter: Path | None = None) -> dict[str, StoredTensor]:
+    """With a LoRA adapter, each tensor is merged when it is read."""
+    tensors = without_wrappers(read_tensors(files))
+    if adapter is None:
+        return tensors
+    from chatui.engines.formats.lora import merged
+
+    return merged(tensors, adapter)
+
+
+def _pickled(path: Path) -> dict[str, StoredTensor]:
+    import torch
+
+    from chatui.engines.formats.pickle import read_pickle, weights_in
+
+    def values(tensor: Any) -> Array:
+        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)  # The file may be overwritten later.
+        array: Array = (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        return array
+
+    def described(name: str, tensor: Any) -> StoredTensor:
+        kind = str(tensor.dtype).removeprefix("torch.")
+        if kind not in _TORCH_TYPES:
+            return StoredTensor(path, name, kind, tuple(tensor.shape), 0)
+        return ComputedTensor(path, name, _TORCH_TYPES[kind], tuple(tensor.shape), 0, compute=partial(values, tensor))
+
+    weights = weights_in(read_pickle(path), path)
+    return {name: described(name, tensor) for name, tensor in weights.items() if isinstance(tensor, torch.Tensor)}

@@ -1,0 +1,1 @@
+"""Decoder architectures: their configs, their checkpoints and their forward pass."""

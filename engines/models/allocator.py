@@ -1,0 +1,148 @@
+"""What a layer asks for while it is built. A `Workshop` supplies it on a device; an `Inventory` only takes note."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol, cast
+
+from chatui.engines.models.rope import Rope
+from chatui.engines.models.weights import Shape, Weights
+from chatui.kernels.layouts import Floats
+from chatui.kernels.ops import Buffer, Constant, DeviceMatrix, KvCache, Ops
+
+Conversion = Callable[[Floats], Floats]
+
+
+class Parts(Protocol):
+    def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix: ...
+
+    def constant(self, name: str, *shape: int, convert: Conversion | None = None) -> Constant: ...
+
+    def number(self, name: str) -> float: ...
+
+    def given(self, values: Floats) -> Constant:
+        """A constant that no checkpoint stores."""
+
+    def scratch(self, purpose: str, width: int, exact: bool = False) -> Buffer:
+        """A buffer that all layers share: what one writes there, the next overwrites. If `exact`, in float32."""
+
+    def angles(self, rope: Rope) -> Constant: ...
+
+    def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
+        """Layers that name the same `owner` get the same cache."""
+
+    def state(self, rows: int, width: int) -> Buffer:
+        """What a layer carries from token to token, which starts as zeros and cannot be cut back."""
+
+
+class Workshop:
+    def __init__(self, ops: Ops, weights: Weights, context: int, placed: Callable[[], None] | None = None) -> None:
+        """`placed` is called after each matrix, for progress."""
+        self.ops, self.context = ops, context
+        self.weight_bytes = 0
+        self.matrix_bytes: dict[str, int] = {}
+        self.caches: list[KvCache] = []
+        self.states: list[Buffer] = []
+        self.switching_angles: dict[Rope, Buffer] = {}
+        self._weights, self._placed = weights, placed
+        self._scratch: dict[tuple[str, int], Buffer] = {}
+        self._angles: dict[Rope, Constant] = {}
+        self._shared_caches: dict[int, KvCache] = {}
+
+    def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
+        matrix = self._weights.matrix(name, rows, columns)
+        self.weight_bytes += matrix.nbytes
+        self.matrix_bytes[name] = matrix.nbytes
+        if self._placed:
+            self._placed()
+        return self.ops.matrix(matrix)
+
+    def constant(self, name: str, *shape: int, convert: Conversion | None = None) -> Constant:
+        values = self._weights.values(name, shape)
+        self.weight_bytes += values.nbytes
+        return self.given(convert(values) if convert else values)
+
+    def number(self, name: str) -> float:
+        return float(self._weights.values(name, (1,))[0])
+
+    def given(self, values: Floats) -> Constant:
+        return self.ops.constant(values)
+
+    def scratch(self, purpose: str, width: int, exact: bool = False) -> Buffer:
+        if (purpose, width) not in self._scratch:
+            ops = self.ops
+            self._scratch[purpose, width] = ops.float_buffer(ops.capacity, width) if exact else ops.buffer(width)
+        return self._scratch[purpose, width]
+
+    def angles(self, rope: Rope) -> Constant:
+        if rope not in self._angles:
+            values = rope.angles(self.context)
+            if rope.long_frequencies and self.context > rope.original_context:
+                self._angles[rope] = self.switching_angles[rope] = self.ops.float_buffer(*values.shape)
+                self.ops.write(self._angles[rope], values)
+            else:
+                self._angles[rope] = self.given(values)
+        return self._angles[rope]
+
+    def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
+        if owner in self._shared_caches:
+            return self._shared_caches[owner]
+        self.caches.append(self.ops.kv_cache(heads, head_size, self.context))
+        if owner is not None:
+            self._shared_caches[owner] = self.caches[-1]
+        return self.caches[-1]
+
+    def state(self, rows: int, width: int) -> Buffer:
+        self.states.append(self.ops.float_buffer(rows, width))
+        return self.states[-1]
+
+
+@dataclass
+class Inventory:
+    """What a decoder needs, learnt without reading a weight."""
+
+    matrices: dict[str, tuple[int, int]] = field(default_factory=dict)
+    constants: dict[str, Shape] = field(default_factory=dict)
+    cache_values_per_token: int = 0
+    state_values: int = 0
+    stored_quant: str | None = None
+    """How the checkpoint is quantized, if it is."""
+    packed_bytes: dict[str, int] = field(default_factory=dict)
+    """The size in memory of each matrix that the checkpoint holds quantized."""
+    _cache_owners: set[int | None] = field(default_factory=set)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {**self.matrices, **self.constants}
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def matrix(self, name: str, rows: int, columns: int) -> None:
+        self.matrices[name] = rows, columns
+
+    def constant(self, name: str, *shape: int, convert: Conversion | None = None) -> None:
+        self.constants[name] = shape
+
+    def number(self, name: str) -> float:
+        self.constants[name] = (1,)
+        return 1.0
+
+    def given(self, values: Floats) -> None:
+        """Small beside the rest."""
+
+    def scratch(self, purpose: str, width: int, exact: bool = False) -> None:
+        """Small beside the rest."""
+
+    def angles(self, rope: Rope) -> None:
+        """Small beside the rest."""
+
+    def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
+        if owner is None or owner not in self._cache_owners:
+            self.cache_values_per_token += 2 * heads * head_size
+        self._cache_owners.add(owner)
+        return cast(KvCache, None)
+
+    def state(self, rows: int, width: int) -> None:
+        self.state_values += rows * width

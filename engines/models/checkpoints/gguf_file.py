@@ -1,0 +1,141 @@
+"""A GGUF file as a checkpoint: what its converter changed is changed back, without unpacking a weight."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from chatui.engines.core import units
+from chatui.engines.formats.entries import Entry, flattened, float_entry, pack_in_pieces
+from chatui.engines.formats.gguf.header import Header, Tensor, read_gguf
+from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
+from chatui.engines.models.checkpoints.checkpoint import Checkpoint
+from chatui.engines.models.checkpoints.gguf_config import ROPE_TENSORS, gguf_architecture
+from chatui.engines.models.checkpoints.gguf_names import our_name
+from chatui.engines.models.specs import Architecture, AttentionSpec, DeltaNetSpec
+from chatui.kernels.layouts import BLOCK, Array, Dense, Floats, Matrix
+
+# Their queries and keys are stored with the two elements of each rotated pair side by side.
+_INTERLEAVED = ("llama", "mistral", "ministral3", "granite", "smollm3")
+# By `general.file_type`, the mixes that have another name than their main block type.
+_MIXES = {
+    **dict(enumerate(("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"), 10)),
+    **{21: "Q2_K_S", 22: "IQ3_XS", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M", 30: "IQ4_XS"},
+}
+
+
+def open_gguf(path: Path) -> Checkpoint:
+    header = read_gguf(path)
+    stored = {name: _entry(tensor) for name, tensor in header.tensors.items()}
+    rope_tensors = {name: stored[name].read().expand().tolist() for name in ROPE_TENSORS if name in stored}
+    model = gguf_architecture(header, rope_tensors)
+    entries = {our_name(name, model): entry for name, entry in stored.items()}
+    quant, notices = _quant_name(header), _notices(header)
+    return Checkpoint(path, list(header.files), model, entries, quant=quant, notices=notices, restore=_restore)
+
+
+def _restore(entries: dict[str, Entry], model: Architecture) -> None:
+    _restore_values(entries, model)
+    for index, spec in enumerate(model.layer_specs):
+        if isinstance(spec.mixer, AttentionSpec) and model.family in _INTERLEAVED:
+            _restore_pairs(entries, f"model.layers.{index}.self_attn", spec.mixer)
+        elif isinstance(spec.mixer, DeltaNetSpec):
+            _restore_value_heads(entries, f"model.layers.{index}.linear_attn", spec.mixer)
+
+
+def _entry(tensor: Tensor) -> Entry:
+    shape, blocks = flattened(tensor.shape), tensor.blocks
+    if blocks is None:
+        return float_entry(tensor.stored)
+    if len(shape) == 1:
+        return Entry(shape, lambda: Dense(blocks.repack(tensor.stored.read()).expand()[0]))
+
+    def read() -> Matrix:
+        return pack_in_pieces(shape, lambda rows: blocks.repack(tensor.stored.rows(rows).read()))
+
+    return Entry(shape, read, blocks.packed_bytes(shape))
+
+
+def _changed(entry: Entry, change: Callable[[Matrix], Matrix]) -> Entry:
+    return Entry(entry.shape, lambda: change(entry.read()), entry.packed_bytes)
+
+
+def _restore_values(entries: dict[str, Entry], model: Architecture) -> None:
+    def logarithm(rates: Floats) -> Floats:
+        return np.log(np.maximum(-rates, np.finfo(np.float32).tiny))
+
+    for name, entry in entries.items():
+        if name.endswith(".A_log"):
+            entries[name] = _changed(entry, lambda rates: Dense(logarithm(rates.expand())))
+        elif model.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
+            entries[name] = _changed(entry, lambda weight: Dense(weight.expand() - np.float32(model.norm_offset)))
+
+
+def _reorder_rows(entries: dict[str, Entry], name: str, rows: int, order: Callable[[], Array]) -> None:
+    """The order is made only once the file is known to hold that many rows."""
+    if name in entries and entries[name].shape[0] == rows:
+        entries[name] = _changed(entries[name], lambda matrix: matrix.take_rows(order()))
+
+
+def _restore_pairs(entries: dict[str, Entry], name: str, spec: AttentionSpec) -> None:
+    def restore(tensor: str, heads: int) -> None:
+        rows = heads * spec.head_size
+        _reorder_rows(entries, tensor, rows, lambda: np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
+
+    for kind in ("weight", "bias"):
+        restore(f"{name}.q_proj.{kind}", spec.heads)
+        restore(f"{name}.k_proj.{kind}", spec.kv_heads)
+
+
+def _restore_value_heads(entries: dict[str, Entry], name: str, spec: DeltaNetSpec) -> None:
+    """The file holds each key head's first value head, then each one's second, and so on."""
+
+    def order(size: int, before: int = 0) -> Array:
+        heads = np.arange(spec.value_heads * size).reshape(-1, spec.key_heads, size).swapaxes(0, 1)
+        return np.concatenate([np.arange(before), before + heads.ravel()])
+
+    def restore(suffixes: tuple[str, ...], size: int, before: int = 0) -> None:
+        for suffix in suffixes:
+            _reorder_rows(entries, f"{name}.{suffix}", before + spec.value_heads * size, lambda: order(size, before))
+
+    def restore_columns(matrix: Matrix) -> Matrix:
+        size = spec.value_size
+        if isinstance(matrix, Dense):
+            return Dense(np.ascontiguousarray(matrix.values[:, order(size)]))
+        if size % max(BLOCK, matrix.group):
+            return restore_columns(Dense(matrix.expand()))
+        planes, factors = (
+            matrix.planes.take(order(size // BLOCK), 1),
+            matrix.factors.take(order(size // matrix.group), 1),
+        )
+        return replace(matrix, planes=planes, factors=factors)
+
+    restore(("in_proj_qkv.weight", "conv1d.weight"), spec.value_size, 2 * spec.key_heads * spec.key_size)
+    restore(("in_proj_z.weight",), spec.value_size)
+    restore(("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"), 1)
+    if (output := f"{name}.out_proj.weight") in entries:
+        entries[output] = _changed(entries[output], restore_columns)
+
+
+def _quant_name(header: Header) -> str | None:
+    sizes: Counter[str] = Counter()
+    for name, tensor in header.tensors.items():
+        if tensor.blocks:
+            sizes[tensor.blocks.name] += tensor.stored.nbytes if name.startswith("blk.") else 1
+    mix = header.metadata.get("general.file_type")
+    return (isinstance(mix, int) and _MIXES.get(mix)) or max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _notices(header: Header) -> tuple[str, ...]:
+    tensors = header.tensors.values()
+    rare = sorted({tensor.blocks.name for tensor in tensors if tensor.blocks and tensor.blocks in RARE_TYPES.values()})
+    if not rare:
+        return ()
+    before = sum(tensor.stored.nbytes for tensor in tensors)
+    after = sum(_entry(tensor).packed_bytes or tensor.stored.nbytes for tensor in tensors)
+    return (
+        f"{' and '.join(rare)} blocks run in the narrowest layout that holds them, "
+        f"so the weights take {units.size(after)} in memory instead of {units.size(before)}.",
+    )

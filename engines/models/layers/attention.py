@@ -1,0 +1,59 @@
+"""Attention over a KV cache."""
+
+from dataclasses import replace
+
+from chatui.engines.models.allocator import Parts
+from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project
+from chatui.engines.models.specs import Architecture, AttentionSpec
+from chatui.kernels.ops import Buffer, Ops
+
+
+class Attention:
+    def __init__(self, parts: Parts, model: Architecture, spec: AttentionSpec, index: int) -> None:
+        name = f"model.layers.{index}.self_attn"
+        width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+
+        def projection(suffix: str, purpose: str, rows: int) -> Projection:
+            return Projection(parts, model, f"{name}.{suffix}", purpose, (rows, model.hidden), spec.qkv_bias)
+
+        def norm(suffix: str, whole: int) -> Norm | None:
+            size = whole if spec.qk_norm == "projection" else spec.head_size
+            return Norm(parts, model, f"{name}.{suffix}", size) if spec.qk_norm else None
+
+        self.spec = spec
+        fills_cache = spec.cache_of in (None, index)
+        self.query = projection("q_proj", "queries", width)
+        self.key = projection("k_proj", "keys", kv_width) if fills_cache else None
+        self.value = projection("v_proj", "values", kv_width) if fills_cache and not spec.values_from_keys else None
+        self.gate = projection("g_proj", "attention gate", width) if spec.output_gate else None
+        self.output = Projection(parts, model, f"{name}.o_proj", "branch", (model.hidden, width), spec.output_bias)
+        self.query_norm = norm("q_norm", width)
+        self.key_norm = norm("k_norm", kv_width) if fills_cache else None
+        self.value_norm = Norm(parts, model, None, spec.head_size) if spec.value_norm else None
+        self.sub_norm = Norm(parts, model, f"{name}.attn_sub_norm", width) if spec.sub_norm else None
+        self.values, self.mixed = parts.scratch("values", kv_width), parts.scratch("mixed", width)
+        self.query_angles = parts.angles(spec.rope) if spec.rope else None
+        self.key_angles = parts.angles(replace(spec.rope, query_growth=0.0)) if spec.rope else None
+        self.cache = parts.kv_cache(spec.kv_heads, spec.head_size, spec.cache_of)
+
+    def forward(self, ops: Ops, x: Buffer) -> Buffer:
+        spec = self.spec
+        queries = project(ops, x, *filter(None, (self.query, self.key, self.value, self.gate)))
+        if self.key and self.value_norm:
+            self.value_norm.forward(ops, (self.value or self.key).out, self.values)
+        if self.query_norm:
+            self.query_norm.forward(ops, queries)
+        if self.key and self.key_norm:
+            self.key_norm.forward(ops, self.key.out)
+        if spec.rope:
+            ops.rotate(queries, self.query_angles, spec.head_size)
+        if self.key:
+            if spec.rope:
+                ops.rotate(self.key.out, self.key_angles, spec.head_size)
+            ops.store(self.cache, self.key.out, self.values)
+        ops.attend(self.mixed, queries, self.cache, spec.scale, spec.window)
+        if self.gate:
+            ops.gate(self.mixed, self.gate.out, self.mixed, "sigmoid")
+        if self.sub_norm:
+            self.sub_norm.forward(ops, self.mixed)
+        return project(ops, self.mixed, self.output)

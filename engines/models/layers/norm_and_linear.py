@@ -1,0 +1,53 @@
+"""What every kind of layer is made of: norms and projections."""
+
+import numpy as np
+
+from chatui.engines.models.allocator import Parts
+from chatui.engines.models.specs import Architecture
+from chatui.kernels.ops import Buffer, Ops
+
+
+class Norm:
+    def __init__(
+        self, parts: Parts, model: Architecture, name: str | None, size: int, offset: float | None = None
+    ) -> None:
+        """Without a name, it has no weights. `offset` replaces the model's."""
+        self.epsilon, shift = model.epsilon, model.norm_offset if offset is None else offset
+        if name is None:
+            self.weight = parts.given(np.ones(size, np.float32))
+        else:
+            self.weight = parts.constant(f"{name}.weight", size, convert=lambda weight: weight + np.float32(shift))
+
+    def forward(self, ops: Ops, x: Buffer, out: Buffer = None) -> Buffer:
+        """In place, unless there is an `out`."""
+        out = x if out is None else out
+        ops.norm(out, x, self.weight, self.epsilon)
+        return out
+
+
+class Projection:
+    def __init__(
+        self, parts: Parts, model: Architecture, name: str, purpose: str, shape: tuple[int, int], has_bias: bool = False
+    ) -> None:
+        """`purpose` names the scratch buffer that takes the result."""
+        rows, columns = shape
+        self.out = parts.scratch(purpose, rows)
+        self.matrix = parts.matrix(f"{name}.weight", rows, columns)
+        self.bias = parts.constant(f"{name}.bias", rows) if has_bias else None
+        self.input_norm: Norm | None = None
+        if model.bitnet and model.bitnet.input_epsilon and model.bitnet.converts(name):
+            self.input_norm = Norm(parts, model, f"{name}.rms_norm", columns, offset=0)
+            self.input_norm.epsilon = model.bitnet.input_epsilon
+            self.normed = parts.scratch("projection input", columns)
+
+
+def project(ops: Ops, x: Buffer, *projections: Projection) -> Buffer:
+    """Returns the first projection's result."""
+    if sharing := [(each.out, each.matrix) for each in projections if each.input_norm is None]:
+        ops.linear(x, sharing)
+    for projection in projections:
+        if projection.input_norm:
+            ops.linear(projection.input_norm.forward(ops, x, projection.normed), [(projection.out, projection.matrix)])
+        if projection.bias is not None:
+            ops.add(projection.out, projection.bias)
+    return projections[0].out

@@ -1,0 +1,127 @@
+"""Fits a model's layers to 4 bits while a short text passes through them, with one layer in memory at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.conversation import Message, Request, Role
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.hardware.cores_and_memory import compute_threads
+from chatui.engines.models.allocator import Workshop
+from chatui.engines.models.architecture import Architecture
+from chatui.engines.models.decoder import Embedding
+from chatui.engines.models.layers import Layer
+from chatui.engines.models.weights import Weights
+from chatui.engines.quantization.gptq import Segment, fit_int4, study_inputs
+from chatui.engines.text.clock import Clock
+from chatui.engines.text.prompt import build_prompt
+from chatui.engines.text.template import model_template
+from chatui.engines.text.tokenizer_files import read_tokenizer
+from chatui.kernels.layouts import Affine, Dense, Matrix, stack
+from chatui.kernels.reference.matrices import TorchMatrix, to_tensor
+from chatui.kernels.reference.ops import TorchOps
+
+MAX_TOKENS = 4096
+STAGE = "Calibrating to int4 (first load only)"
+
+
+def calibration_tokens(source: ModelSource, options: LoadOptions) -> list[int]:
+    """The calibration text, as a chat in the model's own template."""
+    text = resources.files("chatui.assets").joinpath("calibration.txt").read_text(encoding="utf-8")
+    roles: tuple[Role, Role] = ("user", "assistant")
+    messages = tuple(Message(role, turn.strip()) for role, turn in zip(cycle(roles), text.split("=====")))
+    tokenizer = read_tokenizer(source.path, options)
+    try:
+        template = model_template(source.path, tokenizer, Monitor())
+        return list(build_prompt(Request(messages=messages), template, tokenizer, 1 << 20, Clock()).ids)
+    except ChatuiError:  # A broken template is reported when the user chats; they may have named another.
+        return tokenizer.start_ids + tokenizer.encode(text)
+
+
+def calibrate(
+    model: Architecture, weights: Weights, ids: Sequence[int], options: LoadOptions, monitor: Monitor
+) -> Iterator[tuple[str, Affine]]:
+    """The layers' dense matrices as 4-bit ones, by name."""
+    torch.set_num_threads(compute_threads(options.threads))
+    ids = [token for token in ids if token < model.vocabulary][: min(MAX_TOKENS, model.max_context)]
+    ops = _FittingOps(len(ids), monitor)
+    ops.count = len(ids)
+    ops.set_tokens(ids)
+    workshop = _NamingWorkshop(ops, weights, len(ids))
+    embedding = Embedding(workshop, model)
+    embedding.forward(ops)
+    hidden = embedding.hidden
+    del embedding
+    for index in range(model.layers):
+        monitor.report(Progress(STAGE, index, model.layers))
+        Layer(workshop, model, index).forward(ops, hidden)
+        workshop.caches.clear()
+        yield from ops.fitted.items()
+        ops.fitted.clear()
+
+
+@dataclass
+class _Unfitted:
+    """A dense matrix, left as it was stored until its inputs are known."""
+
+    name: str
+    values: Tensor
+    rows: int
+    columns: int
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self.values[ids]
+
+    def multiply(self, x: Tensor, first: int, end: int) -> Tensor:
+        return x @ self.values[first:end].float().T
+
+
+class _NamingWorkshop(Workshop):
+    def __init__(self, ops: TorchOps, weights: Weights, context: int) -> None:
+        super().__init__(ops, weights, context)
+        self._stored = weights
+
+    def matrix(self, name: str, rows: int, columns: int) -> Any:
+        matrix = self._stored.matrix(name, rows, columns)
+        if isinstance(matrix, Dense):
+            return _Unfitted(name, to_tensor(matrix.values), rows, columns)
+        return self.ops.matrix(matrix)
+
+
+class _FittingOps(TorchOps):
+    """Fits each matrix at the moment when its inputs are at hand."""
+
+    def __init__(self, capacity: int, monitor: Monitor) -> None:
+        super().__init__(capacity)
+        self.fitted: dict[str, Affine] = {}
+        self._monitor = monitor
+
+    def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, TorchMatrix]]) -> None:
+        segments = study_inputs(x)
+        for _, matrix in projections:
+            self._fit(matrix, segments)
+        super().linear(x, projections)
+
+    def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
+        # One expert sees too few tokens for statistics of its own.
+        self._fit(matrix, study_inputs(x.reshape(-1, matrix.columns)))
+        super().expert_linear(out, x, matrix, choice, experts)
+
+    def _fit(self, matrix: TorchMatrix, segments: list[Segment]) -> None:
+        if not isinstance(matrix, _Unfitted):
+            return
+        pieces: list[Matrix] = []
+        for rows in matrix.values.split(8192):
+            self._monitor.check()
+            pieces.append(fit_int4(rows, segments))
+        fitted = stack(pieces)
+        assert isinstance(fitted, Affine)
+        self.fitted[matrix.name] = fitted

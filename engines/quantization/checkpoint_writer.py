@@ -1,0 +1,104 @@
+"""Writes a model as a folder of `formats/packed_folder.py`, a matrix at a time."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import damaged
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.formats.packed import LUT_BLOCK, OWN_METHOD, OWN_VERSION, PACKED, SETTINGS_FILE, join_codes
+from chatui.engines.formats.safetensors import write_shards
+from chatui.engines.models.checkpoints import Checkpoint
+from chatui.engines.models.weights import Expanded
+from chatui.engines.planning.planner import precision_of
+from chatui.engines.quantization.kmeans import fit_lut
+from chatui.engines.quantization.packing import packed_matrices
+from chatui.kernels.layouts import Array, Dense, widen
+
+_MODEL_FILES = ("config.json", "generation_config.json", "LICENSE*")
+_TEXT_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*")
+
+Tensors = Iterator[tuple[str, Array]]
+
+
+@dataclass(frozen=True)
+class Lut:
+    bits: int
+    scale_rule: str
+
+
+def write_checkpoint(
+    source: ModelSource, checkpoint: Checkpoint, target: Lut | str, folder: Path, options: LoadOptions, monitor: Monitor
+) -> None:
+    """`target` is a LUT format, `int4` or `int8`."""
+    settings: dict[str, Any] = {}
+    unpacked = dict.fromkeys(checkpoint.inventory.shapes)
+
+    def own_tensors(quant: str) -> Tensors:
+        settings.update(quant_method=OWN_METHOD, version=OWN_VERSION, matrices={})
+        for name, matrix in packed_matrices(source, checkpoint, quant, options, monitor):
+            module = name.removesuffix(".weight")
+            settings["matrices"][module] = {"columns": matrix.columns, "bits": matrix.bits, "group": matrix.group}
+            del unpacked[name]
+            yield module + PACKED, join_codes(matrix.codes(), matrix.bits)
+            for suffix, factors in (("scales", matrix.scales()), ("offsets", matrix.offsets())):
+                if factors is not None:
+                    yield f"{module}.{suffix}", _finite(factors, name, source)
+
+    def lut_tensors(lut: Lut) -> Tensors:
+        settings.update(quant_method="nonlinear", bits=lut.bits, block_size=LUT_BLOCK)
+        settings.update(relative_scale=lut.scale_rule, num_centroids=1 << lut.bits)
+        shapes = _lut_matrices(source, checkpoint, monitor)
+        for done, (name, shape) in enumerate(shapes.items()):
+            monitor.report(Progress("Fitting centroids", done, len(shapes)))
+            values = _finite(Expanded(checkpoint).matrix(name, *shape).values, name, source)
+            fitted, module = fit_lut(values, lut.bits, lut.scale_rule), name.removesuffix(".weight")
+            del unpacked[name]
+            yield module + PACKED, fitted.packed
+            yield f"{module}.scales", fitted.scales
+            yield f"{module}.centroids", fitted.centroids
+
+    def all_tensors() -> Tensors:
+        yield from lut_tensors(target) if isinstance(target, Lut) else own_tensors(target)
+        for name in unpacked:
+            if isinstance(stored := checkpoint.entries[name].read(), Dense):
+                yield name, (stored.with_width(True) if name in checkpoint.inventory.matrices else stored).values
+
+    write_shards(folder, all_tensors())
+    (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
+    _copy(source.path, _MODEL_FILES, folder)
+    # A trainer's output may take its tokenizer from another folder, and still have a template of its own.
+    _copy(Path(options.tokenizer or source.path), _TEXT_FILES, folder)
+    _copy(source.adapter or source.path, ("chat_template.*",), folder)
+
+
+def _copy(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
+    for path in {path for pattern in patterns for path in origin.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _lut_matrices(source: ModelSource, checkpoint: Checkpoint, monitor: Monitor) -> dict[str, tuple[int, int]]:
+    """Those that int4 would take too, if their rows are whole blocks."""
+    wanted = {
+        name: shape for name, shape in checkpoint.inventory.matrices.items() if precision_of(name, "int4") == "int4"
+    }
+    fitting = {name: shape for name, shape in wanted.items() if shape[1] % LUT_BLOCK == 0}
+    if not fitting:
+        raise ChatuiError(f"No matrix of {source.name} has rows in whole blocks of {LUT_BLOCK}. Use --format int4.")
+    if left := len(wanted) - len(fitting):
+        monitor.notice(f"{left} matrices stay in 16 bits, because their rows are not whole blocks of {LUT_BLOCK}.")
+    return fitting
+
+
+def _finite(values: Array, name: str, source: ModelSource) -> Array:
+    if not np.isfinite(widen(values)).all():
+        raise damaged(source.path, f"{name} holds values that are not finite")
+    return values

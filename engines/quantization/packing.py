@@ -1,0 +1,41 @@
+"""Brings a checkpoint's matrices to the precision that a load or `chatui quantize` asks for."""
+
+from collections.abc import Callable, Iterator
+
+from chatui.engines.core.contract import ModelSource
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.formats.entries import Shape, pack_in_pieces
+from chatui.engines.models.checkpoints import Checkpoint
+from chatui.engines.models.weights import Expanded
+from chatui.engines.planning.planner import precision_of
+from chatui.engines.quantization.rounding import round_to_int8
+from chatui.kernels.layouts import Affine, Dense, Table
+
+
+def packed_matrices(
+    source: ModelSource, checkpoint: Checkpoint, quant: str, options: LoadOptions, monitor: Monitor
+) -> Iterator[tuple[str, Affine | Table]]:
+    """The matrices that are not dense at this precision, one at a time."""
+    inventory, floats = checkpoint.inventory, Expanded(checkpoint)
+    if quant == inventory.stored_quant:
+        for done, name in enumerate(inventory.packed_bytes):
+            monitor.report(Progress("Repacking (first load only)", done, len(inventory.packed_bytes)))
+            if not isinstance(stored := checkpoint.entries[name].read(), Dense):
+                yield name, stored
+        return
+    remaining = {name: shape for name, shape in inventory.matrices.items() if precision_of(name, quant) != "none"}
+    if quant == "int4":
+        from chatui.engines.quantization.calibration import calibrate, calibration_tokens
+
+        for name, fitted in calibrate(checkpoint.model, floats, calibration_tokens(source, options), options, monitor):
+            if precision_of(name, quant) == "int4":
+                del remaining[name]
+                yield name, fitted
+    for done, (name, shape) in enumerate(remaining.items()):
+        monitor.report(Progress("Quantizing to int8 (first load only)", done, len(remaining)))
+        yield name, _as_int8(shape, checkpoint.entries[name].read_rows or floats.matrix(name, *shape).take_rows)
+
+
+def _as_int8(shape: Shape, read_rows: Callable[[slice], Dense]) -> Affine | Table:
+    return pack_in_pieces(shape, lambda rows: round_to_int8(read_rows(rows)))

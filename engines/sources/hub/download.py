@@ -1,0 +1,104 @@
+"""Fetching the files that a model needs from the Hugging Face Hub, into its shared cache."""
+
+import io
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.core.units import sizes_apart
+from chatui.engines.sources.hub.cache import hub_cache_folder, repo_folder, snapshots
+from chatui.engines.sources.hub.client import call_hub
+from chatui.engines.sources.hub.file_selection import needed_files, small_files
+from chatui.engines.sources.hub.names import HubName
+from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
+
+_CHUNK_BYTES = 1 << 20
+_ABANDONED_AFTER_S = 600
+
+
+def download(model: HubName, monitor: Monitor, *, with_code: bool = False) -> Path:
+    """The model's folder or its first GGUF file. Finished files outlast a cancel or a fault."""
+    monitor.report(Progress(f"Looking up {model.repo}"))
+    repo = look_up(model.repo, monitor)
+    names = needed_files(model, repo.files, with_code)
+    folder = _fetch(repo, names, monitor)
+    return folder / names[0] if names[0].lower().endswith(".gguf") else folder
+
+
+def download_tokenizer(repo_id: str, monitor: Monitor) -> Path:
+    """A folder with the repository's config, tokenizer and chat template."""
+    monitor.report(Progress(f"Looking up {repo_id}"))
+    repo = look_up(repo_id, monitor)
+    if not (names := [name for name in small_files(repo.files) if name != "config.json"]):
+        raise ChatuiError(f"{repo_id} has no tokenizer. Name another model.")
+    return _fetch(repo, names, monitor)
+
+
+def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
+    present = next((folder for folder in snapshots(repo.id) if folder.name == repo.commit), None)
+    missing = [name for name in names if not (present and (present / name).exists())]
+    listed = with_sizes(repo, missing, monitor).files
+    sizes = {name: listed[name] for name in missing}
+    finished, total = 0, sum(sizes.values())
+    _remove_abandoned(repo.id)
+    _check_space(repo.id, total)
+
+    def report(received: int) -> None:
+        done = finished + received
+        monitor.report(Progress("Downloading", done, total if 0 < total >= done else None, "bytes"))
+
+    def fetch_all() -> Path:
+        nonlocal finished
+        from huggingface_hub import constants, hf_hub_download
+
+        constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES  # Progress and cancelling happen between chunks.
+        for name in names:
+            report(0)
+            path = hf_hub_download(repo.id, name, cache_dir=hub_cache_folder(), tqdm_class=_reporting_bar(report))
+            finished += sizes.get(name, 0)
+        report(0)
+        return Path(path).parents[name.count("/")]
+
+    return call_hub(repo.id, fetch_all, monitor, patient=True)
+
+
+def _reporting_bar(report: Callable[[int], None]) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *_: object, initial: int = 0, **__: object) -> None:
+            super().__init__(file=io.StringIO(), disable=True)
+            self._received = initial
+
+        def update(self, n: float | None = 1) -> None:
+            self._received += int(n or 0)
+            report(self._received)
+
+    Bar.monitor_interval = 0
+    Bar.set_lock(threading.RLock())  # The default lock starts a process, which fails under redirected streams.
+    return Bar
+
+
+def _remove_abandoned(repo_id: str) -> None:
+    """A killed download leaves its partial file behind, and the client never takes that up again."""
+    for partial in repo_folder(repo_id).glob("blobs/*.incomplete"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
+                partial.unlink()
+
+
+def _check_space(repo_id: str, needed: int) -> None:
+    cache = hub_cache_folder().absolute()
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if needed > free:
+        needed_size, free_size = sizes_apart(needed, free)
+        raise ChatuiError(
+            f"{repo_id} needs {needed_size} in {cache}, where {free_size} is free. "
+            "Make room, or point HF_HUB_CACHE at another disk."
+        )

@@ -1,0 +1,74 @@
+"""A model split between a card and the CPU. torch's operations stand in for the card's, unless a test says Triton."""
+
+import numpy as np
+import pytest
+
+from chatui.kernels.reference.ops import TorchOps
+from support.families import CASES, open_native, random_ids, relative_error, save_case
+from support.gpus import INTERPRETING, card, pretend_cards, quiet_interpreter
+
+
+@pytest.fixture(autouse=True)
+def torch_as_the_card(monkeypatch):
+    pretend_cards(monkeypatch, card())
+    monkeypatch.setattr("importlib.util.find_spec", hiding("triton"))
+
+
+def hiding(hidden):
+    from importlib.util import find_spec
+
+    return lambda name, *rest: None if name == hidden else find_spec(name, *rest)
+
+
+def converse(engine, ids):
+    found = [engine.feed(ids[:-4], "last").copy(), engine.feed(ids[-4:-3], "last").copy()]
+    return np.concatenate([*found, engine.feed(ids[-3:], "all")])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_split_gives_the_unsplit_logits(case, tmp_path):
+    layers, ids = save_case(tmp_path, case).config.num_hidden_layers, random_ids(45)
+    expected = converse(open_native(tmp_path), ids)
+    for gpu_layers in range(1, layers):
+        engine = open_native(tmp_path, device="cuda", gpu_layers=gpu_layers)
+        assert engine.info.kernels.startswith("torch+") and engine.info.kernels != "torch+torch"
+        assert relative_error(converse(engine, ids), expected) < 1e-4
+
+
+@quiet_interpreter
+@pytest.mark.skipif(not INTERPRETING, reason="chatui doctor --check splits a model on a real card")
+def test_a_split_between_triton_and_c_gives_the_unsplit_logits(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    pytest.importorskip("triton", reason="Triton installs on Linux only")
+    pretend_cards(monkeypatch, card())
+    monkeypatch.setattr("chatui.engines.backends.native.building._warm_up", lambda *arguments: None)
+    save_case(tmp_path, "llama3")
+    engine, ids = open_native(tmp_path, device="cuda", gpu_layers=1), random_ids(7)
+    assert engine.info.kernels.startswith("triton+")
+    assert relative_error(converse(engine, ids), converse(open_native(tmp_path), ids)) < 1e-4
+
+
+def test_the_card_holds_the_last_layers_and_the_head_and_little_crosses(tmp_path, monkeypatch):
+    save_case(tmp_path, "llama3", num_hidden_layers=5)
+    placed, crossed, real_matrix, real_write = [], [], TorchOps.matrix, TorchOps.write
+    monkeypatch.setattr(TorchOps, "matrix", lambda ops, matrix: placed.append(matrix) or real_matrix(ops, matrix))
+    engine = open_native(tmp_path, device="cuda", gpu_layers=2)
+    assert len(placed) == 2 * 7 + 1
+    monkeypatch.setattr(
+        TorchOps, "write", lambda ops, to, rows: crossed.append(rows.shape) or real_write(ops, to, rows)
+    )
+    engine.feed([1], "last")
+    assert crossed == [(1, 64), (1, 64)]
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "gemma4"])
+def test_a_split_rewinds_and_resumes(case, tmp_path):
+    save_case(tmp_path, case)
+    ids, (first, second) = random_ids(40), (open_native(tmp_path, device="cuda", gpu_layers=2) for _ in range(2))
+    expected = open_native(tmp_path).feed(ids, "last")
+    first.feed([*ids[:30], *random_ids(12, seed=1)], "last")
+    reached = first.rewind(30)
+    second.load_state(first.save_state(), reached)
+    assert reached == 30
+    assert relative_error(second.feed(ids[reached:], "last"), expected) < 1e-4
+    assert first.state_key != open_native(tmp_path, device="cuda", gpu_layers=1).state_key

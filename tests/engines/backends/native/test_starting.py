@@ -1,0 +1,187 @@
+"""Fitting a model to a card, warming up, falling back and running out of memory, on a card that is not there."""
+
+import gc
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+from chatui.engines.bench.shapes import random_engine, shape_config
+from chatui.engines.core.errors import Cancelled, ChatuiError
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor, Notice
+from chatui.engines.hardware import Device, choose_device
+from chatui.engines.models.architecture import read_architecture
+from chatui.engines.models.decoder import take_inventory
+from chatui.engines.planning.planner import make_plan, needed_bytes
+from chatui.kernels.reference.ops import TorchOps
+from support.gpus import INTERPRETING, card, pretend_cards
+
+REAL_START = Device.start
+
+
+class Listener(list):
+    def hear(self, event):
+        self.append(event.text if isinstance(event, Notice) else event.stage)
+
+
+@pytest.fixture
+def launch_class(monkeypatch):
+    pytest.importorskip("triton", reason="Triton installs on Linux only")
+    if not INTERPRETING:
+        pytest.skip("stands in for a card, and one is here")
+    from chatui.kernels.cuda.launch import Launch
+
+    pretend_cards(monkeypatch, card())
+    return Launch
+
+
+@pytest.fixture
+def torch_on_a_card(monkeypatch):
+    pretend_cards(monkeypatch, card())
+    monkeypatch.setenv("CHATUI_KERNELS", "torch")
+
+
+@pytest.mark.parametrize(
+    ("shape", "free_gb", "chosen", "planned", "told"),
+    [
+        ("llama-3-8b", 80, {}, ("none", 8192, None), ""),
+        ("llama-3-8b", 12, {}, ("int8", 8192, None), "Using int8"),
+        ("llama-3-8b", 6.5, {}, ("int4", 2048, None), "2,048 tokens"),
+        ("1bw-30b", 12, {}, ("int4", 8192, 33), "33 of its 60 layers run there"),
+        ("1bw-30b", 12, {"gpu_layers": 10}, ("int8", 8192, 10), ""),
+        ("llama-3-8b", 80, {"gpu_layers": 99}, ("none", 8192, None), ""),
+    ],
+)
+def test_a_model_is_fitted_to_the_card(shape, free_gb, chosen, planned, told, monkeypatch):
+    pretend_cards(monkeypatch, card(free_gb=free_gb))
+    model, options, heard = read_architecture(shape_config(shape), Path(shape)), LoadOptions(**chosen), Listener()
+    device, inventory = choose_device(options, Monitor()), take_inventory(model)
+    plan = make_plan(model, inventory, device, options, Monitor(heard.hear))
+    assert (plan.quant, plan.context, plan.gpu_layers) == planned
+    assert told in " ".join(heard) and bool(told) == bool(heard)
+    assert needed_bytes(model, inventory, device, plan) <= device.free_bytes
+
+
+def test_a_full_card_leaves_the_model_to_the_cpu_at_its_usual_precision(monkeypatch):
+    pretend_cards(monkeypatch, card(free_gb=0.7))
+    heard = Listener()
+    info = random_engine("tiny", LoadOptions(), None, Monitor(heard.hear)).info
+    assert (info.device, info.quant) == ("cpu", "int8")
+    assert [text for text in heard if text != "Loading"] == [
+        "Not one layer fits in 100 MB of free memory on cuda:0, so the CPU runs the model."
+    ]
+
+
+def specialization(value):
+    """What Triton compiles a kernel for."""
+    if isinstance(value, tuple):
+        return tuple(map(specialization, value))
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.data_ptr() % 16 == 0
+    return float if isinstance(value, float) else value
+
+
+@pytest.mark.parametrize("layout", ["dense", "int4"])
+def test_no_reply_needs_a_kernel_that_the_warm_up_did_not_compile(layout, launch_class, monkeypatch):
+    compiled, heard = set(), Listener()
+
+    def note(launch):
+        arguments = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
+        arguments.pop("count", None)
+        compiled.add((launch.kernel, specialization(tuple(arguments.values())), tuple(launch.constants.items())))
+
+    monkeypatch.setattr(launch_class, "__call__", note)
+    engine = random_engine("tiny", LoadOptions(context=700, bf16=False), layout, Monitor(heard.hear))
+    warmed = set(compiled)
+    assert "Warming up" in heard and engine.length == 0
+    for count in (*range(1, 20), 64, 128, 129, 400, 511, 512, 699):
+        engine.feed([1] * count, "last")
+        engine.feed([1] * min(count, 700 - count, 12), "all")
+        engine.rewind(0)
+    assert compiled == warmed
+
+
+def test_a_kernel_that_does_not_compile_falls_back_to_torch(launch_class, monkeypatch):
+    from chatui.kernels.cuda import unpack
+
+    def refuse(*arguments, **constants):
+        raise RuntimeError("at 3:4: some source\nFailed to find C compiler")
+
+    monkeypatch.setattr(unpack.embed_kernel, "run", refuse)
+    heard, options = Listener(), LoadOptions(context=64, bf16=False)
+    engine = random_engine("tiny", options, "int4", Monitor(heard.hear))
+    assert engine.info.kernels == "torch"
+    assert any("embed_kernel: Failed to find C compiler" in text and "torch's operations" in text for text in heard)
+    assert engine.feed([1, 2], "last").std() > 0.5
+
+
+def test_without_triton_the_card_runs_torch(monkeypatch):
+    pretend_cards(monkeypatch, card())
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    heard = Listener()
+    assert choose_device(LoadOptions(), Monitor(heard.hear)).kernels == "torch"
+    assert "Triton is not installed" in heard[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot start CUDA")
+def test_a_card_that_torch_cannot_start_gives_way_to_the_cpu(monkeypatch):
+    pretend_cards(monkeypatch, card())
+    monkeypatch.setattr(Device, "start", REAL_START)
+    heard = Listener()
+    assert random_engine("tiny", LoadOptions(), None, Monitor(heard.hear)).info.kernels not in ("triton", "torch")
+    assert any("torch cannot use cuda:0" in text for text in heard)
+    with pytest.raises(ChatuiError, match=r"torch cannot use cuda:0.*--device cpu"):
+        random_engine("tiny", LoadOptions(device="cuda"))
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), Cancelled()])
+def test_a_failed_load_lets_go_of_its_weights_while_the_error_lives(fault, torch_on_a_card, monkeypatch):
+    taken, real_matrix = [], TorchOps.matrix
+
+    def place(ops, matrix):
+        if len(taken) == 4:
+            raise fault
+        placed = real_matrix(ops, matrix)
+        taken.append(weakref.ref(placed))
+        return placed
+
+    monkeypatch.setattr(TorchOps, "matrix", place)
+    with pytest.raises((ChatuiError, Cancelled)) as raised:
+        random_engine("smollm2-360m", LoadOptions())
+    assert [each() for each in taken] == [None] * 4
+    if not isinstance(fault, Cancelled):
+        assert re.fullmatch(
+            r"There is not enough memory on cuda:0 for smollm2-360m, which needs about 1\.\d GB with 8,192 tokens of "
+            r"context\. It should fit with --context \d+ or --quant int8 or --gpu-layers \d+ or --device cpu\.",
+            str(raised.value),
+        )
+
+
+def test_running_out_of_memory_in_a_reply_leaves_a_working_engine(torch_on_a_card, monkeypatch):
+    engine = random_engine("tiny", LoadOptions(context=64))
+    expected = engine.feed([1, 2, 3], "last").copy()
+
+    def refuse(*arguments):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
+
+    with monkeypatch.context() as patch, pytest.raises(ChatuiError, match="ran out of memory at 5 tokens"):
+        patch.setattr(TorchOps, "attend", refuse)
+        engine.feed([4, 5], "last")
+    engine.rewind(0)
+    assert (engine.feed([1, 2, 3], "last") == expected).all()
+
+
+def test_closing_drops_every_tensor_of_a_triton_engine(launch_class, monkeypatch):
+    taken = []
+    monkeypatch.setattr(
+        launch_class,
+        "__call__",
+        lambda launch: taken.extend(weakref.ref(each) for each in launch.arguments if isinstance(each, torch.Tensor)),
+    )
+    engine = random_engine("tiny", LoadOptions(context=64, bf16=False), "int4")
+    engine.close()
+    gc.collect()
+    assert taken and all(each() is None or each().dtype == torch.int32 for each in taken)
