@@ -1,4 +1,4 @@
-"""Reading the small text files that people and models supply, and writing files whole or not at all."""
+"""Reading the small text files that people and models supply, and writing files atomically."""
 
 import json
 import os
@@ -12,6 +12,9 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.units import sizes_apart
 
 MAX_TEXT_BYTES = 100_000_000  # Three times the largest tokenizer.json in use.
+PRIVATE = 0o600  # Permissions: the owner alone.
+SHARED = 0o666  # Permissions: whatever the umask allows.
+PARTIAL_SUFFIX = ".partial"
 _SNIFFED_BYTES = 512
 _TEXT_ENDINGS = (".json", ".txt", ".jinja", ".toml", ".yaml", ".yml")
 _WEB_PAGE = "a web page, not the file itself. Download it again from the link with /resolve/ in it, not /blob/"
@@ -25,14 +28,15 @@ _POINTERS_AND_PAGES = {
 
 def decode_text(data: bytes, origin: str) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and make every line end `\\n`."""
+    binary = f"{origin} is binary. Only text can be read."
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        if b"\0" not in data:
-            raise ChatuiError(f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
-        text = "\0"
+        if b"\0" in data:
+            raise ChatuiError(binary) from error
+        raise ChatuiError(f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
-        raise ChatuiError(f"{origin} is binary. Only text can be read.")
+        raise ChatuiError(binary)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -66,13 +70,13 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def file_stamp(path: Path) -> tuple[int, int, int, int]:
-    """Changes with the contents. `cp -p` and `rsync` keep the size and the modification time, but not the other two."""
+    """Changes with the contents. The ctime and inode catch `cp -p` and `rsync`, which keep the size and mtime."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def damaged(path: Path, fault: str) -> ChatuiError:
-    """A model's file cannot be read. It may be no such file at all, but text that a download left in its place."""
+    """The error for an unreadable model file. It recognises LFS pointers and error pages left by a bad download."""
     start = ""
     with suppress(OSError, ValueError):
         if path.is_file():
@@ -91,12 +95,12 @@ def damaged(path: Path, fault: str) -> ChatuiError:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file, readable by its owner alone, that takes the place of `path` only once it is fully written."""
+def replacing(path: Path, mode: int = PRIVATE) -> Iterator[BinaryIO]:
+    """An atomic write: the file takes the place of `path` only once it is fully written."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
+    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
     try:
-        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file
         partial.replace(path)
     finally:

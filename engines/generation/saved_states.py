@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from chatui.engines.core.contract import Resumable
-from chatui.engines.core.files import replacing
+from chatui.engines.core.disk_cache import DiskCache, digest
 from chatui.engines.core.paths import cache_folder
 
 VERSION = 1
@@ -30,8 +30,8 @@ def states_folder(cache_dir: str | None) -> Path:
 
 
 def erase_states(folder: Path, owner: str) -> None:
-    """Those of every model, and any that a crash left half written."""
-    for path in folder.glob(f"*-{_digest(owner.encode())}.npz*"):
+    """Delete a chat's states for every model, including any that a crash left half written."""
+    for path in folder.glob(f"*-{_owner_tag(owner)}.npz*"):
         path.unlink(missing_ok=True)
 
 
@@ -39,18 +39,24 @@ class SavedStates:
     """Each state is an .npz file, whose checksums reveal damage. A failure here only costs a prefill."""
 
     def __init__(self, folder: Path, engine: Resumable) -> None:
-        self._folder = folder
+        self._cache = DiskCache(folder)
         self._engine = engine
 
     def find(self, ids: Sequence[int], shared: int, context: int) -> Path | None:
-        """The state that covers most of `ids`, if that is clearly more than the `shared` tokens at hand."""
+        """The state with the longest prefix of `ids`, if it clearly beats the `shared` tokens already in the engine."""
         best, to_beat = None, shared + WORTH_TOKENS
-        for path, saved in self._entries() if len(ids) > to_beat else ():
-            if len(saved) <= context and (length := common_length(saved, ids)) > to_beat:
+        if len(ids) <= to_beat:
+            return None
+        for path, saved in self._entries():
+            if len(saved) > context:
+                continue
+            length = common_length(saved, ids)
+            if length > to_beat:
                 best, to_beat = path, length
         return best
 
     def covered(self, ids: Sequence[int], context: int) -> int:
+        """The length of the longest prefix of `ids` that a saved state holds."""
         return max((common_length(saved, ids) for _, saved in self._entries() if len(saved) <= context), default=0)
 
     def restore(self, path: Path) -> list[int]:
@@ -63,8 +69,7 @@ class SavedStates:
         except Exception:
             _discard(path)
             return []
-        with suppress(OSError):
-            path.touch(mode=0o600)
+        self._cache.mark_used(path)
         return ids
 
     def save(self, ids: Sequence[int], owner: str) -> None:
@@ -77,22 +82,22 @@ class SavedStates:
         if sum(array.nbytes for array in state.values()) > MAX_BYTES:
             return
         tokens = np.array(ids, np.int32)
-        name = f"{self._prefix()}-{_digest(tokens.tobytes())}-{_digest(owner.encode())}.npz"
+        name = f"{self._prefix()}-{digest(tokens.tobytes())}-{_owner_tag(owner)}.npz"
         try:
-            with replacing(self._folder / name) as file:
+            with self._cache.writing(name) as file:
                 np.savez(file, allow_pickle=False, **state, **{_IDS: tokens})
             for path, length, shared in overlaps:
-                if length - shared < WORTH_TOKENS:
+                if length - shared < WORTH_TOKENS:  # The new state supersedes it.
                     path.unlink(missing_ok=True)
-            self._trim()
+            self._cache.trim(MAX_BYTES, MAX_FILES)
         except OSError:
             logging.getLogger(__name__).exception("Could not save the KV cache")
 
     def _prefix(self) -> str:
-        return _digest(f"{VERSION} {self._engine.state_key}".encode())
+        return digest((VERSION, self._engine.state_key))
 
     def _entries(self) -> Iterator[tuple[Path, list[int]]]:
-        for path in self._folder.glob(f"{self._prefix()}-*.npz"):
+        for path in self._cache.folder.glob(f"{self._prefix()}-*.npz"):
             try:
                 with path.open("rb") as file, np.load(file) as archive:
                     ids = archive[_IDS].tolist()
@@ -103,18 +108,10 @@ class SavedStates:
             else:
                 yield path, ids
 
-    def _trim(self) -> None:
-        """Drop the least recently used."""
-        files = sorted(((path.stat(), path) for path in self._folder.iterdir()), key=lambda file: -file[0].st_mtime)
-        total = 0
-        for count, (status, path) in enumerate(files):
-            total += status.st_size
-            if total > MAX_BYTES or count >= MAX_FILES:
-                path.unlink(missing_ok=True)
 
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:20]
+def _owner_tag(owner: str) -> str:
+    """Must never change: deleting a chat finds its states by this, also those that an older release saved."""
+    return hashlib.sha256(owner.encode()).hexdigest()[:20]
 
 
 def _discard(path: Path) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from chatui.engines.backends.native.loader import QUANTIZER_VERSION
 from chatui.engines.backends.transformers.forward import Forward
 from chatui.engines.backends.transformers.lazy_linear import WaitingLayer, calibrate, is_transposed
 from chatui.engines.backends.transformers.placement import Placement
@@ -102,7 +101,7 @@ class Packing:
                 self.monitor.report(Progress(f"Quantizing to {quant} (first load only)", done, len(distinct)))
                 yield key, fitted.pop(key) if key in fitted else layer.quantized(_to_int8)
 
-        key = source_key(self.files, "torch layers", self.settings, list(distinct), quant, QUANTIZER_VERSION)
+        key = source_key(self.files, "torch layers", self.settings, list(distinct), quant)
         size = sum(layer.weight.numel() for layer in distinct.values()) // (2 if quant == "int4" else 1)
         about = {"model": self.source.name, "quant": quant}
         return PackedCache(self.options.cache_dir).fetch(key, about, size, pack, self.monitor)
