@@ -6,25 +6,31 @@ stays with its endpoint.
 
 import asyncio
 import json
-import threading
-import time
 from collections.abc import AsyncIterator, Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from queue import Empty, SimpleQueue
-from typing import TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import httpx2
 
 from chatui.engines.backends.remote import errors
 from chatui.engines.backends.remote.endpoints import Endpoint
+from chatui.engines.core.background import POLL_S, run_in_background, stream_from
 from chatui.engines.core.errors import ChatuiError
 
 T = TypeVar("T")
 MAX_BODY_CHARACTERS = 16_000_000
 _MAX_ERROR_CHARACTERS = 100_000
-_POLL_S = 0.05
-_MOST_WAITING = 256
-_END = object()
+_MAX_QUEUED_ITEMS = 256
+
+
+class _DaemonExecutor(ThreadPoolExecutor):
+    """asyncio looks up host names on its executor, and a lookup that hangs must not delay the exit."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return run_in_background(partial(fn, *args, **kwargs), "chatui-dns")
 
 
 def exchange(
@@ -32,28 +38,16 @@ def exchange(
 ) -> Generator[T | None]:
     """What `read` makes of the answer's text, with `None` for each short wait.
 
-    The `timeout` is for each of those items, so bytes that say nothing do not hold it off.
+    The `timeout` is for each of those items, so keep-alive bytes do not reset it.
     """
     items: SimpleQueue[object] = SimpleQueue()
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_DaemonExecutor())
     task = loop.create_task(_request(endpoint, path, body, read, items))
-    threading.Thread(target=_run, args=(loop, task), name="chatui-remote", daemon=True).start()
     try:
-        deadline = time.monotonic() + timeout
-        while True:
-            try:
-                item = items.get(timeout=_POLL_S)
-            except Empty:
-                if time.monotonic() > deadline:
-                    raise errors.timed_out(endpoint, timeout) from None
-                yield None
-                continue
-            if item is _END:
-                return
-            if isinstance(item, Exception):
-                raise item from None
-            yield item  # type: ignore[misc]
-            deadline = time.monotonic() + timeout
+        yield from stream_from(run_in_background(partial(_run, loop, task), "chatui-remote"), items, timeout)
+    except TimeoutError:
+        raise errors.timed_out(endpoint, timeout) from None
     finally:
         with suppress(RuntimeError):  # The loop is closed once the answer has ended.
             loop.call_soon_threadsafe(task.cancel)
@@ -114,16 +108,17 @@ async def _request(
                 raise errors.refusal(endpoint, response.status_code, said, response.headers.get("Retry-After", ""))
             async for item in read(response.aiter_text()):
                 items.put(item)
-                while items.qsize() > _MOST_WAITING:
-                    await asyncio.sleep(_POLL_S / 10)
+                while items.qsize() > _MAX_QUEUED_ITEMS:
+                    await asyncio.sleep(POLL_S / 10)
     except ChatuiError as error:
-        items.put(error)
+        failure = error
     except (httpx2.SSEError, httpx2.DecodingError) as error:
-        items.put(errors.malformed(endpoint, str(error)))
+        failure = errors.malformed(endpoint, str(error))
     except Exception as error:  # The proxy and TLS libraries beneath httpx let their own errors through.
-        items.put(errors.dropped(endpoint) if response else errors.unreachable(endpoint, error))
-    finally:
-        items.put(_END)
+        failure = errors.dropped(endpoint) if response else errors.unreachable(endpoint, error)
+    else:
+        return
+    raise failure from None  # A library's error may quote the key.
 
 
 def _client(endpoint: Endpoint) -> httpx2.AsyncClient:
