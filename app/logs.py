@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from chatui.engines.core.errors import summary
+from chatui.engines.core.errors import ChatuiError, summary
 from chatui.engines.core.paths import data_folder
 
 MAX_BYTES = 2_000_000
@@ -44,6 +44,15 @@ def describe_unexpected(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "Out of memory. Try a smaller model, a shorter context or a lower quantization."
     return f"Unexpected {type(error).__name__}: {summary(error)}. The details are in {log_path()}."
+
+
+def explain(error: Exception) -> str:
+    """The user's message for any error. Details that it leaves out go to the log."""
+    if not isinstance(error, ChatuiError):
+        return describe_unexpected(error)
+    if error.__cause__:
+        log_exception(error)
+    return str(error)
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from chatui.engines.core.conversation import Control, Message, Reply, Request, Text
     from chatui.engines.core.errors import ChatuiError
+    from chatui.engines.core.model import Model
     from chatui.engines.core.options import LoadOptions, Sampling
     from chatui.engines.loader import load
-    from chatui.engines.model import Model
 
 __all__ = ["ChatuiError", "Control", "LoadOptions", "Message", "Model", "Reply", "Request", "Sampling", "Text", "load"]
 
@@ -19,7 +19,7 @@ _HOMES = {
     "ChatuiError": "core.errors",
     "LoadOptions": "core.options",
     "Sampling": "core.options",
-    "Model": "model",
+    "Model": "core.model",
     "load": "loader",
 }
 

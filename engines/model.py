@@ -1,20 +1,18 @@
-"""A loaded model: an engine, with all that turns messages into a streamed reply."""
+"""`LocalModel`: an engine, with the tokenizer, template and prefix cache that turn messages into a streamed reply."""
 
-import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any
 
+from chatui.engines.core import model as protocol
 from chatui.engines.core.contract import Engine, EngineInfo
 from chatui.engines.core.conversation import Control, Event, Prompt, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.model import Ability
 from chatui.engines.core.options import Sampling, expect
-from chatui.engines.core.progress import Notice
 from chatui.engines.generation.loop import Generation
 from chatui.engines.generation.prefix_cache import Memory
-from chatui.engines.generation.running_reply import IsCancelled, RunningReply
+from chatui.engines.generation.running_reply import IsCancelled, ReplyRunner
 from chatui.engines.generation.saved_states import WORTH_TOKENS
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
@@ -25,9 +23,7 @@ from chatui.engines.text.tokenizer import Tokenizer
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>", "<|end_of_text|>")
 
 
-class Model:
-    """Generates one reply at a time. Any thread may call it."""
-
+class LocalModel(protocol.Model):
     def __init__(
         self,
         *,
@@ -43,30 +39,32 @@ class Model:
         self.name = name
         self.engine = engine
         self.engine_reason = engine_reason
-        self.tokenizer = tokenizer
+        self._tokenizer = tokenizer
         self.template = template
         self.end_ids = end_ids
         self.defaults = defaults
         self._memory = Memory(engine, states_folder)
-        self._running: RunningReply | None = None
-        self._lock = threading.RLock()
-        self._told: set[str] = set()
-        self._closed = False
+        self._replies = ReplyRunner(name)
 
     @property
     def info(self) -> EngineInfo:
         return self.engine.info
 
     @property
-    def can_switch_thinking(self) -> bool:
-        return self.template.can_switch_thinking
+    def abilities(self) -> Ability:
+        abilities = Ability.LOCAL | Ability.LIVE_SAMPLING | Ability.CONTINUE
+        if self.template.can_switch_thinking:
+            abilities |= Ability.THINKING_SWITCH
+        return abilities
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
 
     def may_reclassify(self, request: Request) -> bool:
-        """Whether text that streams as the answer is likely enough to turn out to be reasoning."""
         return False
 
     def prompt(self, request: Request) -> Prompt:
-        """Exactly what `generate` would give the model."""
         expect("request", request, Request, "a Request")
         template = self._template_for(request)
 
@@ -83,51 +81,29 @@ class Model:
         return earlier if saves_work else current
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
-        """Stream a reply, whose last event is a `Reply`. An earlier reply that is still unfinished ends here."""
-        steering = control or Control(self.defaults)
-        expect("request", request, Request, "a Request")
-        expect("control", steering, Control, "a Control")
-        expect("control.sampling", steering.sampling, Sampling, "a Sampling")
-        with self._idle():
-            self._running = RunningReply(partial(self._events, request, steering), steering, self._lock)
-            return self._running.events()
+        return self._replies.start(self._events, request, control or Control(self.defaults))
 
     def save_state(self, owner: str = "") -> None:
-        """Keep the KV cache on disk, where the engine allows, so that a long chat resumes at once after a restart.
-
-        `owner` is the id of a saved chat, with which the state is then deleted.
-        """
-        with self._lock:
-            if not self._closed:
+        with self._replies.lock:
+            if not self._replies.is_closed:
                 self._memory.save(owner)
 
     def recall_state(self, request: Request) -> None:
-        """Read now the saved KV cache that a reply to this conversation will need. `generate` would do it itself."""
-        with self._idle():
-            if not self._closed:
+        with self._replies.idle():
+            if not self._replies.is_closed:
                 self._memory.recall(self.prompt(request).ids)
 
     def close(self) -> None:
-        with self._idle():
-            if not self._closed:
-                self._closed = True
+        with self._replies.idle():
+            if not self._replies.is_closed:
+                self._replies.is_closed = True
                 self.engine.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _events(self, request: Request, control: Control, is_cancelled: IsCancelled) -> Generator[Event]:
-        if self._closed:
-            raise ChatuiError(f"{self.name} is closed. Load it again.")
         template, prompt = self._template_for(request), self.prompt(request)
         self._check_ids((*prompt.ids, *request.resume_ids))
         for text in prompt.notices:
-            if text not in self._told:
-                self._told.add(text)
-                yield Notice(text)
+            yield from self._replies.notice_once(text)
         controls = self.tokenizer.controls
         ends = [*(end for end in _TURN_ENDS if end in template.source), *template.stops]
         turn_ends = {controls[end] for end in ends if end in controls}
@@ -150,13 +126,13 @@ class Model:
                 "Check that the tokenizer belongs to this model."
             )
 
-    @contextmanager
-    def _idle(self) -> Iterator[None]:
-        """End the running reply, on whichever thread, and keep the engine from starting another meanwhile."""
-        if running := self._running:
-            running.is_ended = True  # Its thread then lets go of the lock soon.
-        with self._lock:
-            if self._running:
-                self._running.end()
-                self._running = None
-            yield
+
+def require_local(model: protocol.Model) -> LocalModel:
+    """For work on logits, such as a benchmark."""
+    if not isinstance(model, LocalModel):
+        raise ChatuiError("A server gives text and no logits, so this works only with a local model.")
+    return model
+
+
+# BRIDGE: construct `LocalModel`; annotate with `core.model.Model`; reach `.engine` through `require_local(model)`
+Model: Any = LocalModel

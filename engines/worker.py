@@ -1,26 +1,21 @@
-"""The one thread that loads, runs and closes the model. It never waits for the screen."""
-
-from __future__ import annotations
+"""The one thread that loads, runs and closes the model. It never waits for its client."""
 
 import gc
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
-from chatui.app.logs import describe_unexpected, log_exception
 from chatui.engines.core.conversation import Control, Event, Request, Started, Token
 from chatui.engines.core.errors import Cancelled, ChatuiError
+from chatui.engines.core.model import Model
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 
-if TYPE_CHECKING:
-    from chatui.engines.model import Model
-
-Loader = Callable[[str, LoadOptions, Monitor], "Model"]
+Loader = Callable[[str, LoadOptions, Monitor], Model]
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,9 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Failed:
-    text: str
+    """The job raised `error`. Its client decides what to show and what to log."""
+
+    error: Exception
 
 
 class Job:
@@ -49,14 +46,15 @@ class Job:
 def load_model(name: str, options: LoadOptions, monitor: Monitor) -> Model:
     from chatui.engines.loader import load
 
-    return load(name, options, monitor)
+    model: Model = load(name, options, monitor)
+    return model
 
 
 class Worker:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._model: Model | None = None
-        self._chat_in_model: str | None = None  # Whose tokens the model has read since its state was last saved.
+        self._chat_in_model: str | None = None  # The chat whose KV cache is not saved yet.
         self._jobs: SimpleQueue[tuple[Job, Callable[[Job], None]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="chatui-worker", daemon=True)
         self._thread.start()
@@ -85,7 +83,7 @@ class Worker:
         return self._submit(work)
 
     def keep_state(self) -> None:
-        """Put what the model has read on disk, so that the chat resumes at once."""
+        """Save the KV cache on disk, so that the chat resumes at once."""
         self._submit(lambda _: self._save_state(self._model) if self._model else None)
 
     def erase_states(self, chat_id: str, cache_dir: str | None) -> None:
@@ -108,7 +106,7 @@ class Worker:
         self._submit(lambda _: self._unload())
 
     def close(self, wait_s: float) -> bool:
-        """Answers whether the thread has ended. It cannot be stopped inside an import or a library's own loading."""
+        """Returns whether the thread has ended. It cannot be stopped inside an import or a library's own loading."""
         self.unload()
         self._jobs.put(None)
         self._thread.join(wait_s)
@@ -126,7 +124,8 @@ class Worker:
             except Cancelled:
                 self._unload()
             except Exception as error:
-                job.events.append(Failed(explain(error)))
+                _clear_locals(error)
+                job.events.append(Failed(error))
             del job, work  # They may hold the model.
 
     def _save_state(self, model: Model) -> None:
@@ -143,9 +142,17 @@ class Worker:
             gc.collect()
 
 
-def explain(error: Exception) -> str:
-    if not isinstance(error, ChatuiError):
-        return describe_unexpected(error)
-    if error.__cause__:
-        log_exception(error)
-    return str(error)
+def _clear_locals(error: BaseException) -> None:
+    """The frames of a failed load hold its weights, which must be freed before the next load starts."""
+    pending, seen = [error], set()
+    while pending:
+        if id(link := pending.pop()) not in seen:
+            seen.add(id(link))
+            traceback.clear_frames(link.__traceback__)
+            pending.extend(earlier for earlier in (link.__cause__, link.__context__) if earlier is not None)
+
+
+def explain(error: Exception) -> str:  # BRIDGE: use chatui.app.logs.explain (test_layers fails until this goes)
+    from chatui.app import logs
+
+    return logs.explain(error)

@@ -11,9 +11,9 @@ from click.shell_completion import CompletionItem
 from chatui.app.cli import completion
 from chatui.app.cli.options import app_options, generating_options, given, loading_options
 from chatui.app.config import read_config
-from chatui.app.logs import describe_unexpected, log_exception
+from chatui.app.logs import explain
 from chatui.app.safe_text import safe_output
-from chatui.engines.core.errors import Cancelled, ChatuiError
+from chatui.engines.core.errors import Cancelled
 
 # Name: (module in this package, summary). The module defines `NAME_command`.
 COMMANDS = {
@@ -115,11 +115,6 @@ def _exit_status(arguments: list[str]) -> int:
         return error.exit_code
     except (click.Abort, KeyboardInterrupt, Cancelled):
         return INTERRUPTED
-    except ChatuiError as error:
-        if error.__cause__:
-            log_exception(error)
-        message = str(error)
     except Exception as error:
-        message = describe_unexpected(error)
-    click.echo(f"chatui: {message}", err=True)
-    return FAILED
+        click.echo(f"chatui: {explain(error)}", err=True)
+        return FAILED

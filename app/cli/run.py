@@ -25,6 +25,7 @@ from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.conversation import BrokenReply, Control, Event, Message, Reclassified, Reply, Text, Token
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import decode_text
+from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Monitor
 
@@ -78,10 +79,10 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
     if as_json:
         tokens = [event for event in events if isinstance(event, Token)] if request.top_logprobs else []
         output.print(json.dumps(_as_json(reply, tokens, info, load_s)) + "\n")
-    if reply.context_full and info.engine != "remote":
+    if reply.context_full and Ability.LOCAL in model.abilities:
         reporter.notice(f"The reply filled the context of {info.context:,} tokens. Raise it with --context.")
     ending: Ending = "error" if broken else "context" if reply.context_full else reply.finish_reason
-    reporter.write(f"{_figures(reply, info, load_s, ending)}\n")
+    reporter.write(f"{_figures(reply, model, load_s, ending)}\n")
     chat = _as_chat(settings.system, message, reply, model.name, control.sampling, ending) if save else None
     _remember(model.name, chat, reporter)
     if broken:
@@ -170,15 +171,15 @@ def _as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float)
     }
 
 
-def _figures(reply: Reply, info: EngineInfo, load_s: float, ending: Ending) -> str:
+def _figures(reply: Reply, model: Model, load_s: float, ending: Ending) -> str:
     from chatui.app import formatting
 
-    count = reply.counts.tokens
+    count, info = reply.counts.tokens, model.info
     # The first token comes from the prompt's logits, and an end token takes a step without being counted.
     steps = count if reply.finish_reason == "stop" else count - 1
     speed = f" at {formatting.speed(steps / reply.decode_s)}" if steps > 0 else ""
     cut = f" ({formatting.ENDINGS[ending]})" if ending != "stop" else ""
-    how = "" if info.engine == "remote" else f" {info.kernels}, quant {info.quant}"
+    how = f" {info.kernels}, quant {info.quant}" if Ability.LOCAL in model.abilities else ""
     return (
         f"{formatting.count(count, 'token')}{speed}{cut}; "
         f"prompt {reply.counts.prompt_tokens:,} in {reply.prefill_s:.2f} s; load {load_s:.2f} s; "

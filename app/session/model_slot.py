@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
 from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
 from chatui.app.store.preferences import Memory
@@ -16,7 +17,7 @@ from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.worker import Failed, Job, Loaded, Worker
 
 if TYPE_CHECKING:
-    from chatui.engines.model import Model
+    from chatui.engines.model import Model  # BRIDGE: becomes core.model.Model once the screen's files use that
 
 
 @dataclass(eq=False)
@@ -76,7 +77,7 @@ class ModelSlot:
                 case Notice():
                     self._notes.tell(event.text)
                 case Failed():
-                    self._notes.fail(event.text)
+                    self._notes.fail(explain(event.error))
                     self.give_up()
                     return "failed"
                 case Loaded(model):

@@ -1,15 +1,13 @@
 """A running reply: the worker's events, written into a message."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cache
-from typing import TYPE_CHECKING
 
 from msgspec import UNSET
 
+from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
 from chatui.app.session.settings import ModelSettings
 from chatui.app.store.chat import Chat
@@ -26,11 +24,9 @@ from chatui.engines.core.conversation import (
     Text,
     Token,
 )
+from chatui.engines.core.model import Model
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.worker import Failed, Worker
-
-if TYPE_CHECKING:
-    from chatui.engines.model import Model
 
 _LEAST_LOGPROB = -99.0  # JSON has no minus infinity.
 _BROKEN = "\ufffd"
@@ -121,7 +117,7 @@ class Recording:
                     counted = event.counts.tokens
                     self.end("context" if event.context_full else event.finish_reason)
                 case Failed():
-                    notes.fail(event.text)
+                    notes.fail(explain(event.error))
                     self.end("error")
         generation.tokens = counted or len(self.tokens)
         if (elapsed := self.job.last_token_at - self.job.first_token_at) > 0:

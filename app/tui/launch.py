@@ -1,13 +1,10 @@
 """Starting the app in a terminal, and ending it with nothing lost."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys
 from collections.abc import Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Config
@@ -16,12 +13,10 @@ from chatui.app.session.session import Session
 from chatui.app.store import Store
 from chatui.app.tui.application import ChatApp
 from chatui.app.tui.terminal.crash_handler import CrashRecord, signal_hang_up, terminal_watchdog
+from chatui.engines.core.model import Model
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.worker import Loader, load_model
-
-if TYPE_CHECKING:
-    from chatui.engines.model import Model
 
 _WAIT_FOR_WORKER_S = 10.0
 

@@ -105,6 +105,13 @@ class Prompt:
     notices: tuple[str, ...] = ()
     time: datetime | None = None
     """The time that the template was given, if it asked."""
+    estimated_tokens: int = 0
+    """Set where a server does the tokenizing, so that there are no `ids`."""
+
+    @property
+    def token_count(self) -> int:
+        # BRIDGE: the prompt view must show `token_count`, not `len(ids)`, which is 0 for a server
+        return len(self.ids) or self.estimated_tokens
 
 
 @dataclass(frozen=True)

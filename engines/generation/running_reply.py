@@ -1,18 +1,66 @@
-"""A reply under way, which any thread can end."""
+"""Running a model's replies one at a time, such that any thread can end the running one."""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
-from chatui.engines.core.conversation import Control, Event
+from chatui.engines.core.conversation import Control, Event, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.options import Sampling, expect
+from chatui.engines.core.progress import Notice
 
 IsCancelled = Callable[[], bool]
+EventSource = Callable[[Request, Control, IsCancelled], Generator[Event]]
+
+
+class ReplyRunner:
+    """The part of a `Model` that is the same for all. Whoever holds `lock` has the engine to itself."""
+
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+        self.lock = threading.RLock()
+        self.is_closed = False
+        self._running: RunningReply | None = None
+        self._notices_sent: set[str] = set()
+
+    def start(self, source: EventSource, request: Request, control: Control) -> Iterator[Event]:
+        """End the running reply, and stream the one that `source` generates."""
+        expect("request", request, Request, "a Request")
+        expect("control", control, Control, "a Control")
+        expect("control.sampling", control.sampling, Sampling, "a Sampling")
+        with self.idle():
+            self._running = RunningReply(partial(self._events, source, request, control), control, self.lock)
+            return self._running.events()
+
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """End the running reply, on whichever thread, and keep another from starting meanwhile."""
+        if running := self._running:
+            running.is_ended = True  # Its thread then releases the lock soon.
+        with self.lock:
+            if self._running:
+                self._running.end()
+                self._running = None
+            yield
+
+    def notice_once(self, text: str) -> Iterator[Notice]:
+        """The notice, unless an earlier reply of this model gave it."""
+        if text not in self._notices_sent:
+            self._notices_sent.add(text)
+            yield Notice(text)
+
+    def _events(
+        self, source: EventSource, request: Request, control: Control, is_cancelled: IsCancelled
+    ) -> Generator[Event]:
+        if self.is_closed:
+            raise ChatuiError(f"{self._model_name} is closed. Load it again.")
+        yield from source(request, control, is_cancelled)
 
 
 class RunningReply:
-    """`lock` is held for each step, so whoever holds it has the engine to itself."""
+    """A reply's events. `lock` is held while each is computed."""
 
     def __init__(
         self, start: Callable[[IsCancelled], Generator[Event]], control: Control, lock: AbstractContextManager[object]

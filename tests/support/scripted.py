@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.conversation import Control, Message, Request, Text
 from chatui.engines.core.options import Sampling
-from chatui.engines.model import Model
+from chatui.engines.model import LocalModel
 from chatui.engines.text.template import ChatTemplate, named_template
 from chatui.engines.text.tokenizer import Tokenizer
 
@@ -130,7 +130,7 @@ def scripted_model(
     **details,
 ):
     """A Model over a ScriptedEngine(*scripts, **details). `template` is Jinja source; the default is ChatML."""
-    return Model(
+    return LocalModel(
         name=name,
         engine=engine or ScriptedEngine(*scripts, **details),
         engine_reason="A test asked for it.",

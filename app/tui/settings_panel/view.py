@@ -10,6 +10,7 @@ from chatui.app.tui.settings_panel.fields import FIELDS, LOADING, MORE, PROMPT, 
 from chatui.app.tui.settings_panel.sampler_preview import kept_rows
 from chatui.app.tui.toolkit.canvas import ActionClicked, Canvas
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, inked, paragraph, spread
+from chatui.engines.core.model import Ability, Model
 
 _EDGE = 3
 _LABEL = 13
@@ -88,12 +89,13 @@ class SettingsPanel(Canvas, can_focus=True):
         ]
 
     def _about(self) -> str:
-        is_remote = bool(self._session.slot.model and self._session.slot.model.info.engine == "remote")
-        if is_remote and (self.screen.focused is not self or self._session.reply):
+        model: Model | None = self._session.slot.model
+        waits_for_next_reply = model is not None and Ability.LIVE_SAMPLING not in model.abilities
+        if waits_for_next_reply and (self.screen.focused is not self or self._session.reply):
             return "A server takes changes from the next reply on."
         if self.screen.focused is not self:
             return "Sampling changes act on the very next token."
-        if self.cursor == "engine" and (model := self._session.slot.model):
+        if self.cursor == "engine" and model:
             return model.engine_reason
         return _BUTTONS.get(self.cursor) or FIELDS[self.cursor].about
 
@@ -137,9 +139,10 @@ class SettingsPanel(Canvas, can_focus=True):
 
     def _described(self, field: Field, value: Value) -> str:
         model = self._session.slot.model
-        if model and field.key == "thinking" and not model.can_switch_thinking:
+        if model and field.key == "thinking" and Ability.THINKING_SWITCH not in model.abilities:
             return "no switch"
-        if model and model.info.engine == "remote" and field in LOADING and field.key not in ("context", "engine"):
+        is_remote = model is not None and Ability.LOCAL not in model.abilities
+        if is_remote and field in LOADING and field.key not in ("context", "engine"):
             return "up to the server"
         if model and field in LOADING and value in (None, "auto") and (model.info.context or field.key != "context"):
             return f"auto · {field.show(getattr(model.info, field.key))}"

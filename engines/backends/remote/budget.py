@@ -1,21 +1,15 @@
 """How much of a chat fits on a server. Only the server can count tokens, so its counts correct an estimate."""
 
-import re
 from collections.abc import Sequence
 
 from chatui.engines.backends.remote.errors import TooLong
+from chatui.engines.backends.remote.tokenizer import estimated_tokens
 from chatui.engines.core.conversation import Message
 from chatui.engines.text.truncation import TOKENS_PER_MESSAGE, first_kept, prompt_budget, turn_starts
 
-# About a token each: the start of a word, a digit, a sign, a line end with its indentation.
-_PIECE = re.compile(r"[A-Za-z]{1,6}|[\u0080-\u07ff]{1,2}|\n\s*|\S")
 _LEAST_TELLING_TOKENS = 200
 """In a shorter prompt, the template's own text outweighs the chat's."""
 _SCALES = 0.4, 8.0
-
-
-def estimated_tokens(text: str) -> int:
-    return _PIECE.subn("", text)[1]
 
 
 class Budget:

@@ -13,7 +13,7 @@ from chatui.engines.core.progress import Monitor, Progress
 if TYPE_CHECKING:
     from chatui.engines.backends.remote.endpoints import Endpoint
     from chatui.engines.backends.remote.model_list import ServedModel
-    from chatui.engines.model import Model
+    from chatui.engines.core.model import Model
 
 _LOCAL_ONLY = ("device", "quant", "bf16", "threads")
 _NAMES_SHOWN = 5

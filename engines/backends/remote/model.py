@@ -1,12 +1,11 @@
-"""A model on a server, with the face of a local one."""
+"""`RemoteModel`: a model on an OpenAI-compatible server."""
 
 import json
 import random
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import NoReturn
 
 from chatui.engines.backends.remote import errors, payload, probes
 from chatui.engines.backends.remote.budget import Budget
@@ -16,89 +15,84 @@ from chatui.engines.backends.remote.http import exchange
 from chatui.engines.backends.remote.model_list import ServedModel, read_opens_in_reasoning, save_opens_in_reasoning
 from chatui.engines.backends.remote.negotiation import Negotiation
 from chatui.engines.backends.remote.stream import Answer
-from chatui.engines.backends.remote.tokenizer import ServerPieces
-from chatui.engines.core.contract import EngineInfo, Wanted
+from chatui.engines.backends.remote.tokenizer import ServerVocabulary
+from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.conversation import BrokenReply, Control, Event, FinishReason, Prompt, Request, Started
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import Sampling
+from chatui.engines.core.model import Ability, Model
+from chatui.engines.core.options import Sampling, expect
 from chatui.engines.core.progress import Notice, Progress
-from chatui.engines.generation.running_reply import IsCancelled
-from chatui.engines.model import Model
+from chatui.engines.generation.running_reply import IsCancelled, ReplyRunner
 from chatui.engines.text.earlier_reasoning import with_reasoning_inline
-from chatui.engines.text.template import named_template
 
 LATE_CHANGE = "A server takes its settings when a reply starts, so this change applies from the next reply."
 NO_EARLY_ANSWER = "A server cannot be told to end its thinking. Stop the reply, switch thinking off and try again."
 NO_PROBABILITIES = "This server gives no token probabilities."
 
 
-@dataclass(frozen=True)
-class _NoEngine:
-    info: EngineInfo
-    chunk_tokens: int = 1
-    draft_tokens: int = 0
-
-    def feed(self, ids: Sequence[int], wanted: Wanted) -> NoReturn:
-        raise ChatuiError("A server gives text and no logits, so this works only with a local model.")
-
-    def rewind(self, length: int) -> int:
-        return 0
-
-    def close(self) -> None:
-        """No connection outlives its reply."""
-
-
 class RemoteModel(Model):
+    engine = None  # BRIDGE: tests/support/app_driver.py must use getattr(model, "engine", None)
+
     def __init__(self, endpoint: Endpoint, served: ServedModel, context: int, cache_dir: str | None = None) -> None:
         """`context` is 0 if it is unknown."""
-        self._endpoint, self._served, self._pieces = endpoint, served, ServerPieces()
-        self._cache_dir = cache_dir
+        self.name = f"{endpoint.url}#{served.id}"
+        self.defaults = Sampling()
+        self.engine_reason = f"The model runs on {endpoint.host}, which decides how."
+        self._endpoint, self._served, self._cache_dir = endpoint, served, cache_dir
+        self._vocabulary = ServerVocabulary()
         self._budget = Budget(context)
+        self._replies = ReplyRunner(self.name)
         self._has_asked = False
         self._inline_tag: str | None = None
         self._refused_fields: set[str] = set()
-        info = EngineInfo(
+
+    @property
+    def info(self) -> EngineInfo:
+        return EngineInfo(
             engine="remote",
-            device=endpoint.host,
+            device=self._endpoint.host,
             kernels="server",
             quant="unknown",
             bf16=False,
             weight_bytes=0,
-            context=context,
+            context=self._budget.context,
             vocab_size=0,
             threads=0,
         )
-        super().__init__(
-            name=f"{endpoint.url}#{served.id}",
-            engine=_NoEngine(info),
-            engine_reason=f"The model runs on {endpoint.host}, which decides how.",
-            tokenizer=self._pieces,
-            template=named_template("plain"),
-            end_ids=frozenset(),
-            defaults=Sampling(),
-        )
 
     @property
-    def info(self) -> EngineInfo:
-        return replace(self.engine.info, context=self._budget.context)
+    def abilities(self) -> Ability:
+        return Ability.THINKING_SWITCH
 
     @property
-    def can_switch_thinking(self) -> bool:
-        return True
+    def tokenizer(self) -> ServerVocabulary:
+        return self._vocabulary
 
     def may_reclassify(self, request: Request) -> bool:
         parses_reasoning = self._served.server in ("llamacpp", "ollama", "openai", "system")
         return not parses_reasoning and read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir) is None
 
     def prompt(self, request: Request) -> Prompt:
-        """The messages as the server gets them; it applies the template. The number of ids is an estimate."""
+        """The messages as the server gets them. It applies the template and tokenizes, so there are no ids."""
+        expect("request", request, Request, "a Request")
         messages, left_out = self._budget.fitted(self._as_sent(request).messages)
-        sent = payload.wire_messages(messages, self._served.server)
-        return Prompt(json.dumps(sent, indent=2, ensure_ascii=False), (0,) * self._budget.tokens(messages), left_out)
+        text = json.dumps(payload.wire_messages(messages, self._served.server), indent=2, ensure_ascii=False)
+        return Prompt(text, (), left_out, estimated_tokens=self._budget.tokens(messages))
+
+    def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
+        return self._replies.start(self._events, request, control or Control(self.defaults))
+
+    def save_state(self, owner: str = "") -> None:
+        """The KV cache is the server's."""
+
+    def recall_state(self, request: Request) -> None:
+        """The KV cache is the server's."""
+
+    def close(self) -> None:
+        with self._replies.idle():  # No connection outlives its reply.
+            self._replies.is_closed = True
 
     def _events(self, request: Request, control: Control, is_cancelled: IsCancelled) -> Generator[Event]:
-        if self._closed:
-            raise ChatuiError(f"{self.name} is closed. Load it again.")
         if not request.messages:
             raise ChatuiError("There is no message to answer. Send one first.")
         if request.resume_ids:
@@ -106,12 +100,12 @@ class RemoteModel(Model):
         sampling = control.sampling
         seed = random.SystemRandom().getrandbits(31) if sampling.seed is None else sampling.seed
         for text in payload.limits(self._served.server, request, sampling):
-            yield from self._once(text)
+            yield from self._replies.notice_once(text)
         yield Progress(f"Waiting for {self._endpoint.host}")
         self._ask_server(request, is_cancelled)
         tries = Negotiation(self._served, self._budget, self._refused_fields, self._as_sent(request), sampling, seed)
         expected = read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir)
-        answer, started = Answer(request, self._pieces, sampling.max_tokens, expected), False
+        answer, started = Answer(request, self._vocabulary, sampling.max_tokens, expected), False
         try:
             for event in self._stream(tries, answer, control, is_cancelled):
                 if not (started or isinstance(event, Notice | Progress)):  # Until now, the server could refuse.
@@ -200,9 +194,11 @@ class RemoteModel(Model):
 
     def _remarks(self, request: Request, answer: Answer, reason: FinishReason) -> Iterator[Notice]:
         if request.top_logprobs and answer.ids and not answer.has_probabilities:
-            yield from self._once(NO_PROBABILITIES)
+            yield from self._replies.notice_once(NO_PROBABILITIES)
         if answer.passed_limit:
-            yield from self._once("This server goes past the token limit, so chatui ends its replies there.")
+            yield from self._replies.notice_once(
+                "This server goes past the token limit, so chatui ends its replies there."
+            )
         if answer.finish_reason == "content_filter":
             yield Notice("The server's content filter ended this reply.")
         elif answer.calls_a_tool:
@@ -212,11 +208,6 @@ class RemoteModel(Model):
 
     def _reasoning_key(self, request: Request) -> str:
         return f"{self.name} opens in reasoning with thinking {request.thinking}"
-
-    def _once(self, text: str) -> Iterator[Notice]:
-        if text not in self._told:
-            self._told.add(text)
-            yield Notice(text)
 
 
 def _reason(answer: Answer, is_cancelled: bool) -> FinishReason:

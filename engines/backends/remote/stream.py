@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from chatui.engines.backends.remote.chunks import IMPOSSIBLE, Chunk, TokenLogprob
-from chatui.engines.backends.remote.tokenizer import ServerPieces
+from chatui.engines.backends.remote.tokenizer import ServerVocabulary
 from chatui.engines.core.conversation import Event, FinishReason, Reclassified, Reply, Request, Text, Token, Usage
 from chatui.engines.text.reasoning import ReasoningSplitter
 from chatui.engines.text.stops import StopMatcher
@@ -31,9 +31,9 @@ class Answer:
     """
 
     def __init__(
-        self, request: Request, pieces: ServerPieces, max_tokens: int | None, opens_in_reasoning: bool | None
+        self, request: Request, vocabulary: ServerVocabulary, max_tokens: int | None, opens_in_reasoning: bool | None
     ) -> None:
-        self._request, self._pieces, self._max_tokens = request, pieces, max_tokens
+        self._request, self._vocabulary, self._max_tokens = request, vocabulary, max_tokens
         self.opens_in_reasoning = opens_in_reasoning
         self._may_close_unopened = not any(_END in message.content for message in request.messages)
         self._start_over(is_opened=bool(opens_in_reasoning))
@@ -140,9 +140,9 @@ class Answer:
         return "".join(piece.text for piece in self._texts if piece.is_reasoning == is_reasoning)
 
     def _token(self, drawn: TokenLogprob) -> Token:
-        learn = self._pieces.learn
-        top = [(learn(one.token, one.id), IMPOSSIBLE if one.logprob is None else one.logprob) for one in drawn.top]
-        self.ids.append(learn(drawn.token, drawn.id))
+        add = self._vocabulary.add
+        top = [(add(one.token, one.id), IMPOSSIBLE if one.logprob is None else one.logprob) for one in drawn.top]
+        self.ids.append(add(drawn.token, drawn.id))
         return Token(self.ids[-1], drawn.logprob, tuple(sorted(top, key=lambda one: -one[1])))
 
     def _kept(self, pieces: list[Text]) -> list[Text]:

@@ -1,25 +1,34 @@
-"""What stands in for the tokenizer of a model that has its own on the server."""
+"""The tokens of a model whose tokenizer is on the server."""
 
+import re
+import threading
 from collections.abc import Sequence
+from itertools import pairwise
 
-import tokenizers
-
-from chatui.engines.backends.remote.budget import estimated_tokens
-from chatui.engines.text.tokenizer import Tokenizer
+# About a token each: the start of a word, a digit, a sign, a line end with its indentation.
+_PIECE = re.compile(r"[A-Za-z]{1,6}|[\u0080-\u07ff]{1,2}|\n\s*|\S")
 
 
-class ServerPieces(Tokenizer):
-    """Knows the tokens that the server has sent. Those that came without an id get negative ones."""
+def estimated_tokens(text: str) -> int:
+    return _PIECE.subn("", text)[1]
+
+
+class ServerVocabulary:
+    """The tokens seen so far. One whose id the server has not told gets a negative id, good only for this object."""
+
+    control_ids: frozenset[int] = frozenset()
+    controls: dict[str, int] = {}  # noqa: RUF012  # BRIDGE: use control_ids, and `Vocabulary` as the type
 
     def __init__(self) -> None:
-        super().__init__(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
         self._texts: dict[int, str] = {}
-        self._stand_ins: dict[str, int] = {}
+        self._local_ids: dict[str, int] = {}
+        self._lock = threading.Lock()
 
-    def learn(self, text: str, token: int | None = None) -> int:
-        if token is None:
-            token = self._stand_ins.setdefault(text, -1 - len(self._stand_ins))
-        self._texts[token] = text
+    def add(self, text: str, token: int | None = None) -> int:
+        with self._lock:
+            if token is None:
+                token = self._local_ids.setdefault(text, -1 - len(self._local_ids))
+            self._texts[token] = text
         return token
 
     def piece(self, token: int) -> str:
@@ -29,5 +38,8 @@ class ServerPieces(Tokenizer):
         return "".join(map(self.piece, ids))
 
     def encode(self, text: str) -> list[int]:
-        """Good only for its length, which is an estimate."""
-        return [0] * estimated_tokens(text)
+        """Splits where `estimated_tokens` counts, so the length estimates the server's and `decode` reverses it."""
+        if not text:
+            return []
+        cuts = [match.end() for match in _PIECE.finditer(text)][:-1]
+        return [self.add(text[start:end]) for start, end in pairwise([0, *cuts, len(text)])]

@@ -4,6 +4,7 @@ import pytest
 
 from chatui.engines.core.conversation import Message, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.model import Ability
 from chatui.engines.core.progress import Notice
 from support.scripted import END, START, TURN_START, byte_backend, chat, generate, scripted_model
 from support.tiny_models import sentencepiece_backend
@@ -86,7 +87,7 @@ def test_undecodable_input_is_replaced():
 def test_the_thinking_switch_and_reasoning_reach_the_template():
     model = scripted_model(template="{{ enable_thinking | default('unset') }} {{ messages[1].reasoning_content }}")
     messages = (Message("user", "q"), Message("assistant", "a", "why"), Message("user", "q"))
-    assert model.can_switch_thinking
+    assert Ability.THINKING_SWITCH in model.abilities
     assert [prompt_of(model, messages, thinking=on).text for on in (None, False)] == ["unset why", "False why"]
 
 

@@ -1,12 +1,16 @@
 import json
 import traceback
+from pathlib import Path
 
 import pytest
 
-from chatui.engines import ChatuiError, Control, LoadOptions, Message, Reply, Request, Sampling, Text, load
+from chatui.engines import ChatuiError, Control, LoadOptions, Message, Model, Reply, Request, Sampling, Text, load
 from chatui.engines.backends.remote.endpoints import add_endpoint, base_url, read_endpoints, remove_endpoint
 from chatui.engines.core.conversation import BrokenReply, Started, Token
+from chatui.engines.core.model import Ability
 from chatui.engines.core.progress import Monitor, Notice
+from chatui.engines.model import require_local
+from support import interface
 from support.mock_server import DONE, WAIT, MockServer, delta, event, says
 from support.model_files import write_files
 
@@ -208,3 +212,21 @@ def test_an_address_cannot_carry_a_key(address):
     with pytest.raises(ChatuiError) as raised:
         base_url(address)
     assert KEY not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_remote_model_has_the_released_members_and_declares_what_it_lacks():
+    promises = (Path(__file__).parents[3] / "promises" / "python-names-v1.txt").read_text().splitlines()
+    with MockServer() as server, load(server.url) as model:
+        assert isinstance(model, Model)
+        assert set(promises) <= set(interface.python_names(model))
+        assert model.abilities == Ability.THINKING_SWITCH
+        prompt = model.prompt(Request(messages=HI))
+        assert (json.loads(prompt.text), prompt.ids) == ([{"role": "user", "content": "hi"}], ())
+        assert prompt.token_count == 6
+        ids = model.tokenizer.encode(" Unbelievable, no?\n  yes ")
+        assert (len(ids), model.tokenizer.decode(ids)) == (7, " Unbelievable, no?\n  yes ")
+        model.save_state()
+        with pytest.raises(ChatuiError, match="only with a local model"):
+            require_local(model)
+    with pytest.raises(ChatuiError, match="is closed"):
+        list(model.generate(Request(messages=HI)))
