@@ -7,20 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from chatui.engines.formats.safetensors import StoredTensor, list_tensors
+from chatui.engines.formats.safetensors import TYPE_NAMES, StoredTensor, list_tensors
 from chatui.kernels.layouts import Array
 
 Value = TypeVar("Value")
 
-_ANYWHERE = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_MODULES = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox|backbone)\.)*")
-_TORCH_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64", "int64": "I64"}
-_TORCH_TYPES |= {"int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"}
+_TORCH_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
 @dataclass(frozen=True)
 class ComputedTensor(StoredTensor):
-    """A tensor whose values do not simply lie in its file."""
+    """A tensor that is computed when it is read, such as a merged LoRA weight or one from a pickle."""
 
     compute: Callable[[], Array] = field(kw_only=True)
 
@@ -33,34 +32,33 @@ class ComputedTensor(StoredTensor):
 
 def without_wrappers(named: Mapping[str, Value]) -> dict[str, Value]:
     """Drops what torch.compile, FSDP and DistributedDataParallel add to the names."""
-    plain = {_ANYWHERE.sub("", name): value for name, value in named.items()}
+    plain = {_WRAPPERS.sub("", name): value for name, value in named.items()}
     while plain and all(name.startswith("module.") for name in plain):
         plain = {name.removeprefix("module."): value for name, value in plain.items()}
     return plain
 
 
 def inner_name(name: str) -> str:
-    """Files and loaded models disagree about the outermost modules."""
+    """The name without its outermost modules, on which files and loaded models disagree."""
     return _OUTER_MODULES.sub("", name)
 
 
 def read_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
-    """Under the names that the files give them."""
-    return {
-        name: tensor
-        for path in files
-        for name, tensor in (list_tensors(path) if path.suffix == ".safetensors" else _pickled(path)).items()
-    }
+    """The tensors of safetensors and `torch.save` files, under their stored names."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in files:
+        tensors |= list_tensors(path) if path.suffix == ".safetensors" else _pickled(path)
+    return tensors
 
 
+# BRIDGE: `tensors = without_wrappers(read_tensors(files))`, then with an adapter
+# `formats.lora.merge_adapter(tensors, read_settings(adapter), *adapter_files(adapter))`.
 def trained_tensors(files: Iterable[Path], adapter: Path | None = None) -> dict[str, StoredTensor]:
-    """With a LoRA adapter, each tensor is merged when it is read."""
-    tensors = without_wrappers(read_tensors(files))
-    if adapter is None:
-        return tensors
-    from chatui.engines.formats.lora import merged
+    from chatui.engines.formats.lora import merge_adapter
+    from chatui.engines.sources.adapters import adapter_files, read_settings
 
-    return merged(tensors, adapter)
+    tensors = without_wrappers(read_tensors(files))
+    return merge_adapter(tensors, read_settings(adapter), *adapter_files(adapter)) if adapter else tensors
 
 
 def _pickled(path: Path) -> dict[str, StoredTensor]:
