@@ -1,11 +1,16 @@
-"""Turning tokens into whole characters as they arrive."""
+"""Incremental detokenization: turning tokens into whole characters as they arrive.
+
+The tokenizers library has `DecodeStream` for this, but it takes only that library's own tokenizers. This must also
+work with a user's tokenizer class, which has nothing but `decode`. It also releases the whole characters in front of an
+unfinished one at once, and reports a reply that ends inside a character; `DecodeStream` does neither.
+"""
 
 from collections.abc import Sequence
 
 from chatui.engines.text.tokenizer import Tokenizer
 
 REPLACEMENT = "\ufffd"
-_LONGEST_WAIT = 128
+_MAX_STALLED_TOKENS = 128  # Then the bytes are taken to be invalid rather than unfinished.
 
 
 class Detokenizer:
@@ -25,10 +30,10 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        # An unfinished character decodes as replacement marks, so those wait for what follows them.
+        # An unfinished character decodes as U+FFFD, so trailing ones are held back until more tokens come.
         whole = text.rstrip(REPLACEMENT)
         self._stalled = self._stalled + 1 if len(whole) <= self._shown else 0
-        if self._stalled > _LONGEST_WAIT:
+        if self._stalled > _MAX_STALLED_TOKENS:
             whole = text
         piece = whole[self._shown :]
         if whole != text:
@@ -38,7 +43,7 @@ class Detokenizer:
         return piece
 
     def finish(self) -> str:
-        """One replacement mark, if the text ends inside a character."""
+        """One replacement character, if the text ends inside a character."""
         return REPLACEMENT if self._decode(self._window)[self._shown :].endswith(REPLACEMENT) else ""
 
     def _restart(self, window: list[int]) -> None:

@@ -7,13 +7,8 @@ from functools import cached_property
 
 import tokenizers
 
-# Control tokens that tokenizers often fail to mark as special.
-_CONTROL_SPELLING = re.compile(
-    r"<[|｜].+[|｜]>|<\|\w+>|<\w+\|>|</?(think|tool_\w+)>|<(start|end)_of_\w+>|\[/?[A-Z_]+\]"
-)
-# Of those, the ones that neither end a turn nor name a role, but which a message may hold or describe.
-_TOOL_MARKUP = re.compile(r"</?tool_\w+>|.*(tool.?(call|sep|list)|fim.).*|\[(ARGS|CALL_ID)\]", re.IGNORECASE)
-_REASONING_MARKUP = re.compile(r"</?think>|\[/?THINK\]")
+from chatui.engines.text.special_tokens import CONTROL_PATTERN, REASONING_PATTERN, TOOL_PATTERN
+
 # Private-use characters, which templates pass through untouched.
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
 _STAND_IN = f"{_CLOSE}{os.urandom(8).hex()}{_CLOSE}"  # A control token that no text holds.
@@ -33,13 +28,13 @@ class Tokenizer:
         self.controls: dict[str, int] = {
             token.content: index
             for index, token in added.items()
-            if token.special or _CONTROL_SPELLING.fullmatch(token.content)
+            if token.special or CONTROL_PATTERN.fullmatch(token.content)
         }
         self.control_ids = frozenset(self.controls.values())
         self._ordinary_added = frozenset(added) - self.control_ids
         ordinary = [text for text, index in self.controls.items() if index not in self.special_ids]
-        tool_markup = set(filter(_TOOL_MARKUP.fullmatch, ordinary))
-        self._reasoning_markup = set(filter(_REASONING_MARKUP.fullmatch, ordinary))
+        tool_markup = set(filter(TOOL_PATTERN.fullmatch, ordinary))
+        self._reasoning_markup = set(filter(REASONING_PATTERN.fullmatch, ordinary))
         self._maskable = [_OPEN, *sorted(self.controls.keys() - tool_markup, key=lambda text: (-len(text), text))]
 
     def encode(self, text: str) -> list[int]:
@@ -128,3 +123,8 @@ class Tokenizer:
     @cached_property
     def _anchor(self) -> list[int]:
         return self.encode("a")
+
+
+# BRIDGE: construct or subclass `FastTokenizer(backend, named_tokens)`, and annotate with `Tokenizer`, which becomes
+# an abstract class as soon as nothing constructs it.
+FastTokenizer = Tokenizer

@@ -1,5 +1,6 @@
 """What a GGUF file says about chatting: its tokens, its template and its sampling settings."""
 
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -8,10 +9,14 @@ from chatui.engines.formats.gguf.header import Header
 from chatui.engines.formats.gguf.metadata import Strings
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"} | {
-    "penalty_repeat": "repetition_penalty"
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
 }
-# Files often declare only one of the tokens that end a turn.
+# BRIDGE: pass `text.special_tokens.GGUF_ENDS` to `generation_settings`; then this copy and the default go.
 _END_SPELLINGS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>"),
@@ -19,12 +24,14 @@ _END_SPELLINGS = {
 _TOKEN_NAMES = {"bos": "bos", "eos": "eos", "eot": "eot", "unknown": "unk", "padding": "pad"}
 
 
-def generation_settings(header: Header) -> dict[str, Any]:
-    """In the form of a generation_config.json."""
+def generation_settings(header: Header, end_spellings: Collection[str] = _END_SPELLINGS) -> dict[str, Any]:
+    """In the form of a generation_config.json. Tokens spelled as in `end_spellings` count as end tokens too."""
     metadata = header.metadata
-    listed = metadata.get("tokenizer.ggml.eos_token_ids")
-    ends = [token_id(header, kind) for kind in ("eos", "eot", "eom")] + (listed if isinstance(listed, list) else [])
-    ends += [index for index, token in enumerate(token_list(header)) if token in _END_SPELLINGS]
+    ends = [token_id(header, kind) for kind in ("eos", "eot", "eom")]
+    if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list):
+        ends += listed
+    spellings = frozenset(end_spellings)
+    ends += [index for index, token in enumerate(token_list(header)) if token in spellings]
     values = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     # Stored as float32, 0.7 would show as 0.699999988.
     rounded = {name: round(value, 6) if isinstance(value, float) else value for name, value in values.items()}
