@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from chatui.engines.core.files import damaged
-from chatui.engines.formats.entries import Entry, pack_in_pieces, packed_size
+from chatui.engines.formats.entries import LazyTensor, pack_in_pieces, packed_size
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
 from chatui.kernels.layouts import BLOCK, Affine, Array, Dense, Matrix, widen
 
@@ -51,7 +51,7 @@ def read_bitnet(settings: dict[str, Any], origin: Path) -> BitNet:
     return bitnet
 
 
-def take_ternary_entries(tensors: dict[str, StoredTensor], bitnet: BitNet) -> dict[str, Entry]:
+def take_ternary_entries(tensors: dict[str, StoredTensor], bitnet: BitNet) -> dict[str, LazyTensor]:
     """Entries for the ternary matrices, whose tensors are taken out of `tensors`."""
     entries = {}
     for name, weight in list(tensors.items()):
@@ -62,12 +62,12 @@ def take_ternary_entries(tensors: dict[str, StoredTensor], bitnet: BitNet) -> di
         shape = (weight.shape[0] * (4 if weight.dtype == "U8" else 1), weight.shape[1])
         size = packed_size(shape, 2, BLOCK, 0)
         if scale := tensors.pop(f"{module}.weight_scale", None):
-            entries[name] = Entry(shape, partial(_read_offline, weight, scale, bitnet.divides), size)
+            entries[name] = LazyTensor(shape, partial(_read_offline, weight, scale, bitnet.divides), size)
             if not bitnet.divides and (bias := tensors.pop(f"{module}.bias", None)):
-                entries[f"{module}.bias"] = Entry(bias.shape, partial(_read_scaled, bias, scale))
+                entries[f"{module}.bias"] = LazyTensor(bias.shape, partial(_read_scaled, bias, scale))
         else:
             fault = None if bitnet.online and weight.dtype in FLOAT_TYPES else "has no weight_scale"
-            entries[name] = Entry(shape, partial(_read_online, weight), size, fault)
+            entries[name] = LazyTensor(shape, partial(_read_online, weight), size, fault)
     return entries
 
 

@@ -15,7 +15,7 @@ WEIGHTS_AT_ONCE = 1 << 19  # Few enough to stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
-class Entry:
+class LazyTensor:
     """A stack of matrices counts as one tall matrix, and a vector is read as a `Dense` with one axis."""
 
     shape: Shape
@@ -51,12 +51,15 @@ def pack_in_pieces(shape: Shape, pack: Callable[[slice], Affine | Table]) -> Aff
     return replace(first, rows=rows, planes=planes, factors=factors)
 
 
-def float_entry(tensor: StoredTensor) -> Entry:
+def float_entry(tensor: StoredTensor) -> LazyTensor:
     shape = flattened(tensor.shape)
     rows_lie_in_file = type(tensor) is StoredTensor and shape == tensor.shape
-    return Entry(
+    return LazyTensor(
         shape,
         lambda: Dense(tensor.read().reshape(shape)),
         fault=None if tensor.dtype in FLOAT_TYPES else f"holds {tensor.dtype}, not floats",
         read_rows=(lambda rows: Dense(tensor.rows(rows).read())) if rows_lie_in_file else None,
     )
+
+
+Entry = LazyTensor  # BRIDGE: LazyTensor

@@ -13,7 +13,7 @@ import numpy as np
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged, read_json_object
-from chatui.engines.formats.entries import Entry, Shape, pack_in_pieces, packed_size
+from chatui.engines.formats.entries import LazyTensor, Shape, pack_in_pieces, packed_size
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
 from chatui.kernels.layouts import GROUPS, TABLE_BITS, Affine, Array, Codes, Matrix, Table, widen
 
@@ -40,7 +40,7 @@ def split_codes(packed: Codes, bits: int) -> Codes:
     return codes
 
 
-def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[str | None, dict[str, Entry]]:
+def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[str | None, dict[str, LazyTensor]]:
     """The name of the quantization and entries for its matrices, whose tensors are taken out of `tensors`."""
     modules = [name.removesuffix(PACKED) for name in tensors if name.endswith(PACKED)]
     path = folder / SETTINGS_FILE
@@ -66,7 +66,7 @@ def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple
     return f"lut{bits}", {f"{module}.weight": _lut_entry(tensors, module, bits, block) for module in modules}
 
 
-def _lut_entry(tensors: dict[str, StoredTensor], module: str, bits: int, block: int) -> Entry:
+def _lut_entry(tensors: dict[str, StoredTensor], module: str, bits: int, block: int) -> LazyTensor:
     packed = _take_codes(tensors, module)
     shape, group = (packed.shape[0], packed.shape[1] * 8 // bits), math.gcd(block, LUT_BLOCK)
     if shape[1] % block:
@@ -81,10 +81,10 @@ def _lut_entry(tensors: dict[str, StoredTensor], module: str, bits: int, block: 
         pack = partial(Table.pack, bits=bits, group=group, centroids=levels, multiplier=multiplier)
         return pack_in_pieces(shape, lambda rows: pack(split_codes(codes[rows], bits), factors[rows] / multiplier))
 
-    return Entry(shape, read, packed_size(shape, bits, group, 1))
+    return LazyTensor(shape, read, packed_size(shape, bits, group, 1))
 
 
-def _own_entry(tensors: dict[str, StoredTensor], module: str, layout: Any, origin: Path) -> Entry:
+def _own_entry(tensors: dict[str, StoredTensor], module: str, layout: Any, origin: Path) -> LazyTensor:
     packed = _take_codes(tensors, module)
     sizes = {key: size for key, size in layout.items() if type(size) is int} if isinstance(layout, dict) else {}
     columns, bits, group = (sizes.get(key, 0) for key in ("columns", "bits", "group"))
@@ -103,7 +103,7 @@ def _own_entry(tensors: dict[str, StoredTensor], module: str, layout: Any, origi
 
         return pack_in_pieces(shape, pack)
 
-    return Entry(shape, read, packed_size(shape, bits, group, len(stored)))
+    return LazyTensor(shape, read, packed_size(shape, bits, group, len(stored)))
 
 
 def _take_codes(tensors: dict[str, StoredTensor], module: str) -> StoredTensor:

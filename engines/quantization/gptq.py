@@ -27,7 +27,7 @@ WEIGHTS_AT_ONCE = 1 << 17  # Few enough to stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
-class Segment:
+class HessianBlock:
     """Some neighbouring columns, in the order in which they are rounded: the most important first."""
 
     columns: slice
@@ -48,7 +48,7 @@ def _one_thread() -> Iterator[None]:
 
 
 @_one_thread()
-def study_inputs(inputs: Tensor) -> list[Segment]:
+def study_inputs(inputs: Tensor) -> list[HessianBlock]:
     """What the fit needs to know of `inputs[tokens, columns]`."""
     width = round_up(inputs.shape[1], GROUP)
     inputs = functional.pad(inputs.float().nan_to_num(0, 0, 0), (0, width - inputs.shape[1]))
@@ -56,7 +56,7 @@ def study_inputs(inputs: Tensor) -> list[Segment]:
     return [_study(inputs, slice(start, start + step)) for start in range(0, width, step)]
 
 
-def _study(inputs: Tensor, columns: slice) -> Segment:
+def _study(inputs: Tensor, columns: slice) -> HessianBlock:
     moments = inputs[:, columns].T @ inputs[:, columns]
     # The floor speaks for the columns that the text happened not to use.
     moments.diagonal().mul_(1 + DAMPING).add_(0.05 * moments.diagonal().median() + 1e-12)
@@ -65,11 +65,11 @@ def _study(inputs: Tensor, columns: slice) -> Segment:
     # With moments = U·Uᵀ and U upper triangular, the best next target is the weight plus the earlier errors times U.
     backwards = order.flip(0)
     upper = torch.linalg.cholesky(moments[backwards][:, backwards]).flip(0, 1)
-    return Segment(columns, importance, order, upper / upper.diagonal())
+    return HessianBlock(columns, importance, order, upper / upper.diagonal())
 
 
 @_one_thread()
-def fit_int4(weights: Tensor, segments: list[Segment]) -> Affine:
+def fit_int4(weights: Tensor, segments: list[HessianBlock]) -> Affine:
     rows, columns = weights.shape
     width = round_up(columns, GROUP)
     codes = torch.empty((rows, width), dtype=torch.uint8)
@@ -114,7 +114,7 @@ def _best_grid(group: Tensor, share: Tensor) -> Tensor:
     return best
 
 
-def _round_with_feedback(block: Tensor, scales: Tensor, offsets: Tensor, segment: Segment) -> Tensor:
+def _round_with_feedback(block: Tensor, scales: Tensor, offsets: Tensor, segment: HessianBlock) -> Tensor:
     """The levels of `block[columns, rows]`."""
     order, feedback = segment.order, segment.feedback.T.contiguous()
     groups = (order // GROUP).tolist()
@@ -129,3 +129,6 @@ def _round_with_feedback(block: Tensor, scales: Tensor, offsets: Tensor, segment
             level = torch.div(target, scale, out=levels[index]).round_().clamp_(LOWEST, HIGHEST)
             errors[index].addcmul_(level, scale, value=-1)
     return levels[order.argsort()]
+
+
+Segment = HessianBlock  # BRIDGE: HessianBlock

@@ -23,7 +23,7 @@ _LENGTHS = (
 )
 
 
-class Settings(dict[str, Any]):
+class ModelArgs(dict[str, Any]):
     """Serves code that reads `config["width"]` and code that reads `config.width`."""
 
     def __getattr__(self, name: str) -> Any:
@@ -34,17 +34,17 @@ class Settings(dict[str, Any]):
     __setattr__ = dict.__setitem__
 
 
-def read_settings(path: Path, content: Mapping[str, Any], given: str | None) -> Settings:
+def read_settings(path: Path, content: Mapping[str, Any], given: str | None) -> ModelArgs:
     """The checkpoint's own config, or else a file beside it; then what `--config` sets."""
     stored = (_plain(content.get(key)) for key in _KEYS)
-    settings = next((found for found in stored if isinstance(found, Settings) and found), None)
-    chosen = _given(given) if given else Settings()
+    settings = next((found for found in stored if isinstance(found, ModelArgs) and found), None)
+    chosen = _given(given) if given else ModelArgs()
     if settings is None:
         folder = path if path.is_dir() else path.parent
         beside = (folder / f"{stem}{suffix}" for stem in (path.stem, *_FILE_STEMS) for suffix in _SUFFIXES)
         file = next(filter(Path.is_file, beside), None)
-        settings = _parse(read_text(file), file.suffix, str(file)) if file else Settings()
-    return Settings(_model_part(settings) | _model_part(chosen))
+        settings = _parse(read_text(file), file.suffix, str(file)) if file else ModelArgs()
+    return ModelArgs(_model_part(settings) | _model_part(chosen))
 
 
 def trained_length(places: Iterable[object]) -> int | None:
@@ -53,21 +53,21 @@ def trained_length(places: Iterable[object]) -> int | None:
     return next((value for value in values if type(value) is int and value > 1), None)
 
 
-def _model_part(settings: Settings) -> Settings:
+def _model_part(settings: ModelArgs) -> ModelArgs:
     """The config of a whole training run keeps the model's in a section."""
     sections = (settings.get(key) for key in ("model", "model_config", "model_args"))
-    section = next((section for section in sections if isinstance(section, Settings)), Settings())
-    return Settings(settings | section)
+    section = next((section for section in sections if isinstance(section, ModelArgs)), ModelArgs())
+    return ModelArgs(settings | section)
 
 
-def _given(text: str) -> Settings:
+def _given(text: str) -> ModelArgs:
     if text.lstrip().startswith("{"):
         return _parse(text, ".json", "--config")
     path = user_path(text)
     return _parse(read_text(path), path.suffix.lower(), str(path))
 
 
-def _parse(text: str, suffix: str, origin: str) -> Settings:
+def _parse(text: str, suffix: str, origin: str) -> ModelArgs:
     try:
         if suffix in (".yaml", ".yml"):
             content = _plain(yaml.safe_load(text), from_yaml=True)
@@ -76,7 +76,7 @@ def _parse(text: str, suffix: str, origin: str) -> Settings:
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).split())[:300]  # YAML gives the place on a later line.
         raise ChatuiError(f"{origin} is not a valid config ({cause}). Write it as JSON, YAML or TOML.") from error
-    if not isinstance(content, Settings):
+    if not isinstance(content, ModelArgs):
         raise ChatuiError(f'{origin} holds no table of settings. Write one such as {{"vocab_size": 259}}.')
     return content
 
@@ -85,7 +85,10 @@ def _plain(value: Any, from_yaml: bool = False) -> Any:
     if isinstance(value, Record | argparse.Namespace):
         value = vars(value)
     if isinstance(value, Mapping):
-        return Settings({key: _plain(inner, from_yaml) for key, inner in value.items()})
+        return ModelArgs({key: _plain(inner, from_yaml) for key, inner in value.items()})
     if from_yaml and isinstance(value, str) and value.lower().replace("e-", "", 1).isdecimal() and "-" in value:
         return float(value)  # YAML 1.1 takes 1e-5 for text.
     return value
+
+
+Settings = ModelArgs  # BRIDGE: ModelArgs

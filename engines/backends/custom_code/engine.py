@@ -37,7 +37,7 @@ def probe_cache(caller: Caller, exact: bool) -> CacheUse:
     return "chunks" if agrees(slice(0, 3), slice(3, 6)) else "steps"
 
 
-class CheckpointEngine:
+class CustomCodeEngine:
     """Without a cache, the model reads the last `window` tokens again for every new one."""
 
     draft_tokens = 0
@@ -83,3 +83,6 @@ class CheckpointEngine:
         logits, self._cache = self._caller([self._ids[start:end]], cache, keep)
         self._cached = end
         return logits
+
+
+CheckpointEngine = CustomCodeEngine  # BRIDGE: CustomCodeEngine

@@ -12,7 +12,7 @@ from typing import Any
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from chatui.engines.backends.custom_code.config import Settings
+from chatui.engines.backends.custom_code.config import ModelArgs
 from chatui.engines.backends.transformers.state_dict import aligned, notice_unused, refuse_faults
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor
@@ -41,13 +41,13 @@ def model_class(code: ModuleType, name: str | None) -> Callable[..., Any]:
     raise ChatuiError(f"{code.__file__} defines {names}. Name the model's class with --code {code.__file__}:CLASS.")
 
 
-def with_stored_vocabulary(settings: Settings, weights: Mapping[str, Any], monitor: Monitor) -> Settings:
+def with_stored_vocabulary(settings: ModelArgs, weights: Mapping[str, Any], monitor: Monitor) -> ModelArgs:
     rows = stored_vocabulary(weights)
     key = next((key for key in VOCABULARY_KEYS if key in settings), None)
     if key is None or rows is None or settings[key] == rows:
         return settings
     monitor.notice(f"The config says {key} is {settings[key]}, but the embedding has {rows} rows, so {rows} is used.")
-    return Settings(settings | {key: rows})
+    return ModelArgs(settings | {key: rows})
 
 
 def stored_vocabulary(weights: Mapping[str, Any]) -> int | None:
@@ -58,7 +58,7 @@ def stored_vocabulary(weights: Mapping[str, Any]) -> int | None:
 def build(
     maker: Callable[..., Any],
     code: ModuleType,
-    settings: Settings,
+    settings: ModelArgs,
     weights: dict[str, Any],
     origin: str,
     monitor: Monitor,
@@ -89,11 +89,11 @@ def build(
     return module.eval()
 
 
-def defaults_of(maker: Callable[..., Any]) -> Settings:
-    return Settings({p.name: p.default for p in _named_parameters(maker) if p.default is not p.empty})
+def defaults_of(maker: Callable[..., Any]) -> ModelArgs:
+    return ModelArgs({p.name: p.default for p in _named_parameters(maker) if p.default is not p.empty})
 
 
-def _notice_near_misses(maker: Callable[..., Any], settings: Settings, monitor: Monitor) -> None:
+def _notice_near_misses(maker: Callable[..., Any], settings: ModelArgs, monitor: Monitor) -> None:
     """A setting such as the number of heads changes no shape, so a default in its place would go unseen."""
     unused = [str(key) for key in settings.keys() - {parameter.name for parameter in _named_parameters(maker)}]
     for name, default in defaults_of(maker).items():
@@ -115,7 +115,7 @@ def _as_assigned(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> dic
     return {name: assigned(weights[name], own) for name, own in expected.items()}
 
 
-def _construct(maker: Callable[..., Any], code: ModuleType, settings: Settings, vocabulary: int | None) -> nn.Module:
+def _construct(maker: Callable[..., Any], code: ModuleType, settings: ModelArgs, vocabulary: int | None) -> nn.Module:
     name = getattr(maker, "__name__", "the model")
     with running(f"Building {name}", f"Check the code and the config. {_ADVICE}"):
         if (config := _config_parameter(maker, settings)) is None:
@@ -124,7 +124,7 @@ def _construct(maker: Callable[..., Any], code: ModuleType, settings: Settings, 
             module = _call(maker, {config.name: _call(declared, settings, vocabulary)}, None)
         else:
             try:
-                module = _call(maker, {config.name: Settings(settings)}, None)
+                module = _call(maker, {config.name: ModelArgs(settings)}, None)
             except (AttributeError, KeyError):  # The defaults may be in a config class that is not declared.
                 classes = [kind for kind in own_classes(code) if kind.__name__.endswith(("Config", "Args"))]
                 if len(classes) != 1:
@@ -135,7 +135,7 @@ def _construct(maker: Callable[..., Any], code: ModuleType, settings: Settings, 
     return module
 
 
-def _config_parameter(maker: Callable[..., Any], settings: Settings) -> inspect.Parameter | None:
+def _config_parameter(maker: Callable[..., Any], settings: ModelArgs) -> inspect.Parameter | None:
     """The parameter that takes the whole config, if the settings are not given as keywords."""
     first, *others = [*_named_parameters(maker), None]
     if first is None or any(other and other.default is other.empty for other in others):

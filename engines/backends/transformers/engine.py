@@ -24,7 +24,7 @@ def _holds_only_attention(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(type(layer) in plain_layers for layer in cache.layers)
 
 
-class HostedEngine:
+class TransformersEngine:
     # torch rounds a batch differently from single tokens, so checking drafts could change a reply.
     draft_tokens = 0
 
@@ -89,3 +89,6 @@ class HostedEngine:
         self._forward.close()
         gc.collect()  # Modules refer to each other.
         release(self._device)
+
+
+HostedEngine = TransformersEngine  # BRIDGE: TransformersEngine

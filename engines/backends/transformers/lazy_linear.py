@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from chatui.engines.backends.transformers.placement import Placement
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.quantization.gptq import Segment, fit_int4, study_inputs
+from chatui.engines.quantization.gptq import HessianBlock, fit_int4, study_inputs
 from chatui.kernels.layouts import Affine, Matrix, stack
 from chatui.kernels.torch_layers import PackedEmbedding, PackedLinear, StandIn, Workspace
 
@@ -21,7 +21,7 @@ def is_transposed(layer: nn.Module) -> bool:
     return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-class WaitingLayer(StandIn):
+class LazyLinear(StandIn):
     """Reads its weight for each call and drops it again. Layers that share a weight have the same `key`."""
 
     def __init__(self, layer: nn.Module, key: str, read: Callable[[], Tensor], placement: Placement) -> None:
@@ -30,7 +30,7 @@ class WaitingLayer(StandIn):
         self._original: Callable[[], nn.Module] = lambda: layer  # A plain attribute would register it.
         self.is_table, self._transposed = isinstance(layer, nn.Embedding), is_transposed(layer)
         self.rows = self.weight.shape[self._transposed]
-        self.observe: Callable[[WaitingLayer, Tensor], None] = lambda layer, x: None
+        self.observe: Callable[[LazyLinear, Tensor], None] = lambda layer, x: None
 
     def forward(self, x: Tensor) -> Tensor:
         matrix = self._matrix()
@@ -58,16 +58,16 @@ class _ReachedHead(BaseException):
 
 
 def calibrate(
-    layers: Sequence[WaitingLayer], run: Callable[[], object], vocabulary: int | None, monitor: Monitor
+    layers: Sequence[LazyLinear], run: Callable[[], object], vocabulary: int | None, monitor: Monitor
 ) -> dict[str, Affine]:
     """By key, the layers that `run` reaches, except the head."""
     linears = [layer for layer in layers if not layer.is_table]
     heads = [layer for layer in linears if vocabulary in (layer.rows, None)][-1:]
     fitted: dict[str, Affine] = {}
     studied: Tensor | None = None
-    segments: list[Segment] = []
+    segments: list[HessianBlock] = []
 
-    def fit(layer: WaitingLayer, x: Tensor) -> None:
+    def fit(layer: LazyLinear, x: Tensor) -> None:
         nonlocal studied, segments
         monitor.report(Progress("Calibrating to int4 (first load only)", len(fitted), len(linears)))
         if layer in heads and layer is linears[-1]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from chatui.engines.backends.transformers.forward import Forward
-from chatui.engines.backends.transformers.lazy_linear import WaitingLayer, calibrate, is_transposed
+from chatui.engines.backends.transformers.lazy_linear import LazyLinear, calibrate, is_transposed
 from chatui.engines.backends.transformers.placement import Placement
 from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.options import LoadOptions
@@ -69,11 +69,11 @@ class Packing:
         module = forward.module
         layers = packable_layers(module, self.vocabulary)
         keys: dict[tuple[int, bool], str] = {}
-        waiting: dict[nn.Module, WaitingLayer] = {}
+        waiting: dict[nn.Module, LazyLinear] = {}
         for name, layer in layers.items():
             weight = layer.get_parameter("weight")
             key = keys.setdefault((id(weight), is_transposed(layer)), name)
-            waiting.setdefault(layer, WaitingLayer(layer, key, readers.get(id(weight), weight.detach), self.placement))
+            waiting.setdefault(layer, LazyLinear(layer, key, readers.get(id(weight), weight.detach), self.placement))
             module.set_submodule(name, waiting[layer])
         settle()
         matrices = self._matrices(list(waiting.values()), run)
@@ -90,7 +90,7 @@ class Packing:
         if (share := floats / (floats + sum(matrix.rows * matrix.columns for matrix in matrices.values()))) > 0.25:
             self.monitor.notice(f"{share:.0%} of the weights are not in plain linear layers, so they stay floats.")
 
-    def _matrices(self, layers: list[WaitingLayer], run: Run) -> dict[str, Matrix]:
+    def _matrices(self, layers: list[LazyLinear], run: Run) -> dict[str, Matrix]:
         quant, distinct = self.placement.quant, {layer.key: layer for layer in layers}
 
         def pack() -> Iterator[tuple[str, Affine]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from chatui.engines.core import units
-from chatui.engines.formats.entries import Entry, flattened, float_entry, pack_in_pieces
+from chatui.engines.formats.entries import LazyTensor, flattened, float_entry, pack_in_pieces
 from chatui.engines.formats.gguf.header import Header, Tensor, read_gguf
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ def open_gguf(path: Path) -> Checkpoint:
     return Checkpoint(path, list(header.files), model, entries, quant=quant, notices=notices, restore=_restore)
 
 
-def _restore(entries: dict[str, Entry], model: Architecture) -> None:
+def _restore(entries: dict[str, LazyTensor], model: Architecture) -> None:
     _restore_values(entries, model)
     for index, spec in enumerate(model.layer_specs):
         if isinstance(spec.mixer, AttentionSpec) and model.family in _INTERLEAVED:
@@ -45,24 +45,24 @@ def _restore(entries: dict[str, Entry], model: Architecture) -> None:
             _restore_value_heads(entries, f"model.layers.{index}.linear_attn", spec.mixer)
 
 
-def _entry(tensor: Tensor) -> Entry:
+def _entry(tensor: Tensor) -> LazyTensor:
     shape, blocks = flattened(tensor.shape), tensor.blocks
     if blocks is None:
         return float_entry(tensor.stored)
     if len(shape) == 1:
-        return Entry(shape, lambda: Dense(blocks.repack(tensor.stored.read()).expand()[0]))
+        return LazyTensor(shape, lambda: Dense(blocks.repack(tensor.stored.read()).expand()[0]))
 
     def read() -> Matrix:
         return pack_in_pieces(shape, lambda rows: blocks.repack(tensor.stored.rows(rows).read()))
 
-    return Entry(shape, read, blocks.packed_bytes(shape))
+    return LazyTensor(shape, read, blocks.packed_bytes(shape))
 
 
-def _changed(entry: Entry, change: Callable[[Matrix], Matrix]) -> Entry:
-    return Entry(entry.shape, lambda: change(entry.read()), entry.packed_bytes)
+def _changed(entry: LazyTensor, change: Callable[[Matrix], Matrix]) -> LazyTensor:
+    return LazyTensor(entry.shape, lambda: change(entry.read()), entry.packed_bytes)
 
 
-def _restore_values(entries: dict[str, Entry], model: Architecture) -> None:
+def _restore_values(entries: dict[str, LazyTensor], model: Architecture) -> None:
     def logarithm(rates: Floats) -> Floats:
         return np.log(np.maximum(-rates, np.finfo(np.float32).tiny))
 
@@ -73,13 +73,13 @@ def _restore_values(entries: dict[str, Entry], model: Architecture) -> None:
             entries[name] = _changed(entry, lambda weight: Dense(weight.expand() - np.float32(model.norm_offset)))
 
 
-def _reorder_rows(entries: dict[str, Entry], name: str, rows: int, order: Callable[[], Array]) -> None:
+def _reorder_rows(entries: dict[str, LazyTensor], name: str, rows: int, order: Callable[[], Array]) -> None:
     """The order is made only once the file is known to hold that many rows."""
     if name in entries and entries[name].shape[0] == rows:
         entries[name] = _changed(entries[name], lambda matrix: matrix.take_rows(order()))
 
 
-def _restore_pairs(entries: dict[str, Entry], name: str, spec: AttentionSpec) -> None:
+def _restore_pairs(entries: dict[str, LazyTensor], name: str, spec: AttentionSpec) -> None:
     def restore(tensor: str, heads: int) -> None:
         rows = heads * spec.head_size
         _reorder_rows(entries, tensor, rows, lambda: np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
@@ -89,7 +89,7 @@ def _restore_pairs(entries: dict[str, Entry], name: str, spec: AttentionSpec) ->
         restore(f"{name}.k_proj.{kind}", spec.kv_heads)
 
 
-def _restore_value_heads(entries: dict[str, Entry], name: str, spec: DeltaNetSpec) -> None:
+def _restore_value_heads(entries: dict[str, LazyTensor], name: str, spec: DeltaNetSpec) -> None:
     """The file holds each key head's first value head, then each one's second, and so on."""
 
     def order(size: int, before: int = 0) -> Array:

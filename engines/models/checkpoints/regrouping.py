@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from chatui.engines.formats.entries import Entry, Shape
+from chatui.engines.formats.entries import LazyTensor, Shape
 from chatui.engines.models.specs import Architecture, AttentionSpec
 from chatui.kernels.layouts import PANEL, Dense, Matrix, stack
 
 
-def regroup(stored: dict[str, Entry], model: Architecture, shapes: Mapping[str, Shape]) -> dict[str, Entry]:
+def regroup(stored: dict[str, LazyTensor], model: Architecture, shapes: Mapping[str, Shape]) -> dict[str, LazyTensor]:
     """What does not fit is left as it is, for the check of all shapes to report."""
     entries = dict(stored)
 
@@ -48,26 +48,26 @@ def regroup(stored: dict[str, Entry], model: Architecture, shapes: Mapping[str, 
     return entries
 
 
-def _some_rows(whole: Entry, turns: int, within_turn: slice) -> Entry:
+def _some_rows(whole: LazyTensor, turns: int, within_turn: slice) -> LazyTensor:
     total, count = whole.shape[0], (within_turn.stop - within_turn.start) * turns
 
     def read() -> Matrix:
         return whole.read().take_rows(np.arange(total).reshape(turns, -1)[:, within_turn].ravel())
 
-    return Entry((count, *whole.shape[1:]), read, whole.packed_bytes * count // total, whole.fault)
+    return LazyTensor((count, *whole.shape[1:]), read, whole.packed_bytes * count // total, whole.fault)
 
 
-def _stacked(pieces: list[Entry]) -> Entry:
+def _stacked(pieces: list[LazyTensor]) -> LazyTensor:
     first = pieces[0]
     fault = "is quantized expert by expert" if any(piece.packed_bytes for piece in pieces) else None
-    return Entry(
+    return LazyTensor(
         (first.shape[0] * len(pieces), *first.shape[1:]),
         lambda: stack([piece.read() for piece in pieces]),
         fault=next((piece.fault for piece in pieces if piece.fault), fault),
     )
 
 
-def _with_scaled_rows(experts: Entry, scales: Entry) -> Entry:
+def _with_scaled_rows(experts: LazyTensor, scales: LazyTensor) -> LazyTensor:
     """Each expert's scale goes into its weights, where it costs nothing."""
 
     def read() -> Matrix:
@@ -77,4 +77,4 @@ def _with_scaled_rows(experts: Entry, scales: Entry) -> Entry:
             return Dense(matrix.expand() * by_row[:, None])
         return replace(matrix, factors=(matrix.factors * by_row.reshape(-1, 1, 1, PANEL)).astype(np.float16))
 
-    return Entry(experts.shape, read, experts.packed_bytes, experts.fault or scales.fault)
+    return LazyTensor(experts.shape, read, experts.packed_bytes, experts.fault or scales.fault)
