@@ -20,6 +20,13 @@ DeviceMatrix = Any
 
 Activation = Literal["silu", "gelu", "relu2", "sigmoid", "identity"]
 
+MAX_DECODE_TOKENS = 12  # A token and its drafts.
+MAX_HEAD_SIZE = 512  # The widest attention head that every device's kernels take.
+
+
+class KernelFailure(Exception):
+    """A kernel did not compile or start."""
+
 
 class KvCache(Protocol):
     def save(self, length: int) -> NDArray[np.uint8]:

@@ -24,7 +24,7 @@ from chatui.engines.bench.peer_file import peer_file
 from chatui.engines.bench.random_weights import LAYOUTS
 from chatui.engines.bench.shapes import SHAPES, random_engine, shape_config
 from chatui.engines.bench.speculation import measure_speculation
-from chatui.engines.bench.speed import OURS, Workload, measure_speed, profile
+from chatui.engines.bench.speed import OURS, Workload, measure_speed, measure_step_costs, profile
 from chatui.engines.core.contract import Engine, EngineInfo
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.paths import cache_folder
@@ -55,6 +55,7 @@ class Job:
 @click.option("--depth", multiple=True, type=click.IntRange(min=0), help="Decode after this many tokens. Repeatable.")
 @click.option("--prompt-tokens", default=Workload.prompt_tokens, type=COUNT, show_default=True, help="For prefill.")
 @click.option("--decode-tokens", default=Workload.decode_tokens, type=COUNT, show_default=True, help="For decode.")
+@click.option("--step-tokens", multiple=True, type=COUNT, help="Also time a step of this many tokens. Repeatable.")
 @click.option("--rounds", default=Workload.rounds, type=COUNT, show_default=True, help="Turns that each engine gets.")
 @click.option("--quality", is_flag=True, help="Also compare predictions with those of float32.")
 @click.option("--speculation", is_flag=True, help="Also time whole replies with and without speculation.")
@@ -73,7 +74,7 @@ def bench_command(
     """Measure MODEL: prefill, decode, the time to the first token, and memory."""
     work = Workload(
         depths=flags.pop("depth") or (0,),
-        **{key: flags.pop(key) for key in ("prompt_tokens", "decode_tokens", "rounds")},
+        **{key: flags.pop(key) for key in ("prompt_tokens", "decode_tokens", "step_tokens", "rounds")},
     )
     parts = {key: flags.pop(key) for key in ("against", "gguf", "quality", "speculation", "profile")}
     app, app_parts = flags.pop("app"), flags.pop("part")
@@ -148,6 +149,7 @@ def _time(engine: Engine, peers: list[Contender], report: Report, job: Job) -> N
     if job.profile:
         profile(engine, replace(job.work, prompt_tokens=1, decode_tokens=1, depths=(0,)))  # Refuses early if it must.
     report.speeds = measure_speed(engine, peers, job.work, job.monitor)
+    report.step_costs = measure_step_costs(engine, job.work, job.monitor)
     if job.profile:
         report.profile = profile(engine, job.work)
 

@@ -18,6 +18,7 @@ class Report:
     engine: EngineInfo
     rounds: int
     speeds: list[Speed] = field(default_factory=list)
+    step_costs: dict[int, Spread] = field(default_factory=dict)
     startup: Startup | None = None
     peak_memory_bytes: int = 0
     peer_weight_bytes: dict[str, int] = field(default_factory=dict)
@@ -35,6 +36,10 @@ def describe(report: Report) -> Iterator[str]:
     yield f"Medians of {formatting.count(report.rounds, 'round')}, with the lowest and highest in brackets."
     for speed in report.speeds:
         yield from _speed(speed)
+    if report.step_costs:
+        yield "\nCost of a step, in steps of one token"
+    for tokens, cost in report.step_costs.items():
+        yield _row(formatting.count(tokens, "token"), _spread(cost, ".2f", "×"))
 
     yield "\nStart and memory"
     if report.startup:

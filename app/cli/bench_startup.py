@@ -14,6 +14,7 @@ from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 
 REPLY_TOKENS = 32
+CHATUI_COMMAND = (sys.executable, "-P", "-c", "from chatui.app.cli import main; main()")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def peak_memory(process: psutil.Process) -> int:
 
 
 def measure_startup(model: str, options: LoadOptions, rounds: int, monitor: Monitor) -> Startup:
-    command = [sys.executable, "-P", "-c", "from chatui.app.cli import main; main()", "run", model, *as_flags(options)]
+    command = [*CHATUI_COMMAND, "run", model, *as_flags(options)]
     command += ["-p", "Tell me a story.", "--max-tokens", str(REPLY_TOKENS), "--ignore-eos", "--temperature", "0"]
     waits, peak = [], 0
     for number in range(rounds):
@@ -55,6 +56,10 @@ def as_flags(options: LoadOptions) -> list[str]:
     flags = []
     for field in fields(options):
         value, flag = getattr(options, field.name), field.name.replace("_", "-")
-        if value != field.default:
-            flags.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")
+        if value == field.default:
+            continue
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            flags.append(f"--{flag}={value}")
     return flags

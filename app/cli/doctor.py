@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
 from chatui.app import formatting
+from chatui.app.cli.doctor_report import report_parts, write_report
 from chatui.app.cli.options import device_option
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import read_config
@@ -19,12 +21,22 @@ from chatui.engines.doctor.survey import Survey, survey
 
 @click.command("doctor")
 @click.option("--check", is_flag=True, help="Run every kernel and a small model on each device, against references.")
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Check and time the GPU in under ten minutes, and write the results to this file.",
+)
 @device_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def doctor_command(check: bool, device: str | None, as_json: bool) -> None:
+def doctor_command(check: bool, report: Path | None, device: str | None, as_json: bool) -> None:
     """Report this machine's devices, memory, library versions and folders."""
+    if report and as_json:
+        raise click.UsageError("--report writes text, so it does not go with --json.")
+    if report:
+        _report(report, device or "auto")
+        return
     if device and not check:
-        raise click.UsageError("--device goes with --check.")
+        raise click.UsageError("--device goes with --check or --report.")
     machine = _survey()
     if not as_json:
         click.echo("\n".join(f"{label:<10}{text}" for label, text in _describe(machine)))
@@ -36,6 +48,23 @@ def doctor_command(check: bool, device: str | None, as_json: bool) -> None:
             f"Checks failed on {', '.join(failed)}. Until that is mended, use another --device, "
             "or set CHATUI_KERNELS=torch."
         )
+
+
+def _report(path: Path, asked: str) -> None:
+    with stderr_to_log() as stderr:
+        from chatui.engines.doctor.checks import devices_to_check
+
+        reporter = Reporter(stderr)
+        monitor = Monitor(reporter)
+        device = max(devices_to_check(asked, monitor), key=lambda each: (each.name != "cpu", each.free_bytes))
+        parts = list(report_parts(device.name, device.free_bytes))
+        try:
+            failed = write_report(path, parts, monitor)
+        finally:
+            reporter.wipe()
+    if failed:
+        raise ChatuiError(f"{len(failed)} of {len(parts)} parts failed on {device.name}. {path} has their messages.")
+    click.echo(f"All {len(parts)} parts passed on {device.name}. The report is in {path}.")
 
 
 def _survey() -> Survey:

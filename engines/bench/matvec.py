@@ -1,6 +1,6 @@
 """One matrix-vector product on a CUDA card in each layout, beside torch's in bfloat16.
 
-Run it with `python -P -m chatui.engines.bench.matvec [SIZE]`.
+Run it with `python -P -m chatui.engines.bench.matvec [SIZE [DEVICE]]`.
 """
 
 import statistics
@@ -71,13 +71,17 @@ def compare(rivals: list[Product], seconds: Callable[[Action], float], rounds: i
 
 
 def main(arguments: list[str]) -> None:
-    if len(arguments) > 1 or not all(text.isdecimal() and int(text) for text in arguments):
-        sys.exit("Give the matrix's size, such as 8192, or nothing.")
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA card, and torch sees none. Run chatui doctor.")
-    size, card = int(arguments[0]) if arguments else 8192, torch.cuda.get_device_properties(0)
-    print(f"{size}×{size} on {card.name}, L2 flushed, median of {ROUNDS}")
-    rivals = list(products(size, "cuda", torch.bfloat16, card.multi_processor_count))
+    size_text = arguments[0] if arguments else "8192"
+    device = arguments[1] if len(arguments) > 1 else "cuda:0"
+    if len(arguments) > 2 or not size_text.isdecimal() or int(size_text) == 0:
+        sys.exit("Give the matrix's size, such as 8192, and then a GPU, such as cuda:0; or nothing.")
+    if device not in [f"cuda:{index}" for index in range(torch.cuda.device_count())]:
+        sys.exit(f"This benchmark needs a CUDA GPU, and torch sees no {device}. Run chatui doctor.")
+    size = int(size_text)
+    torch.cuda.set_device(device)
+    gpu = torch.cuda.get_device_properties(device)
+    print(f"{size}×{size} on {gpu.name}, L2 flushed, median of {ROUNDS}")
+    rivals = list(products(size, device, torch.bfloat16, gpu.multi_processor_count))
     print(*compare(rivals, card_timer()), sep="\n")
 
 

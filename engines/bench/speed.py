@@ -16,6 +16,7 @@ from chatui.engines.core.progress import Monitor
 from chatui.kernels.cpu import instruction_sets
 
 OURS = "chatui"
+STEPS_PER_TURN = 8
 _MEMORY = "memory"
 
 
@@ -24,11 +25,12 @@ class Workload:
     prompt_tokens: int = 512
     decode_tokens: int = 64
     depths: tuple[int, ...] = (0,)
+    step_tokens: tuple[int, ...] = ()
     rounds: int = 5
 
     @property
     def context(self) -> int:
-        return max(self.prompt_tokens, max(self.depths) + 1 + self.decode_tokens) + 1
+        return max(self.prompt_tokens, max(self.depths) + 1 + self.decode_tokens, *self.step_tokens) + 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,26 @@ def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, mo
         speed = _compare("decode", work.decode_tokens, depth, samples)
         speeds.append(replace(speed, bandwidth_bytes_per_s=limit, bandwidth_share=share))
     return speeds
+
+
+def measure_step_costs(engine: Engine, work: Workload, monitor: Monitor) -> dict[int, Spread]:
+    """What a step of several tokens costs, in steps of one. Verifying a draft takes such a step."""
+    if not work.step_tokens:
+        return {}
+    ids = _token_ids(engine.info, work)
+
+    def seconds(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(STEPS_PER_TURN):
+            engine.rewind(0)
+            engine.feed(ids[:count], "all")
+        return time.perf_counter() - began
+
+    rivals = {str(count): partial(seconds, count) for count in (1, *work.step_tokens)}
+    for warm_up in rivals.values():
+        warm_up()
+    samples = in_turns("Timing steps of several tokens", rivals, work.rounds, monitor)
+    return {count: Spread.of_ratios(samples[str(count)], samples["1"]) for count in work.step_tokens}
 
 
 def profile(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:

@@ -1,7 +1,11 @@
 """The Triton kernels. A step is recorded as a list of launches, and short steps are replayed as CUDA graphs."""
 
-# Up to this many tokens, a step runs on our kernels alone and so can be a graph: a token and its drafts.
-SHORT_STEP = 16
+from chatui.kernels.layouts import round_up
+from chatui.kernels.ops import MAX_DECODE_TOKENS
+from chatui.kernels.ops import KernelFailure as KernelFailure  # BRIDGE: chatui.kernels.ops.KernelFailure
+
+# Up to this many tokens, a step runs on our kernels alone and so can be a graph. Tensor cores take tiles of 16.
+SHORT_STEP = round_up(MAX_DECODE_TOKENS, 16)
 # Up to this many, products take small tiles.
 MEDIUM_STEP = 128
 # From this many on, unpacking a slab of rows once for cuBLAS is a small part of the work: it moves 4.5 bytes or so for
@@ -9,7 +13,3 @@ MEDIUM_STEP = 128
 LONG_STEP = 512
 # A step of each of these lengths compiles all the kernels that any step needs.
 STEP_CLASSES = (1, 2, SHORT_STEP + 1, MEDIUM_STEP + 1, LONG_STEP)
-
-
-class KernelFailure(Exception):
-    """A kernel did not compile or start."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import triton
 
-from chatui.kernels.cuda import KernelFailure
+from chatui.kernels.ops import KernelFailure
 
 Action = Callable[[], object]
 Kernel = Any

@@ -1,15 +1,13 @@
 """A recorded step: launched one by one when it is long, replayed as a CUDA graph when it is short."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import torch
 
 from chatui.kernels.cuda import SHORT_STEP
 from chatui.kernels.cuda.launch import Action
-
-if TYPE_CHECKING:
-    from chatui.kernels.cuda.ops import TritonOps
 
 # What one operation does for a given number of tokens. The position is not an argument: kernels read it from the card.
 Stage = Callable[[int], Action | Sequence[Action]]
@@ -30,8 +28,14 @@ def capture_graph(actions: Sequence[Action]) -> Action:
     return graph.replay
 
 
+class StepRunner(Protocol):
+    def running(self, count: int, position: int) -> AbstractContextManager[None]: ...
+
+    def try_capture(self, actions: Sequence[Action]) -> Sequence[Action]: ...
+
+
 class TritonStep:
-    def __init__(self, ops: "TritonOps", stages: list[Stage]) -> None:
+    def __init__(self, ops: StepRunner, stages: list[Stage]) -> None:
         self._ops, self._stages = ops, stages
         self._replays: dict[int, Sequence[Action]] = {}
 

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from chatui.kernels.layouts import Dense, Matrix
 from chatui.kernels.mps.matrices import MpsMatrix, stays_packed
+from chatui.kernels.ops import MAX_DECODE_TOKENS
 from chatui.kernels.reference.matrices import TorchMatrix
 from chatui.kernels.reference.ops import TorchOps
-
-# A token and its drafts. In prefill, reading the choices once costs less than copying an expert for each token.
-SHORT_STEP = 12
 
 
 class MpsOps(TorchOps):
@@ -33,7 +31,8 @@ class MpsOps(TorchOps):
         return MpsMatrix(matrix, self.device, self.dtype)
 
     def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
-        if self.count > SHORT_STEP:
+        # In prefill, reading the choices back costs less than copying an expert for each token.
+        if self.count > MAX_DECODE_TOKENS:
             super().expert_linear(out, x, matrix, choice, experts)
             return
         chosen = choice.shape[1] // 2

@@ -15,8 +15,8 @@ import triton.language as tl
 
 from chatui.engines.core.progress import Monitor
 from chatui.engines.doctor.checks import check_device, devices_to_check
-from chatui.kernels.cuda import KernelFailure
 from chatui.kernels.cuda.launch import Launch
+from chatui.kernels.ops import KernelFailure
 from support.gpus import EMULATING, INTERPRETING, card, pretend_cards
 
 emulated_only = pytest.mark.skipif(not EMULATING, reason="runs in the process that emulates a card")
