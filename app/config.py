@@ -1,20 +1,39 @@
 """The user's config.toml, and the order in which flags, the panel, that file and the model decide a setting."""
 
 import difflib
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from chatui.engines.core.config_file import misconfigured, read_document
 from chatui.engines.core.conversation import Message, Request
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import CHOICES, LoadOptions, Sampling, check
+from chatui.engines.core.option_spec import OptionSpec, PanelRow, by_name, specs_of
+from chatui.engines.core.options import LoadOptions, Sampling
+from chatui.engines.core.validation import Name, Number, PromptText
 
 VERSION = 1
-LOAD_KEYS = tuple(option.name for option in fields(LoadOptions))
-SAMPLING_KEYS = tuple(option.name for option in fields(Sampling))
-REQUEST_KEYS = ("stop", "raw", "ignore_eos", "speculate", "top_logprobs", "thinking")
-KEYS = (*LOAD_KEYS, *SAMPLING_KEYS, *REQUEST_KEYS, "system", "model", "theme", "idle_minutes")
+LOAD_OPTIONS = specs_of(LoadOptions)
+SAMPLING_OPTIONS = specs_of(Sampling)
+REQUEST_OPTIONS = specs_of(Request)
+CHAT_OPTIONS = by_name(
+    OptionSpec(
+        "system",
+        "",
+        PromptText(),
+        "System prompt.",
+        PanelRow("prompt", "System", "Instructions that the model reads before the chat.", unset="none", order=1),
+    ),
+)
+APP_OPTIONS = by_name(
+    OptionSpec("idle_minutes", None, Number(0, 100_000), "Unload the model after this long without use; 0 is never."),
+)
+_WITHOUT_FLAGS = by_name(
+    OptionSpec("model", "", Name("MODEL"), "The model to load when none is named."),
+    OptionSpec("theme", "", Name(), "The app's colours."),
+)
+OPTIONS = LOAD_OPTIONS | SAMPLING_OPTIONS | REQUEST_OPTIONS | CHAT_OPTIONS | APP_OPTIONS | _WITHOUT_FLAGS
+"""Every config key."""
 TABLES = ("keys", "models", "endpoints")
 
 
@@ -37,16 +56,15 @@ class Settings:
         return str(self.values.get("system") or "")
 
     def load_options(self) -> LoadOptions:
-        return LoadOptions(**self._only(LOAD_KEYS))
+        return LoadOptions(**self._only(LOAD_OPTIONS))
 
     def sampling(self, model_defaults: Sampling) -> Sampling:
-        return replace(model_defaults, **self._only(SAMPLING_KEYS))
+        return replace(model_defaults, **self._only(SAMPLING_OPTIONS))
 
     def request(self, messages: tuple[Message, ...]) -> Request:
-        chosen = self._only(REQUEST_KEYS)
-        return Request(messages=messages, stop=tuple(chosen.pop("stop", ())), **chosen)
+        return Request(messages=messages, **self._only(REQUEST_OPTIONS))
 
-    def _only(self, keys: tuple[str, ...]) -> dict[str, Any]:
+    def _only(self, keys: Iterable[str]) -> dict[str, Any]:
         return {key: self.values[key] for key in keys if key in self.values}
 
 
@@ -80,17 +98,17 @@ def _parse(document: dict[str, Any]) -> Config:
 def _checked(key: str, value: object) -> object:
     if key in TABLES:
         raise ChatuiError(f"{key} must be a table, under a line such as [{key}].")
-    if key not in KEYS:
-        nearest = difflib.get_close_matches(key, TABLES if isinstance(value, dict) else KEYS, n=1, cutoff=0)[0]
-        if isinstance(value, dict):
-            raise ChatuiError(f"there is no table [{key}]. Did you mean [{nearest}]? Settings go above all tables.")
-        raise ChatuiError(f"there is no setting {key!r}. Did you mean {nearest!r}?")
+    if key not in OPTIONS and isinstance(value, dict):
+        raise ChatuiError(
+            f"there is no table [{key}]. Did you mean [{_nearest(key, TABLES)}]? Settings go above all tables."
+        )
+    if key not in OPTIONS:
+        raise ChatuiError(f"there is no setting {key!r}. Did you mean {_nearest(key, OPTIONS)!r}?")
     if isinstance(value, str):
-        if key == "stop":
-            value = [value]
-        elif key in CHOICES or key == "device":
-            value = value.strip().lower()
-        elif key != "system":
-            value = value.strip()
-    check(key, value)
+        value = OPTIONS[key].allowed.from_config(value)
+    OPTIONS[key].validated(value)
     return value
+
+
+def _nearest(key: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(key, known, n=1, cutoff=0)[0]

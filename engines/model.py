@@ -9,7 +9,8 @@ from chatui.engines.core.contract import Engine, EngineInfo
 from chatui.engines.core.conversation import Control, Event, Prompt, Request
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Ability
-from chatui.engines.core.options import Sampling, expect
+from chatui.engines.core.options import Sampling
+from chatui.engines.core.validation import expect
 from chatui.engines.generation.loop import Generation
 from chatui.engines.generation.prefix_cache import Memory
 from chatui.engines.generation.running_reply import IsCancelled, ReplyRunner

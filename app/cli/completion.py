@@ -14,7 +14,9 @@ Completer = Callable[[click.Context, click.Parameter | None, str], list[Completi
 def one_of(words: Sequence[str] = (), *, or_file: bool = False) -> Completer:
     def complete(_context: click.Context, _parameter: click.Parameter | None, typed: str) -> list[CompletionItem]:
         found = [CompletionItem(word) for word in words if word.startswith(typed)]
-        return found or [CompletionItem(typed, type="file")] * or_file
+        if or_file and not found:
+            return [CompletionItem(typed, type="file")]
+        return found
 
     return complete
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from chatui.app.cli import completion
-from chatui.app.cli.options import generating_options, given, loading_options, validate
+from chatui.app.cli.options import flag, generating_options, given, loading_options
 from chatui.app.cli.reply_output import ReplyOutput
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Settings, layer, read_config
@@ -26,8 +26,10 @@ from chatui.engines.core.conversation import BrokenReply, Control, Event, Messag
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import decode_text
 from chatui.engines.core.model import Ability, Model
+from chatui.engines.core.option_spec import OptionSpec
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Monitor
+from chatui.engines.core.validation import PromptText
 
 if TYPE_CHECKING:  # The store is imported only after the reply, for a quicker first token.
     from chatui.app.store.chat import Chat
@@ -38,7 +40,7 @@ MAX_PIPED_BYTES = 16_000_000
 
 @click.command("run")
 @click.argument("model", required=False, shell_complete=completion.models)
-@click.option("-p", "--prompt", metavar="TEXT", callback=validate, help="The message. Piped input is added after it.")
+@flag(OptionSpec("prompt", None, PromptText(), "The message. Piped input is added after it."), "-p")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streaming.")
 @click.option("--save", is_flag=True, help="Keep the exchange as a chat.")
 @loading_options

@@ -2,32 +2,24 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
-from chatui.app.config import KEYS, LOAD_KEYS, SAMPLING_KEYS, Config, Settings, layer
+from chatui.app.config import LOAD_OPTIONS, OPTIONS, SAMPLING_OPTIONS, Config, Settings, layer
 from chatui.app.store.preferences import Memory
 from chatui.app.store.records import Value
 from chatui.engines.core.conversation import Message, Request
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import LoadOptions, Sampling, check
+from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.paths import user_path
 
 # A request can name its own template, which spares the reload.
-RELOAD_KEYS = tuple(key for key in LOAD_KEYS if key != "template")
-PRESET_KEYS = (*SAMPLING_KEYS, "system")
+RELOAD_KEYS = tuple(key for key in LOAD_OPTIONS if key != "template")
+PRESET_KEYS = (*SAMPLING_OPTIONS, "system")
 CANDIDATES = 8
 # These flags name parts of the model that they came with, so they are remembered for it and reach no other.
 _PARTS = ("code", "tokenizer", "config", "base")
 _FOR_ONE_MODEL = (*_PARTS, "trust_remote_code")
-_UNSET: dict[str, Value] = {
-    "system": "",
-    "stop": (),
-    "raw": False,
-    "thinking": None,
-    "idle_minutes": None,
-    **asdict(LoadOptions()),
-}
 
 
 class ModelSettings:
@@ -46,25 +38,23 @@ class ModelSettings:
         chosen_before_any_model = self._remembered if self._model is None else {}
         self.defaults = defaults or (self.defaults if model == self._model else Sampling())
         self._model = model
-        self._remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
+        self._remembered = self._saved_for(model)
         self._remembered |= chosen_before_any_model
         self._memory.save_settings(model, chosen_before_any_model)
         if defaults:
             self.change({key: _anchored(str(self._flags[key])) for key in _PARTS if self._flags.get(key)})
 
     def __getitem__(self, key: str) -> Any:
-        values = self._layered().values
-        if key in values:
-            return tuple(values[key]) if key == "stop" else values[key]
-        return self.default(key)
+        value = self._layered().values.get(key, self.default(key))
+        return tuple(value) if isinstance(value, list) else value
 
     def default(self, key: str) -> Any:
-        return getattr(self.defaults, key) if key in SAMPLING_KEYS else _UNSET[key]
+        return getattr(self.defaults, key) if key in SAMPLING_OPTIONS else OPTIONS[key].default
 
     def change(self, values: Mapping[str, Value]) -> None:
         """What the user sets in the app replaces a flag for the rest of this launch."""
         for key, value in values.items():
-            check(key, value)
+            _check(key, value)
         for key, value in values.items():
             self._flags.pop(key, None)
             self._remembered[key] = value
@@ -79,10 +69,9 @@ class ModelSettings:
 
     def options_for(self, model: str) -> LoadOptions:
         """Those that another model would be loaded with."""
-        remembered = {key: value for key, value in self._memory.settings(model).items() if _valid(key, value)}
         flags = {key: value for key, value in self._flags.items() if key not in _FOR_ONE_MODEL}
         unsaved = self._remembered if self._model is None else {}
-        return layer(self._config, flags, {**remembered, **unsaved}).load_options()
+        return layer(self._config, flags, self._saved_for(model) | unsaved).load_options()
 
     def prepare(self, model: str, values: Mapping[str, Value]) -> None:
         """As `change`, for a model that is about to be loaded."""
@@ -99,6 +88,10 @@ class ModelSettings:
         request = self._layered().request(messages)
         return replace(request, template=self["template"], top_logprobs=max(request.top_logprobs, CANDIDATES))
 
+    def _saved_for(self, model: str) -> dict[str, Value]:
+        """Another version of chatui may have saved settings that this one refuses."""
+        return {key: value for key, value in self._memory.settings(model).items() if _is_valid(key, value)}
+
     def _layered(self) -> Settings:
         return layer(self._config, self._flags, self._remembered)
 
@@ -111,9 +104,15 @@ def _anchored(value: str) -> str:
     return value
 
 
-def _valid(key: str, value: Value) -> bool:
+def _check(key: str, value: Value) -> None:
+    if key not in OPTIONS:
+        raise ChatuiError(f"There is no setting {key!r}.")
+    OPTIONS[key].validated(value)
+
+
+def _is_valid(key: str, value: Value) -> bool:
     try:
-        check(key, value)
+        _check(key, value)
     except ChatuiError:
         return False
-    return key in KEYS
+    return True

@@ -7,8 +7,10 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple, get_args
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import Sampling, check_fields, expect, plain
+from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
+from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.progress import Notice, Progress
+from chatui.engines.core.validation import Number, Switch, TextList, expect, plain
 
 Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -62,15 +64,33 @@ def _as_tuple(name: str, given: Any) -> tuple[Any, ...]:
 @dataclass(frozen=True, kw_only=True)
 class Request:
     messages: tuple[Message, ...]
-    stop: tuple[str, ...] = ()
-    raw: bool = False
-    ignore_eos: bool = False
-    speculate: bool = True
-    top_logprobs: int = 0
+    stop: tuple[str, ...] = option(
+        (),
+        TextList(),
+        "End the reply before this text. Repeatable.",
+        PanelRow(
+            "prompt", "Stop at", "Texts that end a reply, one to a line; \\n is a new line.", unset="none", order=4
+        ),
+    )
+    thinking: bool | None = option(
+        None,
+        Switch(negatable=True),
+        "Switch reasoning on or off, where the template allows.",
+        PanelRow("prompt", "Thinking", "Lets the model reason first, where its template allows.", order=2),
+    )
+    raw: bool = option(
+        False,
+        Switch(),
+        "Use no chat template: the model continues the text as written.",
+        PanelRow("prompt", "Raw", "Continues your text, with no template."),
+    )
+    ignore_eos: bool = option(False, Switch(), "Go on past the model's end tokens.")
+    speculate: bool = option(
+        True, Switch(negatable=True), "Check guessed tokens in batches: the same reply, sooner. Default: on."
+    )
+    top_logprobs: int = option(0, Number(0, 1000, whole=True), "Record the N likeliest tokens at each step.")
     template: str | None = None
     """A built-in template's name or a file, in place of the one that was loaded."""
-    thinking: bool | None = None
-    """Switches reasoning on or off, where the template has such a switch."""
     resume_ids: tuple[int, ...] = ()
     """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
 
@@ -79,7 +99,9 @@ class Request:
         object.__setattr__(self, "resume_ids", tuple(map(plain, _as_tuple("resume_ids", self.resume_ids))))
         for token in self.resume_ids:
             expect("Each of resume_ids", token, int, "a whole number")
-        check_fields(self, ("stop", "top_logprobs", "template"))
+        # From Python, a request's switches take any value that has a truth value.
+        checked = [spec for spec in specs_of(Request).values() if not isinstance(spec.allowed, Switch)]
+        validate_fields(self, [*checked, specs_of(LoadOptions)["template"]])
 
 
 @dataclass

@@ -1,189 +1,169 @@
-"""What a caller chooses: how a model is loaded, and how its tokens are drawn."""
+"""The loading and sampling options. Those of one request are in `messages.py`, and the app's in `app/config.py`."""
 
-import os
-import re
-import reprlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any
 
-from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
+from chatui.engines.core.validation import DeviceName, Name, Number, OneOf, Switch
+from chatui.engines.core.validation import expect as expect  # BRIDGE: import from core.validation
+from chatui.engines.core.validation import plain as plain  # BRIDGE: import from core.validation
 
 DEFAULT_CONTEXT = 8192
 SMALLEST_CONTEXT = 1024
 """A context is shortened no further than this to fit the memory."""
-
-
-@dataclass(frozen=True)
-class Range:
-    """The allowed values of a numeric setting, both ends included."""
-
-    low: float
-    high: float
-    whole: bool = False
-
-    def __contains__(self, value: object) -> bool:
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            return False
-        return self.low <= value <= self.high and (isinstance(value, int) or not self.whole)
-
-    def __str__(self) -> str:
-        return f"{'a whole number' if self.whole else 'a number'} from {self.low} to {self.high}"
-
-
-@dataclass(frozen=True)
-class Knob:
-    """A sampling setting. Its flag, its config key, its checks and its control in the app all follow from this."""
-
-    label: str
-    about: str
-    allowed: Range
-    track: tuple[float, float, float] | None = None
-    """A slider's ends and step, which may be narrower than what is allowed."""
-    unset: str = ""
-    """What `None` means, where it is allowed."""
-    rare: bool = False
-
-
-def _knob(default: float | None, label: str, about: str, allowed: Range, **details: Any) -> Any:
-    return field(default=default, metadata={"knob": Knob(label, about, allowed, **details)})
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """Choices that the generation loop reads again for every token."""
-
-    temperature: float = _knob(
-        0.7, "Temperature", "Higher is more varied; 0 takes the likeliest token.", Range(0, 5), track=(0, 2, 0.05)
-    )
-    top_p: float = _knob(
-        1.0, "Top-p", "Keeps the likeliest tokens up to this total chance.", Range(0, 1), track=(0, 1, 0.01)
-    )
-    top_k: int = _knob(
-        0,
-        "Top-k",
-        "Keeps this many of the likeliest tokens; 0 is off.",
-        Range(0, 1_000_000, whole=True),
-        track=(0, 100, 1),
-    )
-    min_p: float = _knob(
-        0.0, "Min-p", "Drops tokens below this share of the best one's chance.", Range(0, 1), track=(0, 0.5, 0.01)
-    )
-    repetition_penalty: float = _knob(
-        1.0, "Repetition", "Above 1, used tokens become less likely.", Range(0.1, 5), track=(1, 2, 0.01)
-    )
-    max_tokens: int | None = _knob(
-        None, "Token limit", "The most tokens in one reply.", Range(1, 10_000_000, whole=True), unset="none"
-    )
-    seed: int | None = _knob(
-        None, "Seed", "The same seed gives the same reply.", Range(0, 2**63 - 1, whole=True), unset="random"
-    )
-    presence_penalty: float = _knob(
-        0.0, "Presence", "Lowers each token that the reply has used.", Range(-2, 2), track=(0, 2, 0.05), rare=True
-    )
-    frequency_penalty: float = _knob(
-        0.0, "Frequency", "Lowers each token by how often it was used.", Range(-2, 2), track=(0, 2, 0.05), rare=True
-    )
-    dry_multiplier: float = _knob(
-        0.0, "DRY", "Lowers tokens that would repeat a phrase; 0 is off.", Range(0, 5), track=(0, 2, 0.05), rare=True
-    )
-    dry_base: float = _knob(
-        1.75, "DRY base", "How fast DRY grows with the phrase's length.", Range(1, 4), track=(1, 4, 0.05), rare=True
-    )
-    dry_allowed_length: int = _knob(
-        2, "DRY length", "Shorter repeats than this are free.", Range(1, 20, whole=True), track=(1, 20, 1), rare=True
-    )
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-
-
-KNOBS: dict[str, Knob] = {setting.name: setting.metadata["knob"] for setting in fields(Sampling)}
-RANGES = {
-    **{name: knob.allowed for name, knob in KNOBS.items()},
-    "top_logprobs": Range(0, 1000, whole=True),
-    "threads": Range(1, 1024, whole=True),
-    "context": Range(16, 10_000_000, whole=True),
-    "gpu_layers": Range(0, 10_000, whole=True),
-    "idle_minutes": Range(0, 100_000),
-}
-CHOICES = {
-    "quant": ("auto", "none", "int8", "int4"),
-    "engine": ("auto", "native", "transformers", "checkpoint", "remote"),
-}
 TEMPLATES = ("chatml", "llama3", "mistral", "gemma", "gemma4", "phi3", "granite", "olmo", "bitnet", "plain")
-SWITCHES = ("thinking", "bf16", "trust_remote_code", "raw", "ignore_eos", "speculate", "compile", "ignore_memory")
-_OPTIONAL = (
-    *(name for name, knob in KNOBS.items() if knob.unset),
-    *("thinking", "idle_minutes"),
-    *("threads", "context", "gpu_layers", "bf16", "template", "cache_dir", "code", "tokenizer", "config", "base"),
-)
-_DEVICE = re.compile(r"auto|cpu|mps|cuda(:\d{1,3})?")
-
-
-def check(name: str, value: object) -> None:
-    """Raise a `ChatuiError` that says what the setting allows, unless it allows `value`."""
-    if value is None and name in _OPTIONAL:
-        return
-    if name in RANGES:
-        valid, allowed = value in RANGES[name], str(RANGES[name])
-    elif name in CHOICES:
-        valid, allowed = value in CHOICES[name], "one of " + ", ".join(CHOICES[name])
-    elif name in SWITCHES:
-        valid, allowed = isinstance(value, bool), "true or false"
-    elif name == "device":
-        valid = isinstance(value, str) and _DEVICE.fullmatch(value) is not None
-        allowed = "one of auto, cpu, cuda, cuda:N, mps"
-    elif name == "stop":
-        valid = isinstance(value, list | tuple) and all(isinstance(text, str) and text for text in value)
-        allowed = "a list of texts that are not empty"
-    elif name in ("system", "prompt"):  # Bytes of another encoding reach `sys.argv` as lone surrogates.
-        valid, allowed = isinstance(value, str) and not re.search(r"[\ud800-\udfff]", value), "UTF-8 text"
-    else:
-        valid, allowed = isinstance(value, str), "text"
-    if not valid:
-        raise ChatuiError(f"{name} must be {allowed}, not {reprlib.repr(value)}.")
-
-
-def expect(subject: str, value: object, kind: type, in_words: str) -> None:
-    if not isinstance(value, kind):
-        raise ChatuiError(f"{subject} must be {in_words}, not {reprlib.repr(value)}.")
-
-
-def plain(value: Any) -> Any:
-    """A path as text, and a number of NumPy's or torch's as Python's own."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value.item() if getattr(value, "shape", None) == () else value
-
-
-def check_fields(settings: Any, names: Iterable[str] = ()) -> None:
-    """Of a frozen dataclass, by default all. Each is made `plain` first."""
-    for name in names or [setting.name for setting in fields(settings)]:
-        object.__setattr__(settings, name, plain(getattr(settings, name)))
-        check(name, getattr(settings, name))
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
     """Choices that take a reload to change. `None` and "auto" leave the choice to chatui."""
 
-    device: str = "auto"
-    quant: str = "auto"
-    bf16: bool | None = None
-    threads: int | None = None
-    context: int | None = None
-    engine: str = "auto"
-    template: str | None = None
-    trust_remote_code: bool = False
-    cache_dir: str | None = None
-    gpu_layers: int | None = None
-    ignore_memory: bool = False
-    compile: bool = False
-    code: str | None = None
-    tokenizer: str | None = None
-    config: str | None = None
-    base: str | None = None
+    device: str = option("auto", DeviceName(), "Where the model runs.", PanelRow("model", "Device", order=3))
+    quant: str = option(
+        "auto",
+        OneOf("auto", "none", "int8", "int4"),
+        "How the weights are stored.",
+        PanelRow("model", "Quantization", "Fewer bits are faster and smaller.", order=1),
+    )
+    bf16: bool | None = option(
+        None,
+        Switch(negatable=True),
+        "Keep what is not quantized in 16 bits, or in float32.",
+        PanelRow("model", "bf16", "16 bits for all that is not quantized, else 32.", order=2),
+    )
+    threads: int | None = option(
+        None,
+        Number(1, 1024, whole=True),
+        "Compute threads. Default: the cores that are free to use.",
+        PanelRow("model", "Threads", "CPU threads; empty for one to a core.", order=5),
+    )
+    context: int | None = option(
+        None,
+        Number(16, 10_000_000, whole=True),
+        f"Context length in tokens. Default: at most {DEFAULT_CONTEXT}.",
+        PanelRow("model", "Context", "How many tokens the model can hold; empty for auto.", order=4),
+    )
+    engine: str = option(
+        "auto",
+        OneOf("auto", "native", "transformers", "checkpoint", "remote"),
+        "What runs the model.",
+        PanelRow("model", "Engine"),
+    )
+    template: str | None = option(
+        None,
+        Name("NAME|FILE", TEMPLATES),
+        f"Chat template: {', '.join(TEMPLATES)} or a Jinja file.",
+        PanelRow(
+            "prompt", "Template", "How messages become a prompt: a name or a Jinja file.", unset="model's own", order=3
+        ),
+    )
+    gpu_layers: int | None = option(
+        None, Number(0, 10_000, whole=True), "Layers on the CUDA GPU; the CPU runs the rest. Default: all that fit."
+    )
+    ignore_memory: bool = option(
+        False,
+        Switch(),
+        "Load a model even if it seems too large for the free memory.",
+        PanelRow("model", "Ignore fit", "Loads a model that seems too large for the free memory."),
+    )
+    compile: bool = option(
+        False, Switch(negatable=True), "Use torch.compile in the transformers and checkpoint engines: a slower start."
+    )
+    code: str | None = option(
+        None, Name("FILE[:CLASS]"), "The Python file or package that defines a checkpoint's model. It will run."
+    )
+    tokenizer: str | None = option(
+        None, Name("bytes|FILE|HUB_ID|CLASS"), "Use this tokenizer instead of the model's own."
+    )
+    config: str | None = option(None, Name("FILE|JSON"), "The settings that a checkpoint's model is built with.")
+    base: str | None = option(None, Name("MODEL"), "The model that a LoRA adapter was trained on.")
+    trust_remote_code: bool = option(False, Switch(), "Allow Python code that comes with the model to run.")
+    cache_dir: str | None = option(None, Name("FOLDER"), "Folder for packed models and other caches.")
 
     def __post_init__(self) -> None:
-        check_fields(self)
+        validate_fields(self, specs_of(LoadOptions).values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Choices that the generation loop reads again for every token."""
+
+    temperature: float = option(
+        0.7,
+        Number(0, 5),
+        "Higher is more varied; 0 takes the likeliest token.",
+        PanelRow("sampling", "Temperature", slider=(0, 2, 0.05)),
+    )
+    top_p: float = option(
+        1.0,
+        Number(0, 1),
+        "Keeps the likeliest tokens up to this total chance.",
+        PanelRow("sampling", "Top-p", slider=(0, 1, 0.01)),
+    )
+    top_k: int = option(
+        0,
+        Number(0, 1_000_000, whole=True),
+        "Keeps this many of the likeliest tokens; 0 is off.",
+        PanelRow("sampling", "Top-k", slider=(0, 100, 1), zero="off"),
+    )
+    min_p: float = option(
+        0.0,
+        Number(0, 1),
+        "Drops tokens below this share of the best one's chance.",
+        PanelRow("sampling", "Min-p", slider=(0, 0.5, 0.01)),
+    )
+    repetition_penalty: float = option(
+        1.0,
+        Number(0.1, 5),
+        "Above 1, used tokens become less likely.",
+        PanelRow("sampling", "Repetition", slider=(1, 2, 0.01)),
+    )
+    max_tokens: int | None = option(
+        None,
+        Number(1, 10_000_000, whole=True),
+        "The most tokens in one reply.",
+        PanelRow("sampling", "Token limit", unset="none"),
+    )
+    seed: int | None = option(
+        None,
+        Number(0, 2**63 - 1, whole=True),
+        "The same seed gives the same reply.",
+        PanelRow("sampling", "Seed", unset="random"),
+    )
+    presence_penalty: float = option(
+        0.0,
+        Number(-2, 2),
+        "Lowers each token that the reply has used.",
+        PanelRow("more", "Presence", slider=(0, 2, 0.05)),
+    )
+    frequency_penalty: float = option(
+        0.0,
+        Number(-2, 2),
+        "Lowers each token by how often it was used.",
+        PanelRow("more", "Frequency", slider=(0, 2, 0.05)),
+    )
+    dry_multiplier: float = option(
+        0.0,
+        Number(0, 5),
+        "Lowers tokens that would repeat a phrase; 0 is off.",
+        PanelRow("more", "DRY", slider=(0, 2, 0.05)),
+    )
+    dry_base: float = option(
+        1.75,
+        Number(1, 4),
+        "How fast DRY grows with the phrase's length.",
+        PanelRow("more", "DRY base", slider=(1, 4, 0.05)),
+    )
+    dry_allowed_length: int = option(
+        2,
+        Number(1, 20, whole=True),
+        "Shorter repeats than this are free.",
+        PanelRow("more", "DRY length", slider=(1, 20, 1)),
+    )
+
+    def __post_init__(self) -> None:
+        validate_fields(self, specs_of(Sampling).values())
+
+
+# BRIDGE: in place of `RANGES[name].whole`, use `specs_of(Sampling)[name].allowed.parse is int`
+RANGES: dict[str, Any] = {name: spec.allowed for name, spec in specs_of(Sampling).items()}

@@ -8,8 +8,9 @@ from functools import partial
 
 from chatui.engines.core.conversation import Control, Event, Request
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import Sampling, expect
+from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice
+from chatui.engines.core.validation import expect
 
 IsCancelled = Callable[[], bool]
 EventSource = Callable[[Request, Control, IsCancelled], Generator[Event]]

@@ -1,32 +1,40 @@
-"""The settings that the panel shows, and how each is read from and written as text."""
+"""The panel's fields, built from the options' declarations, and how each is read from and written as text."""
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Literal
 
 from chatui.app import formatting
+from chatui.app.config import OPTIONS
 from chatui.app.store.records import Value
-from chatui.engines.core.options import CHOICES, KNOBS, RANGES, TEMPLATES, check
+from chatui.engines.core.option_spec import OptionSpec, PanelRow, Section
+from chatui.engines.core.validation import Number, Switch, TextList
+
+Kind = Literal["slider", "number", "switch", "choice", "text", "lines"]
 
 
-@dataclass(frozen=True)
 class Field:
-    key: str
-    label: str
-    kind: Literal["slider", "number", "switch", "choice", "text", "lines"]
-    about: str
-    track: tuple[float, float, float] = (0, 1, 1)
-    """A slider's ends and step. A typed value may lie beyond the ends."""
-    options: tuple[str, ...] = ()
-    unset: str = "auto"
+    def __init__(self, spec: OptionSpec, row: PanelRow) -> None:
+        self._spec, self._row = spec, row
+        self._is_whole = isinstance(spec.allowed, Number) and spec.allowed.whole
+        self.key, self.label = spec.name, row.label
+        self.kind = _kind(spec, row)
+        self.track = row.slider or (0, 1, 1)
+        self.about = row.help or spec.help
+        self.options = spec.allowed.words
+        if spec.default is None and self.kind == "choice":
+            self.options = (row.unset, *self.options)
+        if spec.default is None and self.kind == "number" and not row.help:
+            self.about += f" Empty means {row.unset}."
 
     def show(self, value: Value) -> str:
         if value is None or value in ("", ()):
-            return self.unset
-        if self.kind == "slider" and isinstance(value, int | float) and not RANGES[self.key].whole:
+            return self._row.unset
+        if value == 0 and self._row.zero:
+            return self._row.zero
+        if self.kind == "slider" and isinstance(value, int | float) and not self._is_whole:
             return f"{value:.2f}" if round(value, 2) == value else f"{value:g}"
-        return "off" if self.key == "top_k" and not value else formatting.setting_value(value)
+        return formatting.setting_value(value)
 
     def as_text(self, value: Value) -> str:
         if isinstance(value, tuple):
@@ -38,54 +46,43 @@ class Field:
         value: Value = text.strip()
         if self.kind == "lines":
             value = tuple(_unescaped(line) for line in text.split("\n") if line)
-        elif self.kind != "text" and text.strip().lower() in ("", self.unset):
+        elif self.kind != "text" and text.strip().lower() in ("", self._row.unset):
             value = "auto" if "auto" in self.options else None
-        elif self.key in RANGES:
+        elif self.kind in ("slider", "number"):
             with suppress(ValueError):
-                value = int(text) if RANGES[self.key].whole else float(text)
-        check(self.key, value)
+                value = int(text) if self._is_whole else float(text)
+        self._spec.validated(value)
         return value
 
     def on_track(self, value: float) -> float:
+        """The nearest value that the slider can take."""
         low, high, step = self.track
         value = min(max(round(value / step) * step, low), high)
-        return round(value) if RANGES[self.key].whole else round(float(value), 4)
+        return round(value) if self._is_whole else round(float(value), 4)
+
+
+def _kind(spec: OptionSpec, row: PanelRow) -> Kind:
+    match spec.allowed:
+        case Number():
+            return "slider" if row.slider else "number"
+        case Switch():
+            return "switch"
+        case TextList():
+            return "lines"
+    return "choice" if spec.allowed.words else "text"
 
 
 def _unescaped(line: str) -> str:
     return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t") for part in line.split("\\\\"))
 
 
-def _sampling_field(key: str) -> Field:
-    knob = KNOBS[key]
-    if knob.track:
-        return Field(key, knob.label, "slider", knob.about, knob.track)
-    return Field(key, knob.label, "number", f"{knob.about} Empty means {knob.unset}.", unset=knob.unset)
+def _fields_of(section: Section) -> tuple[Field, ...]:
+    rows = [(spec, spec.row) for spec in OPTIONS.values() if spec.row and spec.row.section == section]
+    return tuple(Field(spec, row) for spec, row in sorted(rows, key=lambda pair: pair[1].order))
 
 
-SAMPLING = tuple(_sampling_field(key) for key, knob in KNOBS.items() if not knob.rare)
-MORE = tuple(_sampling_field(key) for key, knob in KNOBS.items() if knob.rare)
-PROMPT = (
-    Field("system", "System", "text", "Instructions that the model reads before the chat.", unset="none"),
-    Field("thinking", "Thinking", "switch", "Lets the model reason first, where its template allows."),
-    Field(
-        "template",
-        "Template",
-        "choice",
-        "How messages become a prompt: a name or a Jinja file.",
-        options=("model's own", *TEMPLATES),
-        unset="model's own",
-    ),
-    Field("stop", "Stop at", "lines", "Texts that end a reply, one to a line; \\n is a new line.", unset="none"),
-    Field("raw", "Raw", "switch", "Continues your text, with no template."),
-)
-LOADING = (
-    Field("quant", "Quantization", "choice", "Fewer bits are faster and smaller.", options=CHOICES["quant"]),
-    Field("bf16", "bf16", "switch", "16 bits for all that is not quantized, else 32."),
-    Field("device", "Device", "choice", "Where the model runs.", options=("auto", "cpu", "cuda", "mps")),
-    Field("context", "Context", "number", "How many tokens the model can hold; empty for auto."),
-    Field("threads", "Threads", "number", "CPU threads; empty for one to a core."),
-    Field("engine", "Engine", "choice", "What runs the model.", options=CHOICES["engine"]),
-    Field("ignore_memory", "Ignore fit", "switch", "Loads a model that seems too large for the free memory."),
-)
+SAMPLING = _fields_of("sampling")
+MORE = _fields_of("more")
+PROMPT = _fields_of("prompt")
+LOADING = _fields_of("model")
 FIELDS = {field.key: field for field in (*SAMPLING, *MORE, *PROMPT, *LOADING)}

@@ -16,6 +16,7 @@ _EDGE = 3
 _LABEL = 13
 _VALUE = 6
 _ABOUT_ROWS = 2
+_APPLY_TO_SERVERS = ("context", "engine")
 _BUTTONS = {
     "more": "Presence and frequency penalties, and DRY.",
     "presets": "Save and recall a system prompt with its sampling.",
@@ -138,14 +139,19 @@ class SettingsPanel(Canvas, can_focus=True):
         return label, *track, Span(field.show(value).rjust(_VALUE)[:_VALUE], ink)
 
     def _described(self, field: Field, value: Value) -> str:
-        model = self._session.slot.model
-        if model and field.key == "thinking" and Ability.THINKING_SWITCH not in model.abilities:
+        model: Model | None = self._session.slot.model
+        if model is None:
+            return field.show(value)
+        if field.key == "thinking" and Ability.THINKING_SWITCH not in model.abilities:
             return "no switch"
-        is_remote = model is not None and Ability.LOCAL not in model.abilities
-        if is_remote and field in LOADING and field.key not in ("context", "engine"):
+        if field not in LOADING:
+            return field.show(value)
+        if Ability.LOCAL not in model.abilities and field.key not in _APPLY_TO_SERVERS:
             return "up to the server"
-        if model and field in LOADING and value in (None, "auto") and (model.info.context or field.key != "context"):
-            return f"auto · {field.show(getattr(model.info, field.key))}"
+        chosen = getattr(model.info, field.key, None)
+        is_unknown = chosen is None or (field.key == "context" and chosen == 0)
+        if value in (None, "auto") and not is_unknown:
+            return f"auto · {field.show(chosen)}"
         return field.show(value)
 
     def on_mouse_down(self, event: events.MouseDown) -> None:

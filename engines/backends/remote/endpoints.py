@@ -3,17 +3,30 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import Annotated
 from urllib.parse import urlsplit
+
+import msgspec
 
 from chatui.engines.core.config_file import editing_table, misconfigured, read_table
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import Range
 from chatui.engines.sources.hub.names import is_hub_url
 
 DEFAULT_TIMEOUT_S = 120.0
-_TIMEOUTS = Range(0.1, 86400)
+_MIN_TIMEOUT_S, _MAX_TIMEOUT_S = 0.1, 86400
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
 _EXAMPLE = "such as http://localhost:8000/v1"
+_ADVICE = {
+    "url": 'it needs a line such as url = "http://localhost:8000/v1".',
+    "key_env": "key_env takes the name of an environment variable, such as LAB_API_KEY, and not the key.",
+    "timeout": f"timeout is in seconds, and must be a number from {_MIN_TIMEOUT_S} to {_MAX_TIMEOUT_S}.",
+}
+
+
+class _EndpointTable(msgspec.Struct, forbid_unknown_fields=True):
+    url: str
+    key_env: str = ""
+    timeout: Annotated[float, msgspec.Meta(ge=_MIN_TIMEOUT_S, le=_MAX_TIMEOUT_S)] = DEFAULT_TIMEOUT_S
 
 
 @dataclass(frozen=True)
@@ -117,13 +130,18 @@ def remove_endpoint(endpoint: Endpoint) -> None:
 
 
 def _checked(name: str, values: object) -> Endpoint:
-    if not isinstance(values, dict) or not isinstance(values.get("url"), str):
-        raise ChatuiError('it needs a line such as url = "http://localhost:8000/v1".')
-    if unknown := values.keys() - {"url", "key_env", "timeout"}:
-        raise ChatuiError(f"there is no setting {min(unknown)!r}. An endpoint has url, key_env and timeout.")
-    variable, timeout = str(values.get("key_env", "")).strip().lstrip("$"), values.get("timeout", DEFAULT_TIMEOUT_S)
+    try:
+        table = msgspec.convert(values, _EndpointTable)
+    except msgspec.ValidationError as error:
+        raise ChatuiError(_table_fault(str(error))) from None
+    variable = table.key_env.strip().lstrip("$")
     if variable and not _VARIABLE.fullmatch(variable) and variable not in os.environ:
-        raise ChatuiError("key_env takes the name of an environment variable, such as LAB_API_KEY, and not the key.")
-    if timeout not in _TIMEOUTS:
-        raise ChatuiError(f"timeout is in seconds, and must be {_TIMEOUTS}.")
-    return Endpoint(base_url(values["url"]), name, variable, timeout)
+        raise ChatuiError(_ADVICE["key_env"])
+    return Endpoint(base_url(table.url), name, variable, table.timeout)
+
+
+def _table_fault(message: str) -> str:
+    """msgspec's message, as advice about the field that it names."""
+    if unknown := re.search(r"unknown field `(.*)`", message, re.DOTALL):
+        return f"there is no setting {unknown[1]!r}. An endpoint has url, key_env and timeout."
+    return next((advice for key, advice in _ADVICE.items() if message.endswith(f"`$.{key}`")), _ADVICE["url"])

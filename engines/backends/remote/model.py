@@ -20,8 +20,9 @@ from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.conversation import BrokenReply, Control, Event, FinishReason, Prompt, Request, Started
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Ability, Model
-from chatui.engines.core.options import Sampling, expect
+from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress
+from chatui.engines.core.validation import expect
 from chatui.engines.generation.running_reply import IsCancelled, ReplyRunner
 from chatui.engines.text.earlier_reasoning import with_reasoning_inline
 

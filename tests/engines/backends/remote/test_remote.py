@@ -197,10 +197,21 @@ def test_endpoints_are_kept_in_the_config_file(chatui_home):
     assert (chatui_home / "config.toml").read_text().strip() == own.strip()
 
 
-@pytest.mark.parametrize("line", [f"key_env = {json.dumps(KEY)}", f"key = {json.dumps(KEY)}", "timeout = -1"])
-def test_a_bad_endpoint_is_named_without_repeating_a_key(chatui_home, line):
-    write_files(chatui_home, {"config.toml": f'[endpoints.lab]\nurl = "http://lab"\n{line}'.encode()})
-    with pytest.raises(ChatuiError, match=r"\[endpoints.lab\]") as raised:
+@pytest.mark.parametrize(
+    ("lines", "advice"),
+    [
+        (f'url = "http://lab"\nkey_env = "{KEY}"', "key_env takes the name of an environment variable"),
+        (f'url = "http://lab"\nkey_env = ["{KEY}"]', "key_env takes the name of an environment variable"),
+        (f'url = "http://lab"\nkey = "{KEY}"', "there is no setting 'key'"),
+        ('url = "http://lab"\ntimeout = -1', "timeout is in seconds, and must be a number from 0.1 to 86400"),
+        ('url = "http://lab"\ntimeout = true', "timeout is in seconds"),
+        ("url = 8000", "it needs a line such as url"),
+        ("timeout = 5", "it needs a line such as url"),
+    ],
+)
+def test_a_bad_endpoint_is_named_without_repeating_a_key(chatui_home, lines, advice):
+    write_files(chatui_home, {"config.toml": f"[endpoints.lab]\n{lines}".encode()})
+    with pytest.raises(ChatuiError, match=rf"\[endpoints.lab\]: {advice}") as raised:
         read_endpoints()
     assert KEY not in str(raised.value)
 
