@@ -84,10 +84,8 @@ def _describe(machine: Survey) -> Iterator[tuple[str, str]]:
         return f"{formatting.size(free)} free of {formatting.size(total)}"
 
     yield "System", machine.system
-    yield (
-        "cpu",
-        f"{machine.cpu}, {formatting.count(machine.threads, 'thread')}, {memory(machine.free_bytes, machine.total_bytes)}",
-    )
+    threads = formatting.count(machine.threads, "thread")
+    yield "cpu", f"{machine.cpu}, {threads}, {memory(machine.free_bytes, machine.total_bytes)}"
     yield "", f"kernels: {', '.join(machine.instruction_sets) or 'torch only'}"
     for card in machine.cards:
         yield (

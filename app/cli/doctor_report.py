@@ -41,8 +41,8 @@ def report_parts(device: str, free_bytes: int) -> Iterator[Part]:
     else:
         shape = next(shape for needed, shape in SHAPES_BY_FREE_BYTES.items() if free_bytes >= needed)
         prompt_tokens = "2048"
-    bench = "bench", "--device", device, "--random-weights", shape, "--prompt-tokens", prompt_tokens, "--rounds", "3"
-    bench += "--depth", "0", "--depth", prompt_tokens, "--step-tokens", "2", "--step-tokens", "8"
+    bench = ["bench", "--device", device, "--random-weights", shape, "--prompt-tokens", prompt_tokens, "--rounds", "3"]
+    bench += ["--depth", "0", "--depth", prompt_tokens, "--step-tokens", "2", "--step-tokens", "8"]
     yield _chatui(*bench, "--layout", "dense", "--against", "transformers")
     for layout in ("int4", "lut4", "int8"):
         yield _chatui(*bench, "--layout", layout)
@@ -79,10 +79,10 @@ def _run(part: Part, limit_s: float) -> Result:
             part.command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=limit_s
         )
     except subprocess.TimeoutExpired as expired:
-        output, failure = expired.output or b"", "stopped at its time limit"
-    else:
-        output, failure = finished.stdout, f"exit status {finished.returncode}" if finished.returncode else None
-    return Result(output.decode(errors="replace"), time.monotonic() - began, failure)
+        output = (expired.output or b"").decode(errors="replace")
+        return Result(output, time.monotonic() - began, "stopped at its time limit")
+    failure = f"exit status {finished.returncode}" if finished.returncode else None
+    return Result(finished.stdout.decode(errors="replace"), time.monotonic() - began, failure)
 
 
 def _save(path: Path, sections: list[str]) -> None:
