@@ -6,7 +6,7 @@ split, whatever it passes from layer to layer.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chatui.kernels.effects import EFFECTS, Call, flattened
 from chatui.kernels.layouts import Floats, Matrix
 from chatui.kernels.ops import KvCache, Ops, Step
-
-# These read their first argument. All others only write it, and `linear` writes its projections' buffers.
-_READS_FIRST = ("add", "rotate", "take_last", "linear")
 
 
 @dataclass(eq=False)
@@ -51,19 +49,18 @@ class Mirrored:
             self.copies[side] = self.make(side)
         return self.copies[side]
 
-    def __getitem__(self, index: tuple[slice, slice]) -> "View":
-        return View(self, range(self.shape[1])[index[1]])
+    def __getitem__(self, index: tuple[slice, slice]) -> "ColumnView":
+        return ColumnView(self, range(self.shape[1])[index[1]])
 
     def bring_to(self, side: Ops, count: int) -> None:
         if self.writer is not None and self.writer is not side:
-            side.write(
-                self.on(side), self.writer.read(self.on(self.writer), count if self.has_token_rows else self.shape[0])
-            )
+            rows = count if self.has_token_rows else self.shape[0]
+            side.write(self.on(side), self.writer.read(self.on(self.writer), rows))
             self.writer = None
 
 
 @dataclass(frozen=True)
-class View:
+class ColumnView:
     whole: Mirrored
     columns: range
 
@@ -71,35 +68,8 @@ class View:
     def shape(self) -> tuple[int, int]:
         return self.whole.shape[0], len(self.columns)
 
-    def __getitem__(self, index: tuple[slice, slice]) -> "View":
-        return View(self.whole, self.columns[index[1]])
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-    @property
-    def side(self) -> Ops | None:
-        return next((item.side for item in _leaves(self.arguments) if isinstance(item, Placed)), None)
-
-    def reads(self) -> list[Mirrored]:
-        """A buffer that is written only in part counts too: the rest must not go stale."""
-        outputs = self.arguments[1:] if self.name == "linear" else self.arguments[: self.name not in _READS_FIRST]
-        inputs = (
-            self.arguments[:1] if self.name == "linear" else (*self.arguments[len(outputs) :], *self.keywords.values())
-        )
-        return [*_buffers(inputs), *(item.whole for item in _leaves(outputs) if isinstance(item, View))]
-
-    def writes(self) -> list[Mirrored]:
-        state = self.arguments[3] if self.name == "convolve" else self.keywords.get("state")
-        return _buffers((self.arguments[self.name == "linear"], state))
-
-    def bound_to(self, side: Ops) -> Callable[[], None]:
-        keywords = {name: _on(side, value) for name, value in self.keywords.items()}
-        return partial(getattr(side, self.name), *_on(side, self.arguments), **keywords)
+    def __getitem__(self, index: tuple[slice, slice]) -> "ColumnView":
+        return ColumnView(self.whole, self.columns[index[1]])
 
 
 class Segment:
@@ -110,9 +80,11 @@ class Segment:
         self._inputs: set[Mirrored] = set()
         self._outputs: set[Mirrored] = set()
         for call in calls:
-            self._inputs |= set(call.reads()) - self._outputs
-            self._outputs |= set(call.writes())
-        bound = [call.bound_to(side) for call in calls]
+            # A buffer that is written only in part is an input too: its other columns must not go stale.
+            partly_written = [item for item in call.writes() if isinstance(item, ColumnView)]
+            self._inputs |= _buffers(call.reads() + partly_written) - self._outputs
+            self._outputs |= _buffers(call.writes())
+        bound = [_bind(call, side) for call in calls]
 
         def operations() -> None:
             for operation in bound:
@@ -171,9 +143,13 @@ class SplitOps:
             operations()
         finally:
             self._calls = []
-        first = next((call.side for call in calls if call.side), self.card)
-        sides = list(itertools.accumulate((call.side for call in calls), lambda last, own: own or last, initial=first))
-        runs = itertools.groupby(zip(sides[1:], calls, strict=True), key=lambda pair: pair[0] or first)
+        sides = [_required_side(call) for call in calls]
+        side = next((side for side in sides if side), self.card)
+        placed = []
+        for call, required in zip(calls, sides, strict=True):
+            side = required or side
+            placed.append((side, call))
+        runs = itertools.groupby(placed, key=lambda pair: pair[0])
         return SplitStep([Segment(side, [call for _, call in pairs]) for side, pairs in runs])
 
     def set_tokens(self, ids: Sequence[int]) -> None:
@@ -189,29 +165,31 @@ class SplitOps:
         side.write(buffer.on(side), values)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        """Every operation within a step is only noted."""
-        if not hasattr(Ops, name):
+        """The operations within a step are recorded, for `record` to deal out to the two sides."""
+        if name not in EFFECTS:
             raise AttributeError(name)
         return lambda *arguments, **keywords: self._calls.append(Call(name, arguments, keywords))
 
 
-def _leaves(value: object) -> Iterator[object]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+def _required_side(call: Call) -> Ops | None:
+    placed = [item for item in flattened([*call.arguments, *call.keywords.values()]) if isinstance(item, Placed)]
+    return placed[0].side if placed else None
 
 
-def _buffers(value: object) -> list[Mirrored]:
-    wholes = (item.whole if isinstance(item, View) else item for item in _leaves(value))
-    return [item for item in wholes if isinstance(item, Mirrored)]
+def _bind(call: Call, side: Ops) -> Callable[[], None]:
+    keywords = {name: _on(side, value) for name, value in call.keywords.items()}
+    return partial(getattr(side, call.operation), *_on(side, call.arguments), **keywords)
+
+
+def _buffers(items: list[Any]) -> set[Mirrored]:
+    wholes = [item.whole if isinstance(item, ColumnView) else item for item in items]
+    return {item for item in wholes if isinstance(item, Mirrored)}
 
 
 def _on(side: Ops, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_on(side, item) for item in value)
-    if isinstance(value, View):
+    if isinstance(value, ColumnView):
         return value.whole.on(side)[:, value.columns.start : value.columns.stop]
     if isinstance(value, Mirrored):
         return value.on(side)

@@ -1,4 +1,4 @@
-// The Python face of the runtime. `program.py` is its only caller, and has checked all that it passes.
+// The Python extension module. It checks no program: `ops.py` has checked every shape in it.
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -68,6 +68,21 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_runtime", .m_methods = methods};
+#define AS_FORMAT(opcode, kernel, Record) "s(in)"
+#define AS_VALUES(opcode, kernel, Record) , #kernel, opcode, (Py_ssize_t)sizeof(Record)
+
+static int add_constants(PyObject *module) {
+  PyObject *operations = Py_BuildValue("{" EACH_OPERATION(AS_FORMAT) "}" EACH_OPERATION(AS_VALUES));
+  int status = PyModule_AddObjectRef(module, "OPERATIONS", operations);
+  Py_XDECREF(operations);
+  if (status || PyModule_AddIntMacro(module, SPAN) || PyModule_AddIntMacro(module, MAX_HEAD_SIZE))
+    return -1;
+  return 0;
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_constants}, {0, NULL}};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_runtime", .m_methods = methods, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__runtime(void) { return PyModuleDef_Init(&definition); }

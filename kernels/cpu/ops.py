@@ -13,7 +13,7 @@ from chatui.kernels.layouts import PANEL, ROW_MULTIPLE, Floats, Matrix, round_up
 from chatui.kernels.ops import Activation, KvCache, Step
 
 
-def require(condition: object, what: str) -> None:
+def require(condition: bool, what: str) -> None:
     if not condition:
         raise ValueError(f"the kernels need {what}")
 
@@ -55,7 +55,8 @@ class CpuOps:
         return np.ascontiguousarray(values, np.float32)
 
     def matrix(self, matrix: Matrix) -> CpuMatrix:
-        require(matrix.rows and matrix.columns, "a matrix that is not empty")
+        require(matrix.rows > 0, "a matrix with rows")
+        require(matrix.columns > 0, "a matrix with columns")
         return place_matrix(matrix, self._arena)
 
     def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache:
@@ -87,7 +88,8 @@ class CpuOps:
         self._program.add("embed", *self._rows(out, table.columns), self._ids, *table.fields)
 
     def norm(self, out: Floats, x: Floats, weight: Floats, epsilon: float) -> None:
-        require(len(weight) and x.shape[1] % len(weight) == 0, "a norm whose size divides the row")
+        require(len(weight) > 0, "a norm with weights")
+        require(x.shape[1] % len(weight) == 0, "a norm whose size divides the row")
         rows = *self._rows(out, x.shape[1]), *self._rows(x)
         self._program.add("norm", *rows, _fixed(weight, len(weight)), len(weight), float(epsilon))
 
@@ -96,11 +98,13 @@ class CpuOps:
             alike = [(out, matrix) for out, matrix in projections if matrix.kind == kind]
             require(all(matrix.columns == x.shape[1] for _, matrix in alike), "matrices as wide as their input")
             fields = [field for out, matrix in alike for field in (*self._rows(out, matrix.rows), *matrix.fields)]
-            self._program.add("linear", *self._rows(x), len(alike), *fields)
+            self._program.add("linear", *self._rows(x), len(alike), tail=fields)
 
     def rotate(self, x: Floats, angles: Floats, head_size: int) -> None:
         context, rotary = angles.shape
-        require(0 < rotary <= head_size and rotary % 2 == 0 == x.shape[1] % head_size, "angles that fit whole heads")
+        require(0 < rotary <= head_size, "a RoPE table no wider than a head")
+        require(rotary % 2 == 0, "a RoPE table with a sine for each cosine")
+        require(x.shape[1] % head_size == 0, "whole heads to rotate")
         self._program.max_end = min(self._program.max_end, context)
         self._program.add("rotate", *self._rows(x), _fixed(angles, context, rotary), rotary, rotary, head_size)
 
@@ -111,7 +115,8 @@ class CpuOps:
 
     def attend(self, out: Floats, queries: Floats, cache: KvCache, scale: float, window: int = 0) -> None:
         own, width = self._cache(cache), queries.shape[1]
-        require(width % (own.heads * own.head_size) == 0 <= window, "whole groups of query heads")
+        require(width % (own.heads * own.head_size) == 0, "whole groups of query heads")
+        require(window >= 0, "a sliding window that is not negative")
         self._program.add("attend", *self._rows(out, width), *self._rows(queries), *own.fields, float(scale), window)
 
     def gate(self, out: Floats, gate: Floats, up: Floats, activation: Activation) -> None:
@@ -137,7 +142,8 @@ class CpuOps:
 
     def expert_linear(self, out: Floats, x: Floats, matrix: CpuMatrix, choice: Floats, experts: int) -> None:
         chosen = _chosen(choice)
-        require(experts > 0 and matrix.rows % (experts * ROW_MULTIPLE) == 0, f"experts in {ROW_MULTIPLE}s of rows")
+        require(experts > 0, "at least one expert")
+        require(matrix.rows % (experts * ROW_MULTIPLE) == 0, f"experts in {ROW_MULTIPLE}s of rows")
         require(x.shape[1] in (matrix.columns, chosen * matrix.columns), "one input, or one for each expert")
         rows = *self._rows(out, chosen * matrix.rows // experts), *self._rows(x), *self._rows(choice)
         self._program.add("expert_linear", *rows, *matrix.fields, experts)
@@ -165,9 +171,11 @@ class CpuOps:
     ) -> None:
         queries, keys, values = qkv
         heads = decay.shape[1]
-        require(
-            key_heads > 0 == heads % key_heads == keys.shape[1] % key_heads == values.shape[1] % heads, "whole heads"
-        )
+        require(key_heads > 0, "at least one key head")
+        require(heads > 0, "at least one value head")
+        require(heads % key_heads == 0, "whole groups of value heads")
+        require(keys.shape[1] % key_heads == 0, "whole key heads")
+        require(values.shape[1] % heads == 0, "whole value heads")
         self._program.add(
             "delta_rule",
             *self._rows(out, values.shape[1]),
@@ -181,11 +189,15 @@ class CpuOps:
         )
 
     def _rows(self, buffer: Floats, width: int | None = None) -> tuple[Field, ...]:
-        require(buffer.dtype == np.float32 and buffer.ndim == 2 and buffer.flags.writeable, "a float32 buffer")
-        require(buffer.size and buffer.strides[1] == 4 and buffer.strides[0] % 4 == 0, "rows in one piece")
+        require(buffer.dtype == np.float32, "a float32 buffer")
+        require(buffer.ndim == 2, "a buffer with a row for each token")
+        require(buffer.flags.writeable, "a writable buffer")
+        require(buffer.size > 0, "a buffer that is not empty")
+        require(buffer.strides[1] == buffer.itemsize, "contiguous rows")
+        require(buffer.strides[0] % buffer.itemsize == 0, "rows that start on whole floats")
         require(width in (None, buffer.shape[1]), f"a buffer {width} wide, not {buffer.shape[1]}")
         self._program.max_count = min(self._program.max_count, len(buffer))
-        return buffer, buffer.strides[0] // 4, buffer.shape[1]
+        return buffer, buffer.strides[0] // buffer.itemsize, buffer.shape[1]
 
     def _alike(self, *buffers: Floats) -> list[Field]:
         return [field for buffer in buffers for field in self._rows(buffer, buffers[0].shape[1])]
@@ -198,7 +210,8 @@ class CpuOps:
 
 def _fixed(values: Floats, *shape: int) -> Floats:
     """An array that does not grow with the step."""
-    require(values.dtype == np.float32 and values.flags.c_contiguous, "float32 values in one piece")
+    require(values.dtype == np.float32, "float32 values")
+    require(values.flags.c_contiguous, "contiguous values")
     require(values.shape == shape, f"values of shape {shape}, not {values.shape}")
     return values
 

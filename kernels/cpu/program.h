@@ -14,11 +14,28 @@ enum {
   MAX_HEAD_SIZE = 512,
 };
 
-// The order is that of `OPERATIONS` in `program.py`.
-typedef enum {
-  EMBED, NORM, LINEAR, ROTATE, STORE, ATTEND, GATE, ADD, SCALE, SOFTCAP, TAKE_LAST,
-  ROUTE, EXPERT_LINEAR, COMBINE, CONVOLVE, DELTA_RULE, READ_THROUGH, OPERATION_COUNT
-} Operation;
+// Each operation's opcode, kernel and record. Python gets the opcodes and the records' sizes from `module.c`.
+#define EACH_OPERATION(X) \
+  X(EMBED, embed, Embed) \
+  X(NORM, norm, Norm) \
+  X(LINEAR, linear, Linear) \
+  X(ROTATE, rotate, Rotate) \
+  X(STORE, store, Store) \
+  X(ATTEND, attend, Attend) \
+  X(GATE, gate, Gate) \
+  X(ADD, add, Elementwise) \
+  X(SCALE, scale, Elementwise) \
+  X(SOFTCAP, softcap, Elementwise) \
+  X(TAKE_LAST, take_last, Rows) \
+  X(ROUTE, route, Route) \
+  X(EXPERT_LINEAR, expert_linear, ExpertLinear) \
+  X(COMBINE, combine, Combine) \
+  X(CONVOLVE, convolve, Convolve) \
+  X(DELTA_RULE, delta_rule, DeltaRule) \
+  X(READ_THROUGH, read_through, ReadThrough)
+
+#define AS_OPCODE(opcode, kernel, Record) opcode,
+typedef enum { EACH_OPERATION(AS_OPCODE) OPERATION_COUNT } Operation;
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, AFFINE, TABLE } Format;
 typedef enum { SILU, GELU, RELU2, SIGMOID, IDENTITY } Activation;

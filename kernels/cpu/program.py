@@ -2,15 +2,14 @@
 
 import struct
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
+from chatui.kernels.cpu._runtime import OPERATIONS
 from chatui.kernels.layouts import Array
 
-OPERATIONS = (
-    *("embed", "norm", "linear", "rotate", "store", "attend", "gate", "add", "scale", "softcap", "take_last"),
-    *("route", "expert_linear", "combine", "convolve", "delta_rule", "read_through"),
-)
+FIELD_BYTES = 8
 
 # An array stands for its address, and None for NULL.
 Field = int | float | Array | None
@@ -24,11 +23,16 @@ class Program:
         self.arrays: list[Array] = []
         self.max_count = self.max_end = self.vocabulary = sys.maxsize
 
-    def add(self, operation: str, *fields: Field) -> None:
+    def add(self, operation: str, *fixed: Field, tail: Sequence[Field] = ()) -> None:
+        """`tail` is for a record that ends in an array of any length."""
+        opcode, record_bytes = OPERATIONS[operation]
+        if len(fixed) * FIELD_BYTES != record_bytes:
+            raise ValueError(f"the record of {operation} has {record_bytes // FIELD_BYTES} fields, not {len(fixed)}")
+        fields = [*fixed, *tail]
         layout = "qq" + "".join("d" if isinstance(field, float) else "q" for field in fields)
         self.arrays += [field for field in fields if isinstance(field, np.ndarray)]
         words = [field.ctypes.data if isinstance(field, np.ndarray) else field or 0 for field in fields]
-        self.records.append(struct.pack(layout, OPERATIONS.index(operation), 8 * len(layout), *words))
+        self.records.append(struct.pack(layout, opcode, FIELD_BYTES * len(layout), *words))
 
     def check(self, count: int, position: int) -> None:
         if not 1 <= count <= self.max_count:

@@ -5,7 +5,6 @@ import threading
 import numpy as np
 
 from chatui.kernels.cpu import _runtime
-from chatui.kernels.cpu.program import OPERATIONS
 
 
 class Runtime:
@@ -15,7 +14,7 @@ class Runtime:
         self._set_index = available.index(self.instruction_set)
         self._handle: object = _runtime.start(threads)
         self._lock = threading.Lock()  # The pool has one leader at a time.
-        self._seconds = np.zeros(len(OPERATIONS))
+        self._seconds = np.zeros(len(_runtime.OPERATIONS))
         self._seconds_address = 0
 
     def run(self, program: bytes, count: int, position: int) -> None:
@@ -29,7 +28,8 @@ class Runtime:
     def stop_profile(self) -> dict[str, float]:
         """Seconds spent in each operation since the profile began."""
         self._seconds_address = 0
-        return {name: float(seconds) for name, seconds in zip(OPERATIONS, self._seconds, strict=True) if seconds}
+        seconds = {name: float(self._seconds[opcode]) for name, (opcode, _) in _runtime.OPERATIONS.items()}
+        return {name: spent for name, spent in seconds.items() if spent}
 
     def close(self) -> None:
         with self._lock:

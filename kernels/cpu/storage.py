@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from chatui.kernels.cpu._runtime import MAX_HEAD_SIZE, SPAN
 from chatui.kernels.cpu.memory import Arena, zeros
 from chatui.kernels.cpu.program import Field
 from chatui.kernels.layouts import BLOCK, PANEL, Affine, Dense, Matrix, Table, largest_centroid, round_up
 
-SPAN = 128
-MAX_HEAD_SIZE = 512
 FLOAT_FORMATS = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(np.uint16): 2}
 AFFINE_FORMAT, TABLE_FORMAT = 3, 4
 
@@ -35,7 +34,7 @@ def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
             planes = centroids[np.ascontiguousarray(matrix.planes).view(np.uint8)].view(np.uint32)
             matrix, centroids = replace(Affine(**shared), planes=planes), None
         else:
-            centroids = centroids[np.arange(16) >> np.arange(0, 4, matrix.bits)[:, None] & len(centroids) - 1]
+            centroids = _shuffle_tables(centroids, matrix.bits)
     form = AFFINE_FORMAT if centroids is None else TABLE_FORMAT
     factor_count = matrix.factors.shape[2]
     fields = (
@@ -46,10 +45,17 @@ def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
     return CpuMatrix(matrix.rows, matrix.columns, (form, matrix.bits, matrix.group, matrix.rounds_per_token), fields)
 
 
+def _shuffle_tables(centroids: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """A nibble holds 4 // bits codes. For each of those, 16 bytes that give its centroid by the nibble's value."""
+    nibbles, shifts = np.arange(16), np.arange(0, 4, bits)[:, None]
+    codes = (nibbles >> shifts) & ((1 << bits) - 1)
+    return np.take(centroids, codes)
+
+
 def _place_dense(matrix: Dense, arena: Arena) -> CpuMatrix:
     values, form = matrix.values, FLOAT_FORMATS[matrix.values.dtype]
     whole, rest = divmod(matrix.rows, PANEL)
-    panels = arena.take((whole + bool(rest), matrix.columns, PANEL), values.dtype)
+    panels = arena.take((round_up(matrix.rows, PANEL) // PANEL, matrix.columns, PANEL), values.dtype)
     panels[:whole] = values[: whole * PANEL].reshape(whole, PANEL, matrix.columns).transpose(0, 2, 1)
     if rest:
         panels[whole, :, :rest] = values[whole * PANEL :].T
@@ -59,8 +65,12 @@ def _place_dense(matrix: Dense, arena: Arena) -> CpuMatrix:
 
 class CpuCache:
     def __init__(self, heads: int, head_size: int, context: int, dtype: DTypeLike) -> None:
-        if not 0 < head_size <= MAX_HEAD_SIZE or heads < 1 or context < 1:
-            raise ValueError(f"no cache has {heads} heads of size {head_size} and {context} positions")
+        if not 0 < head_size <= MAX_HEAD_SIZE:
+            raise ValueError(f"a KV cache has heads of size 1 to {MAX_HEAD_SIZE}, not {head_size}")
+        if heads < 1:
+            raise ValueError("a KV cache needs at least one head")
+        if context < 1:
+            raise ValueError("a KV cache needs at least one position")
         self.heads, self.head_size, self.context = heads, head_size, context
         spans = -(-context // SPAN)
         self._entries = zeros((2, heads, spans, SPAN * round_up(head_size, PANEL)), dtype)

@@ -54,7 +54,7 @@ def random_matrix(rng: np.random.Generator, form: str, rows: int, columns: int) 
     return Table.pack(codes, scales, bits=bits, group=group, centroids=centroids, multiplier=2 / (largest + 1))
 
 
-class Bench:
+class CaseBuilder:
     """Hands out buffers between guard columns and above guard rows, and collects all that a case could have written.
 
     With `short_inputs`, the buffers start with values that 16 bits hold exactly.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from chatui.kernels.layouts import Floats
 from chatui.kernels.ops import Ops
 from chatui.kernels.selftest import layers, matrices
-from chatui.kernels.selftest.fixtures import CAPACITY, Bench, largest_error
+from chatui.kernels.selftest.fixtures import CAPACITY, CaseBuilder, largest_error
 
 # Four roundings of the working precision. In float32, the order of the sums matters more.
 TOLERANCES = {"float32": 2e-5, "float16": 2**-9, "bfloat16": 2**-6}
@@ -32,9 +32,9 @@ class Trial:
         return max(CAPACITY, self.count + 1)
 
     def run(self, ops: Ops) -> list[Floats]:
-        bench = Bench(ops, self.seed, self.count, short_inputs=True)
-        self.case(bench, *([self.form] if self.form else []))
-        return bench.results()
+        builder = CaseBuilder(ops, self.seed, self.count, short_inputs=True)
+        self.case(builder, *([self.form] if self.form else []))
+        return builder.results()
 
     def error(self, ops: Ops, reference: Ops) -> float:
         return largest_error(self.run(ops), self.run(reference))

@@ -7,8 +7,11 @@ import pytest
 
 from chatui.kernels import cpu
 from chatui.kernels.cpu.ops import CpuOps
+from chatui.kernels.cpu.program import Program
 from chatui.kernels.cpu.runtime import Runtime
+from chatui.kernels.effects import EFFECTS
 from chatui.kernels.layouts import Affine, Dense
+from chatui.kernels.ops import MAX_HEAD_SIZE
 
 ONES = np.ones((32, 64), np.float32)
 
@@ -26,6 +29,9 @@ WRONG_RECORDS = {
     "norm size": lambda ops: ops.norm(ops.buffer(10), ops.buffer(10), ops.constant(np.ones(4)), 1e-5),
     "short bias": lambda ops: ops.add(ops.buffer(10), ops.constant(np.ones(9))),
     "wide angles": lambda ops: ops.rotate(ops.buffer(8), ops.constant(np.ones((8, 10))), 8),
+    "odd RoPE table": lambda ops: ops.rotate(ops.buffer(8), ops.constant(np.ones((8, 3))), 8),
+    "part of a head": lambda ops: ops.rotate(ops.buffer(12), ops.constant(np.ones((8, 8))), 8),
+    "negative window": lambda ops: ops.attend(ops.buffer(16), ops.buffer(16), ops.kv_cache(2, 8, 8), 1.0, -1),
     "keys": lambda ops: ops.store(ops.kv_cache(2, 8, 8), ops.buffer(8), ops.buffer(16)),
     "query heads": lambda ops: ops.attend(ops.buffer(24), ops.buffer(24), ops.kv_cache(2, 8, 8), 1.0),
     "huge head": lambda ops: ops.kv_cache(1, 514, 8),
@@ -41,6 +47,16 @@ WRONG_RECORDS = {
 def test_wrong_shapes_are_refused(ops, name):
     with pytest.raises(ValueError):
         ops.record(lambda: WRONG_RECORDS[name](ops))
+
+
+def test_a_record_that_differs_from_its_struct_is_refused():
+    with pytest.raises(ValueError, match="read_through has 2 fields, not 3"):
+        Program().add("read_through", ONES, 64, 0)
+
+
+def test_the_c_kernels_have_every_operation_and_take_the_widest_head(ops):
+    assert set(EFFECTS) <= set(cpu._runtime.OPERATIONS)
+    assert ops.kv_cache(1, MAX_HEAD_SIZE, 8).head_size == MAX_HEAD_SIZE
 
 
 @pytest.mark.parametrize(("count", "position"), [(0, 0), (9, 0), (1, -1), (2, 19), (1, 20)])

@@ -16,7 +16,7 @@ from chatui.kernels import cpu
 from chatui.kernels.cpu.ops import CpuOps
 from chatui.kernels.cpu.runtime import Runtime
 from chatui.kernels.reference.ops import TorchOps
-from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, Bench, largest_error
+from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, CaseBuilder, largest_error
 from chatui.kernels.selftest.layers import LAYER_CASES
 from chatui.kernels.selftest.matrices import MATRIX_CASES
 from support.programs import require_programs
@@ -28,9 +28,9 @@ each_case = pytest.mark.parametrize("case", MATRIX_CASES + LAYER_CASES, ids=lamb
 
 
 def results(case, ops, seed, arguments):
-    bench = Bench(ops, seed)
-    case(bench, *arguments)
-    return bench.results()
+    builder = CaseBuilder(ops, seed)
+    case(builder, *arguments)
+    return builder.results()
 
 
 def check(case, make_ops, repeats):
@@ -107,7 +107,8 @@ def test_the_extension_was_built():
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux's list of CPU features")
 def test_every_set_that_the_cpu_has_is_offered():
     features = Path("/proc/cpuinfo").read_text().split()
-    for feature, name in {"avx2": "avx2", "avx512_vnni": "avx512_vnni", "asimddp": "neon"}.items():
+    names = {"avx2": "avx2", "avx_vnni": "avx_vnni", "avx512_vnni": "avx512_vnni", "asimddp": "neon"}
+    for feature, name in names.items():
         assert (name in SETS) == (feature in features)
 
 

@@ -9,7 +9,7 @@ from chatui.kernels.layouts import Packed
 from chatui.kernels.mps.ops import MpsOps
 from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest import layers, matrices
-from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, Bench, random_matrix
+from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, CaseBuilder, random_matrix
 from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
 
 
@@ -75,12 +75,12 @@ def test_a_short_step_never_waits_for_the_device_and_needs_no_float64(monkeypatc
     monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda x, _, __, factors: x.new_empty(len(x), factors.shape[1]))
     with NoFloat64():
         for case in layers.LAYER_CASES:
-            case(Bench(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3))
+            case(CaseBuilder(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3))
         for case in matrices.MATRIX_CASES:
             for form in ("bfloat16", "affine8-32", "ternary", "table4-64"):
-                case(Bench(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3), form)
+                case(CaseBuilder(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3), form)
     with pytest.raises((RuntimeError, NotImplementedError)):
-        matrices.expert_linear(Bench(TorchOps(CAPACITY, "meta"), 0, count=3), "float32")
+        matrices.expert_linear(CaseBuilder(TorchOps(CAPACITY, "meta"), 0, count=3), "float32")
 
 
 @pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")

@@ -10,10 +10,5 @@
 #include "recurrent.h"
 #include "rowwise.h"
 
-#define ALL_KERNELS \
-  { \
-    [EMBED] = embed, [NORM] = norm, [LINEAR] = linear, [ROTATE] = rotate, [STORE] = store, [ATTEND] = attend, \
-    [GATE] = gate, [ADD] = add, [SCALE] = scale, [SOFTCAP] = softcap, [TAKE_LAST] = take_last, [ROUTE] = route, \
-    [EXPERT_LINEAR] = expert_linear, [COMBINE] = combine, [CONVOLVE] = convolve, [DELTA_RULE] = delta_rule, \
-    [READ_THROUGH] = read_through, \
-  }
+#define AS_TABLE_ENTRY(opcode, kernel, Record) [opcode] = kernel,
+#define ALL_KERNELS {EACH_OPERATION(AS_TABLE_ENTRY)}

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -24,13 +25,17 @@ emulated_only = pytest.mark.skipif(not EMULATING, reason="runs in the process th
 
 @pytest.mark.skipif(not INTERPRETING, reason="stands in for a card, and one is here")
 @pytest.mark.parametrize("architecture", ["80", "90"])
-def test_on_an_emulated_card(architecture):
+def test_on_an_emulated_card(architecture, tmp_path):
+    report = tmp_path / "report.xml"
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-P", "-m", "pytest", "-x", "-p", "no:cacheprovider", "--tb=short", __file__]
+    command.append(f"--junitxml={report}")
     result = subprocess.run(command, capture_output=True, text=True, env=environment | {"EMULATED_CARD": architecture})
-    if unknown := re.search("not emulated: .*", result.stdout):
+    if (unknown := re.search("not emulated: .*", result.stdout)) and not os.environ.get("CI"):
         pytest.skip(f"Triton {triton.__version__} emits what is {unknown[0]}")
-    assert result.returncode == 0 and "4 passed" in result.stdout, result.stdout[-5000:]
+    assert result.returncode == 0, result.stdout[-5000:]
+    skipped = [case.get("name") for case in ElementTree.parse(report).iterfind(".//testcase[skipped]")]
+    assert skipped == ["test_on_an_emulated_card[80]", "test_on_an_emulated_card[90]"]
 
 
 @emulated_only

@@ -10,7 +10,7 @@ from chatui.kernels.cuda import LONG_STEP, products
 from chatui.kernels.cuda.ops import TritonOps
 from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest import layers, matrices
-from chatui.kernels.selftest.fixtures import FORMATS, Bench
+from chatui.kernels.selftest.fixtures import FORMATS, CaseBuilder
 from chatui.kernels.selftest.trials import COMMON_FORMATS, TOLERANCES, Trial
 from support.gpus import INTERPRETING, TRITON_DEVICE, quiet_interpreter
 
@@ -46,12 +46,12 @@ def test_kernel_matches_its_reference(trial):
 
 
 def test_attention_merges_as_many_splits_as_a_large_card_gets():
-    def deep(bench):
-        ops, size, length = bench.ops, 80, 2200
-        cache, keys, queries, out = ops.kv_cache(1, size, length), *(bench.buffer(size) for _ in range(3))
+    def deep(builder):
+        ops, size, length = builder.ops, 80, 2200
+        cache, keys, queries, out = ops.kv_cache(1, size, length), *(builder.buffer(size) for _ in range(3))
         entries = torch.randn(cache.entries.shape, generator=torch.Generator().manual_seed(0))
         cache.entries.copy_(entries)
-        bench.run(lambda: (ops.store(cache, keys, keys), ops.attend(out, queries, cache, 1.0)), length - 1)
+        builder.run(lambda: (ops.store(cache, keys, keys), ops.attend(out, queries, cache, 1.0)), length - 1)
 
     ops = triton_ops(1)
     ops.processors = 132
@@ -59,9 +59,9 @@ def test_attention_merges_as_many_splits_as_a_large_card_gets():
 
 
 def test_a_long_step_multiplies_slab_by_slab(monkeypatch):
-    def tall(bench):
-        x, out, matrix = bench.buffer(100), bench.buffer(300), bench.matrix("affine5-32-offset", 300, 100)
-        bench.run(lambda: bench.ops.linear(x, [(out, matrix)]))
+    def tall(builder):
+        x, out, matrix = builder.buffer(100), builder.buffer(300), builder.matrix("affine5-32-offset", 300, 100)
+        builder.run(lambda: builder.ops.linear(x, [(out, matrix)]))
 
     monkeypatch.setattr(products, "SLAB_WEIGHTS", 128 * 100)
     trial = Trial(tall, LONG_STEP, 1)
@@ -71,9 +71,9 @@ def test_a_long_step_multiplies_slab_by_slab(monkeypatch):
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
 def test_the_subnormal_trick_holds_for_tiny_and_huge_activations(scale):
     def product(ops):
-        bench = Bench(ops, 0, count=1)
-        x, out, matrix = bench.buffer(64, scale), bench.buffer(16), bench.matrix("affine4-32-offset", 16, 64)
-        bench.run(lambda: ops.linear(x, [(out, matrix)]))
+        builder = CaseBuilder(ops, 0, count=1)
+        x, out, matrix = builder.buffer(64, scale), builder.buffer(16), builder.matrix("affine4-32-offset", 16, 64)
+        builder.run(lambda: ops.linear(x, [(out, matrix)]))
         return ops.read(out, 1)
 
     np.testing.assert_allclose(product(triton_ops(1)), product(TorchOps(1)), atol=1e-4 * scale, rtol=0)
@@ -91,9 +91,9 @@ def test_routing_names_real_experts_even_from_nan():
 
 @pytest.mark.parametrize(("token", "count", "position"), [(10, 1, 0), (-1, 1, 0), (0, 5, 0), (0, 2, 7), (0, 1, -1)])
 def test_a_step_that_would_leave_its_memory_is_refused(token, count, position):
-    bench = Bench(ops := triton_ops(4), 0, count)
-    out, table = bench.buffer(8), bench.matrix("float32", 10, 8)
+    builder = CaseBuilder(ops := triton_ops(4), 0, count)
+    out, table = builder.buffer(8), builder.matrix("float32", 10, 8)
     ops.kv_cache(1, 8, context=8)
     ops.set_tokens([token])
     with pytest.raises(ValueError, match=r"vocabulary|do not fit"):
-        bench.run(lambda: ops.embed(out, table), position)
+        builder.run(lambda: ops.embed(out, table), position)
