@@ -1,8 +1,8 @@
 """The decoder families, by `model_type`. Each is a short description of how it differs from Llama."""
 
-from chatui.engines.models.families import gemma, lfm, llama, qwen
+from chatui.engines.models.families import gemma4, lfm2, llama, qwen2
 
-FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | lfm.FAMILIES
+FAMILIES = llama.FAMILIES | qwen2.FAMILIES | gemma4.FAMILIES | lfm2.FAMILIES
 
 # Models whose text part runs alone: the type of that part where its config does not say, and whether its head is tied.
 MULTIMODAL = {
