@@ -1,4 +1,4 @@
-"""What a layer asks for while it is built. A `Workshop` supplies it on a device; an `Inventory` only takes note."""
+"""Allocates a decoder's weights, buffers and caches: `Workshop` on a device, `Inventory` as a dry run."""
 
 import math
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Parts(Protocol):
         """Layers that name the same `owner` get the same cache."""
 
     def state(self, rows: int, width: int) -> Buffer:
-        """What a layer carries from token to token, which starts as zeros and cannot be cut back."""
+        """A recurrent state. It starts as zeros and, unlike a KV cache, cannot be truncated."""
 
 
 class Workshop:
@@ -77,7 +77,7 @@ class Workshop:
     def angles(self, rope: Rope) -> Constant:
         if rope not in self._angles:
             values = rope.angles(self.context)
-            if rope.long_frequencies and self.context > rope.original_context:
+            if rope.long_frequencies and self.context > rope.original_context:  # LongRoPE rewrites this table.
                 self._angles[rope] = self.switching_angles[rope] = self.ops.float_buffer(*values.shape)
                 self.ops.write(self._angles[rope], values)
             else:
@@ -99,7 +99,7 @@ class Workshop:
 
 @dataclass
 class Inventory:
-    """What a decoder needs, learnt without reading a weight."""
+    """The shapes and sizes that a decoder needs, recorded without reading a weight."""
 
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)
     constants: dict[str, Shape] = field(default_factory=dict)
@@ -130,13 +130,13 @@ class Inventory:
         return 1.0
 
     def given(self, values: Floats) -> None:
-        """Small beside the rest."""
+        """Too small to count."""
 
     def scratch(self, purpose: str, width: int, exact: bool = False) -> None:
-        """Small beside the rest."""
+        """Too small to count."""
 
     def angles(self, rope: Rope) -> None:
-        """Small beside the rest."""
+        """Too small to count."""
 
     def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
         if owner is None or owner not in self._cache_owners:

@@ -6,14 +6,13 @@ from typing import Any
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.bitnet import read_bitnet
-from chatui.engines.models.config import Config
+from chatui.engines.formats.prequantized import quantization_method, quantization_settings
+from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families import FAMILIES, MULTIMODAL
+from chatui.engines.models.families.family import Family
 from chatui.engines.models.specs import Architecture
 
 __all__ = ["Architecture", "Unsupported", "read_architecture", "survey"]
-
-# Their configs name code of their own, which transformers has since taken in.
-_ADOPTED = ("phi3", "bitnet")
 
 
 class Unsupported(ChatuiError):
@@ -24,52 +23,56 @@ class Unsupported(ChatuiError):
 
 def read_architecture(config: dict[str, Any], origin: Path) -> Architecture:
     """Raises `Unsupported`, or a `ChatuiError` that names `origin` if the config is damaged."""
-    model, obstacles = survey(config, origin)
-    if model is None or obstacles:
+    arch, obstacles = survey(config, origin)
+    if arch is None or obstacles:
         raise Unsupported(obstacles)
-    return model
+    return arch
 
 
 def survey(values: dict[str, Any], origin: Path) -> tuple[Architecture | None, list[str]]:
-    """The nearest architecture, if the family is known, and the ways in which it falls short."""
-    outer = Config(values, origin)
-    text = _text_part(outer)
-    kind = str(text.get("model_type"))
-    model = None
-    if kind in FAMILIES:
-        config = outer.beside({**FAMILIES[kind].defaults, **text})
-        model = FAMILIES[kind].describe(config)
-        config.refuse_unread_maths()
-        if not config.flag("is_causal", True):
-            config.lacks("bidirectional attention")
+    """The nearest architecture, if the family is known, and all that is unsupported in the config."""
+    config = ModelConfig(values, origin)
+    text = _text_config(config)
+    model_type = str(text.get("model_type"))
+    family = FAMILIES.get(model_type)
+    arch = None
+    if family:
+        arch = _describe(family, config.with_values({**family.defaults, **text}))
     else:
-        outer.lacks(f"{kind} architecture")
-    if quantization := values.get("quantization_config") or text.get("quantization_config"):
-        method = _quantization_method(quantization)
-        if method != "bitnet":
-            outer.lacks(f"reader for {method} weights")
-        elif model:
-            model = replace(model, bitnet=read_bitnet(quantization, origin))
-            if model.bitnet and model.bitnet.converts("lm_head") and (model.tied or model.bitnet.input_epsilon):
-                outer.lacks("ternary head that is tied or normed")
-    elif values.get("quantization"):
-        outer.lacks("reader for MLX weights")
-    if values.get("auto_map") and kind not in _ADOPTED:
-        outer.obstacles.append("the model brings its own code")
-    return model, outer.obstacles
+        config.refuse("architecture", model_type)
+
+    method, settings = quantization_method(values), quantization_settings(values)
+    if method == "bitnet":
+        if arch:
+            arch = _with_bitnet(arch, settings, config)
+    elif method or settings or values.get("quantization"):
+        config.refuse("quantization", "MLX" if method == "mlx" else method or "an unnamed method")
+
+    if values.get("auto_map") and not (family and family.ignores_auto_map):
+        config.obstacles.append("the model needs its own code (auto_map)")
+    return arch, config.obstacles
 
 
-def _text_part(config: Config) -> dict[str, Any]:
-    if (kind := str(config.get("model_type"))) not in MULTIMODAL:
+def _text_config(config: ModelConfig) -> dict[str, Any]:
+    """The config itself, or that of the text decoder in a multimodal model."""
+    wrapper = MULTIMODAL.get(str(config.get("model_type")))
+    if wrapper is None:
         return dict(config.values)
-    text_kind, tied = MULTIMODAL[kind]
-    text = {"model_type": text_kind, "tie_word_embeddings": tied, **config.section("text_config").values}
+    defaults = {"model_type": wrapper.text_type, "tie_word_embeddings": wrapper.tied}
+    text = {**defaults, **config.section("text_config").values}
     return text | {"tie_word_embeddings": config.get("tie_word_embeddings", text["tie_word_embeddings"])}
 
 
-def _quantization_method(settings: object) -> str:
-    if not isinstance(settings, dict):
-        return "such quantized"
-    if "quant_method" in settings:
-        return str(settings["quant_method"]).strip().lower()
-    return "MLX" if "group_size" in settings else "bitsandbytes"
+def _describe(family: Family, config: ModelConfig) -> Architecture:
+    arch = family.describe(config)
+    config.refuse_unread_options()
+    if not config.flag("is_causal", True):
+        config.refuse("attention", "bidirectional")
+    return arch
+
+
+def _with_bitnet(arch: Architecture, settings: dict[str, Any], config: ModelConfig) -> Architecture:
+    bitnet = read_bitnet(settings, config.origin)
+    if bitnet.converts("lm_head") and (arch.tied or bitnet.input_epsilon):
+        config.refuse("lm_head", "ternary and also tied or normed")
+    return replace(arch, bitnet=bitnet)

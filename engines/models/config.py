@@ -1,4 +1,4 @@
-"""A config that checks each value as it is read, and knows which options were never read."""
+"""A model's config.json, which checks each value as it is read and knows which options were never read."""
 
 import re
 from collections.abc import Mapping
@@ -8,13 +8,18 @@ from typing import Any
 from chatui.engines.core.files import damaged
 
 LARGEST_COUNT = 1 << 30
-# Configs are full of leftovers from training, so only names like these are taken to change the maths.
-_MATHS = re.compile(r"softcap|clip|multiplier|alibi|sink|rope|rotary|window|expert|_bias|bidirect|qk_|scal(e|ing|ar)")
+# Configs are full of leftovers from training, so only names like these are taken to change the forward pass.
+_AFFECTS_OUTPUT = re.compile(
+    r"softcap|clip|multiplier|alibi|sink|rope|rotary|window|expert|_bias|bidirect|qk_|scal(e|ing|ar)"
+)
 _HARMLESS = re.compile(r"^_|init|loss|token_id|^max_window_layers$")
 
 
-class Config:
-    """A null counts as an absent key, except that it does not bring back the family's default."""
+class ModelConfig:
+    """A null counts as an absent key, except that it does not bring back the family's default.
+
+    An impossible value raises at once. What is valid but unsupported is collected, so that the user sees every reason.
+    """
 
     def __init__(self, values: Mapping[str, Any], origin: Path, obstacles: list[str] | None = None) -> None:
         self.values, self.origin = values, origin
@@ -25,18 +30,24 @@ class Config:
         self._read.add(key)
         return default if self.values.get(key) is None else self.values[key]
 
+    def allow_unused(self, key: str) -> None:
+        """Keep `refuse_unread_options` from refusing a key that the family knows but does not always need."""
+        self._read.add(key)
+
     def count(self, key: str, default: int | None = None, most: int = LARGEST_COUNT) -> int:
         """Zero is allowed only where it is the default."""
         value = self.get(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        least = int(default != 0)
+        least = 0 if default == 0 else 1
         self.require(type(value) is int and least <= value <= most, key, f"a whole number from {least} to {most:,}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
+        """Zero is allowed only where it is the default."""
         value = self.get(key, default)
-        self.require(_is_positive(value) or value == default == 0, key, "a positive number")
+        is_default_zero = default == 0 and value == 0
+        self.require(_is_positive(value) or is_default_zero, key, "a positive number")
         return float(value)
 
     def numbers(self, key: str, length: int) -> list[float]:
@@ -57,32 +68,36 @@ class Config:
         self.require(valid, key, f"a list with an entry for each of {length} layers" if length else "a list")
         return list(values[: length or None])
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str) -> "ModelConfig":
         values = self.get(key, {})
         self.require(isinstance(values, dict), key, "an object")
-        return self.beside(values)
+        return self.with_values(values)
 
-    def beside(self, values: Mapping[str, Any]) -> "Config":
-        return Config(values, self.origin, self.obstacles)
+    def with_values(self, values: Mapping[str, Any]) -> "ModelConfig":
+        """Other values from the same file, whose refusals go to the same list."""
+        return ModelConfig(values, self.origin, self.obstacles)
 
     def require(self, valid: bool, key: str, what: str) -> None:
         if not valid:
             raise damaged(self.origin, f"{key} must be {what}, not {self.values.get(key)!r:.60}")
 
-    def lacks(self, what: str) -> None:
-        """Note a reason why the native engine cannot run the model, and read on to find the others."""
-        if (obstacle := f"it has no {what}") not in self.obstacles:
-            self.obstacles.append(obstacle)
+    def refuse(self, feature: str, value: object) -> None:
+        """Record a reason why the native engine cannot run the model, such as "unsupported activation: mish"."""
+        reason = f"unsupported {feature}: {value}"
+        if reason not in self.obstacles:
+            self.obstacles.append(reason)
 
     def unread(self) -> list[str]:
         """The options that are switched on and that nothing has asked for."""
         return [key for key, value in self.values.items() if value and key not in self._read]
 
-    def refuse_unread_maths(self) -> None:
+    def refuse_unread_options(self) -> None:
+        """Ignoring an unknown option of the forward pass would give wrong logits and no error."""
         for key in self.unread():
-            is_neutral = type(self.values[key]) is not bool and self.values[key] == 1
-            if _MATHS.search(key) and not _HARMLESS.search(key) and not is_neutral:
-                self.lacks(f"option {key}")
+            value = self.values[key]
+            is_factor_of_one = value == 1 and not isinstance(value, bool)
+            if _AFFECTS_OUTPUT.search(key) and not _HARMLESS.search(key) and not is_factor_of_one:
+                self.refuse("config option", key)
 
 
 def _is_positive(value: object) -> bool:

@@ -11,44 +11,44 @@ LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
 HEAD = "lm_head.weight"
 
 
-class LayerEmbedding:
-    """An input for each layer, side by side: half from a table, half from the token's embedding."""
+class PerLayerEmbedding:
+    """Gemma 4's per-layer embeddings, side by side: a table lookup plus a projection of the token's embedding."""
 
-    def __init__(self, parts: Parts, model: Architecture) -> None:
-        self.model, width = model, model.layers * model.layer_input_size
-        self.table = parts.matrix(LAYER_EMBEDDING, model.vocabulary, width)
+    def __init__(self, parts: Parts, arch: Architecture) -> None:
+        self.arch, width = arch, arch.layers * arch.per_layer_input_size
+        self.table = parts.matrix(LAYER_EMBEDDING, arch.vocabulary, width)
         self.looked_up = parts.scratch("layer embedding", width)
         name = "model.per_layer_model_projection"
-        self.projection = Projection(parts, model, name, "layer_inputs", (width, model.hidden))
-        self.norm = Norm(parts, model, "model.per_layer_projection_norm", model.layer_input_size)
+        self.projection = Projection(parts, arch, name, "layer_inputs", (width, arch.hidden))
+        self.norm = Norm(parts, arch, "model.per_layer_projection_norm", arch.per_layer_input_size)
 
     def forward(self, ops: Ops, hidden: Buffer) -> None:
         inputs = project(ops, hidden, self.projection)
-        ops.scale(inputs, inputs, self.model.hidden**-0.5)
+        ops.scale(inputs, inputs, self.arch.hidden**-0.5)
         ops.embed(self.looked_up, self.table)
-        ops.add(self.norm.forward(ops, inputs), self.looked_up, self.model.layer_input_size**0.5)
+        ops.add(self.norm.forward(ops, inputs), self.looked_up, self.arch.per_layer_input_size**0.5)
         ops.scale(inputs, inputs, 2**-0.5)
 
 
 class Embedding:
-    def __init__(self, parts: Parts, model: Architecture) -> None:
-        self.table, self.scale = parts.matrix(EMBEDDING, model.vocabulary, model.hidden), model.embedding_scale
-        self.hidden = parts.scratch("hidden", model.hidden)
-        self.for_layers = LayerEmbedding(parts, model) if model.layer_input_size else None
+    def __init__(self, parts: Parts, arch: Architecture) -> None:
+        self.table, self.scale = parts.matrix(EMBEDDING, arch.vocabulary, arch.hidden), arch.embedding_scale
+        self.hidden = parts.scratch("hidden", arch.hidden)
+        self.per_layer = PerLayerEmbedding(parts, arch) if arch.per_layer_input_size else None
 
     def forward(self, ops: Ops) -> None:
         ops.embed(self.hidden, self.table)
         if self.scale != 1:
             ops.scale(self.hidden, self.hidden, self.scale)
-        if self.for_layers:
-            self.for_layers.forward(ops, self.hidden)
+        if self.per_layer:
+            self.per_layer.forward(ops, self.hidden)
 
 
 class Head:
-    def __init__(self, parts: Parts, model: Architecture, embedding: Embedding) -> None:
-        self.scale, self.cap = model.logit_scale, model.logit_cap
-        self.norm = Norm(parts, model, "model.norm", model.hidden)
-        self.matrix = embedding.table if model.tied else parts.matrix(HEAD, model.vocabulary, model.hidden)
+    def __init__(self, parts: Parts, arch: Architecture, embedding: Embedding) -> None:
+        self.scale, self.cap = arch.logit_scale, arch.logit_cap
+        self.norm = Norm(parts, arch, "model.norm", arch.hidden)
+        self.matrix = embedding.table if arch.tied else parts.matrix(HEAD, arch.vocabulary, arch.hidden)
 
     def forward(self, ops: Ops, hidden: Buffer, logits: Buffer) -> None:
         ops.linear(self.norm.forward(ops, hidden), [(logits, self.matrix)])
@@ -59,11 +59,12 @@ class Head:
 
 
 class Decoder:
-    def __init__(self, parts: Parts, model: Architecture) -> None:
-        self.model, self.embedding = model, Embedding(parts, model)
+    def __init__(self, parts: Parts, arch: Architecture) -> None:
+        self.arch, self.embedding = arch, Embedding(parts, arch)
+        self.model = arch  # BRIDGE: Decoder.arch
         self.hidden = self.embedding.hidden
-        self.layers = [Layer(parts, model, index) for index in range(model.layers)]
-        self.head = Head(parts, model, self.embedding)
+        self.layers = [Layer(parts, arch, index) for index in range(arch.layers)]
+        self.head = Head(parts, arch, self.embedding)
 
     def forward(self, ops: Ops) -> None:
         """From the step's tokens to their hidden states."""
@@ -72,7 +73,8 @@ class Decoder:
             layer.forward(ops, self.hidden)
 
 
-def take_inventory(model: Architecture) -> Inventory:
+def take_inventory(arch: Architecture) -> Inventory:
+    """A dry run of the real constructor, so that the shapes cannot differ from those of a load."""
     inventory = Inventory()
-    Decoder(inventory, model)
+    Decoder(inventory, arch)
     return inventory

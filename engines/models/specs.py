@@ -19,10 +19,13 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["head", "projection"] | None = None
+    """Whether queries and keys are normed head by head, or over the whole projection."""
     value_norm: bool = False
     values_from_keys: bool = False
+    """There is no value projection: the key projection's output serves for both."""
     output_gate: bool = False
     sub_norm: bool = False
+    """A norm before the output projection, as in BitNet."""
     cache_of: int | None = None
     """The layer that fills this one's KV cache, where layers share one."""
 
@@ -30,6 +33,7 @@ class AttentionSpec:
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionSpec:
     taps: int
+    """The kernel size."""
     bias: bool = False
 
 
@@ -53,20 +57,27 @@ class MlpSpec:
 class ExpertsSpec:
     count: int
     chosen: int
+    """How many experts each token is routed to (top-k)."""
     width: int
     normalize: bool = True
+    """Whether the weights of the chosen experts are scaled to sum to 1."""
 
 
-MixerSpec = AttentionSpec | ConvolutionSpec | DeltaNetSpec
+# A layer's first block: softmax attention, or the recurrent block that replaces it in a hybrid.
+AnyAttentionSpec = AttentionSpec | ConvolutionSpec | DeltaNetSpec
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A layer mixes tokens, then transforms each with an MLP, with experts, or with both side by side."""
+    """An attention block, then an MLP, a mixture of experts, or both in parallel."""
 
-    mixer: MixerSpec
+    attention: AnyAttentionSpec
     mlp: MlpSpec | None
     experts: ExpertsSpec | None = None
+
+    @property
+    def mixer(self) -> AnyAttentionSpec:  # BRIDGE: LayerSpec.attention
+        return self.attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,16 +90,19 @@ class Architecture:
     epsilon: float
     activation: Activation = "silu"
     tied: bool = False
+    """Whether the head shares the embedding's weights."""
     norms: Literal["before", "after", "around"] = "before"
-    """Where each branch of a layer is normed."""
+    """Pre-norm, post-norm, or both (sandwich norm)."""
     norm_offset: float = 0.0
+    """Added to the norms' weights, for the families that compute x * (1 + weight)."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
-    layer_input_size: int = 0
-    """The width of the embedding that each layer gets for itself."""
-    scales_layers: bool = False
+    per_layer_input_size: int = 0
+    """The width of each layer's share of the per-layer embeddings; 0 without them."""
+    has_layer_scalar: bool = False
+    """Whether each layer multiplies its output by a stored number."""
     bitnet: BitNet | None = None
 
     @property

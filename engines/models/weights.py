@@ -15,7 +15,7 @@ class Weights(Protocol):
 
 
 class Overlay:
-    """Other weights, with some matrices replaced and the dense rest brought to one width."""
+    """Other weights, with some matrices replaced and the dense rest converted to one precision."""
 
     def __init__(self, base: Weights, replaced: dict[str, Matrix], sixteen_bits: bool) -> None:
         self._base, self._replaced, self._sixteen_bits = base, replaced, sixteen_bits
@@ -28,7 +28,7 @@ class Overlay:
 
 
 class Expanded:
-    """Other weights, with their quantized matrices as floats."""
+    """Other weights, with their quantized matrices dequantized."""
 
     def __init__(self, base: Weights) -> None:
         self._base, self.values = base, base.values

@@ -1,9 +1,9 @@
-"""Checkpoints that another tool quantized: which tool, and what it takes to run them."""
+"""What transformers needs to run a checkpoint that another tool quantized."""
 
 from importlib.util import find_spec
-from typing import Any
 
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.formats.prequantized import quantization_method
 
 _ALTERNATIVE = "open the original model with --quant int4, or a GGUF file of it"
 # Each method's usual name, and the packages that transformers needs for it.
@@ -17,17 +17,7 @@ _METHODS = {
 }
 
 
-def stored_method(config: dict[str, Any]) -> str | None:
-    text = config.get("text_config")
-    parts = [config, text] if isinstance(text, dict) else [config]
-    settings = next(filter(None, (part.get("quantization_config") for part in parts)), None)
-    if isinstance(settings, dict) and settings.get("quant_method"):
-        return str(settings["quant_method"]).strip().lower()
-    if isinstance(settings, dict) and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
-        return "bitsandbytes"
-    # MLX names no method, and may repeat its settings under both keys.
-    is_mlx = any(isinstance(found, dict) and "group_size" in found for found in (config.get("quantization"), settings))
-    return "mlx" if is_mlx else None
+stored_method = quantization_method  # BRIDGE: formats.prequantized.quantization_method (also for the profile reader)
 
 
 def check_method(method: str, name: str) -> None:

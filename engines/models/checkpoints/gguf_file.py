@@ -1,4 +1,4 @@
-"""A GGUF file as a checkpoint: what its converter changed is changed back, without unpacking a weight."""
+"""A GGUF file as a checkpoint: the converter's changes to the tensors are undone, without dequantizing them."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,36 +13,53 @@ from chatui.engines.formats.gguf.header import Header, Tensor, read_gguf
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.checkpoints.gguf_config import ROPE_TENSORS, gguf_architecture
-from chatui.engines.models.checkpoints.gguf_names import our_name
+from chatui.engines.models.checkpoints.gguf_names import hf_name
+from chatui.engines.models.families import FAMILIES
 from chatui.engines.models.specs import Architecture, AttentionSpec, DeltaNetSpec
 from chatui.kernels.layouts import BLOCK, Array, Dense, Floats, Matrix
 
-# Their queries and keys are stored with the two elements of each rotated pair side by side.
-_INTERLEAVED = ("llama", "mistral", "ministral3", "granite", "smollm3")
-# By `general.file_type`, the mixes that have another name than their main block type.
+# By `general.file_type`, the quantization mixes that have another name than their main block type.
 _MIXES = {
-    **dict(enumerate(("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"), 10)),
-    **{21: "Q2_K_S", 22: "IQ3_XS", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M", 30: "IQ4_XS"},
+    10: "Q2_K",
+    11: "Q3_K_S",
+    12: "Q3_K_M",
+    13: "Q3_K_L",
+    14: "Q4_K_S",
+    15: "Q4_K_M",
+    16: "Q5_K_S",
+    17: "Q5_K_M",
+    18: "Q6_K",
+    21: "Q2_K_S",
+    22: "IQ3_XS",
+    27: "IQ3_M",
+    28: "IQ2_S",
+    29: "IQ2_M",
+    30: "IQ4_XS",
 }
 
 
-def open_gguf(path: Path) -> Checkpoint:
-    header = read_gguf(path)
+def open_gguf(path: Path) -> Checkpoint:  # BRIDGE: gguf_checkpoint(header)
+    return gguf_checkpoint(read_gguf(path))
+
+
+def gguf_checkpoint(header: Header) -> Checkpoint:
     stored = {name: _entry(tensor) for name, tensor in header.tensors.items()}
     rope_tensors = {name: stored[name].read().expand().tolist() for name in ROPE_TENSORS if name in stored}
-    model = gguf_architecture(header, rope_tensors)
-    entries = {our_name(name, model): entry for name, entry in stored.items()}
+    arch = gguf_architecture(header, rope_tensors)
+    entries = {hf_name(name, FAMILIES[arch.family].gguf): entry for name, entry in stored.items()}
     quant, notices = _quant_name(header), _notices(header)
-    return Checkpoint(path, list(header.files), model, entries, quant=quant, notices=notices, restore=_restore)
+    return Checkpoint(
+        header.files[0], list(header.files), arch, entries, quant=quant, notices=notices, restore=_restore
+    )
 
 
-def _restore(entries: dict[str, LazyTensor], model: Architecture) -> None:
-    _restore_values(entries, model)
-    for index, spec in enumerate(model.layer_specs):
-        if isinstance(spec.mixer, AttentionSpec) and model.family in _INTERLEAVED:
-            _restore_pairs(entries, f"model.layers.{index}.self_attn", spec.mixer)
-        elif isinstance(spec.mixer, DeltaNetSpec):
-            _restore_value_heads(entries, f"model.layers.{index}.linear_attn", spec.mixer)
+def _restore(entries: dict[str, LazyTensor], arch: Architecture) -> None:
+    _restore_values(entries, arch)
+    for index, spec in enumerate(arch.layer_specs):
+        if isinstance(spec.attention, AttentionSpec) and FAMILIES[arch.family].gguf.permutes_qk:
+            _unpermute_qk(entries, f"model.layers.{index}.self_attn", spec.attention)
+        elif isinstance(spec.attention, DeltaNetSpec):
+            _restore_value_heads(entries, f"model.layers.{index}.linear_attn", spec.attention)
 
 
 def _entry(tensor: Tensor) -> LazyTensor:
@@ -62,24 +79,28 @@ def _changed(entry: LazyTensor, change: Callable[[Matrix], Matrix]) -> LazyTenso
     return LazyTensor(entry.shape, lambda: change(entry.read()), entry.packed_bytes)
 
 
-def _restore_values(entries: dict[str, LazyTensor], model: Architecture) -> None:
+def _restore_values(entries: dict[str, LazyTensor], arch: Architecture) -> None:
+    """The converter stores -exp(A_log), and adds `norm_offset` to the norms' weights."""
+
     def logarithm(rates: Floats) -> Floats:
         return np.log(np.maximum(-rates, np.finfo(np.float32).tiny))
 
     for name, entry in entries.items():
         if name.endswith(".A_log"):
             entries[name] = _changed(entry, lambda rates: Dense(logarithm(rates.expand())))
-        elif model.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
-            entries[name] = _changed(entry, lambda weight: Dense(weight.expand() - np.float32(model.norm_offset)))
+        elif arch.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
+            entries[name] = _changed(entry, lambda weight: Dense(weight.expand() - np.float32(arch.norm_offset)))
 
 
 def _reorder_rows(entries: dict[str, LazyTensor], name: str, rows: int, order: Callable[[], Array]) -> None:
-    """The order is made only once the file is known to hold that many rows."""
+    """`order` is lazy, so that a damaged header's sizes allocate nothing."""
     if name in entries and entries[name].shape[0] == rows:
         entries[name] = _changed(entries[name], lambda matrix: matrix.take_rows(order()))
 
 
-def _restore_pairs(entries: dict[str, LazyTensor], name: str, spec: AttentionSpec) -> None:
+def _unpermute_qk(entries: dict[str, LazyTensor], name: str, spec: AttentionSpec) -> None:
+    """The file has the two elements of each rotated pair side by side; the kernels want them half a head apart."""
+
     def restore(tensor: str, heads: int) -> None:
         rows = heads * spec.head_size
         _reorder_rows(entries, tensor, rows, lambda: np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).ravel())
@@ -104,7 +125,7 @@ def _restore_value_heads(entries: dict[str, LazyTensor], name: str, spec: DeltaN
         size = spec.value_size
         if isinstance(matrix, Dense):
             return Dense(np.ascontiguousarray(matrix.values[:, order(size)]))
-        if size % max(BLOCK, matrix.group):
+        if size % max(BLOCK, matrix.group) != 0:  # A quantization group would span two heads.
             return restore_columns(Dense(matrix.expand()))
         planes, factors = (
             matrix.planes.take(order(size // BLOCK), 1),
@@ -120,12 +141,15 @@ def _restore_value_heads(entries: dict[str, LazyTensor], name: str, spec: DeltaN
 
 
 def _quant_name(header: Header) -> str | None:
+    """The name of the file's mix, or else the block type that holds most of the layers' weights."""
+    file_type = header.metadata.get("general.file_type")
+    if isinstance(file_type, int) and file_type in _MIXES:
+        return _MIXES[file_type]
     sizes: Counter[str] = Counter()
     for name, tensor in header.tensors.items():
         if tensor.blocks:
             sizes[tensor.blocks.name] += tensor.stored.nbytes if name.startswith("blk.") else 1
-    mix = header.metadata.get("general.file_type")
-    return (isinstance(mix, int) and _MIXES.get(mix)) or max(sizes, key=sizes.__getitem__, default=None)
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _notices(header: Header) -> tuple[str, ...]:

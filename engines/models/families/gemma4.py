@@ -1,100 +1,116 @@
-"""Gemma 3 and 4."""
+"""Gemma 4: Gemma 3 with shared KV caches, per-layer embeddings, and experts beside the MLP."""
 
 from dataclasses import replace
-from typing import Any
 
-from chatui.engines.models.config import Config
-from chatui.engines.models.families.common import Family, attention, biases, decoder, experts, layer_types, mlp
+from chatui.engines.formats.gguf.header import Header
+from chatui.engines.models.config import ModelConfig
+from chatui.engines.models.families.common import decoder, experts, mlp
+from chatui.engines.models.families.family import ConfigValues, Family, GgufMapping, Multimodal
+from chatui.engines.models.families.gemma3 import GEMMA3, PERIOD, gemma_attention, gemma_layer_types, gemma_options
+from chatui.engines.models.families.gguf_helpers import has_weight, mlp_width, sliding_layers
 from chatui.engines.models.families.rope_settings import FULL, SLIDING
-from chatui.engines.models.specs import Architecture, AttentionSpec, LayerSpec, MlpSpec
+from chatui.engines.models.specs import Architecture, LayerSpec, MlpSpec
 
 
-def gemma3(config: Config) -> Architecture:
-    scale = config.number("query_pre_attn_scalar", 256) ** -0.5
-    mixers = [_attention(config, kind, scale=scale) for kind in _layer_types(config)]
-    return decoder(config, mixers, norm_offset=1.0, **_shared(config))
-
-
-def gemma4(config: Config) -> Architecture:
-    kinds = [*_layer_types(config)[:-1], FULL]
-    unshared = len(kinds) - config.count("num_kv_shared_layers", 0, most=len(kinds))
-    owners = {kind: index for index, kind in enumerate(kinds[:unshared])}
+def _describe(config: ModelConfig) -> Architecture:
+    kinds = [*gemma_layer_types(config)[:-1], FULL]
+    # The last `num_kv_shared_layers` read the KV cache of the last earlier layer of their type.
+    first_shared = len(kinds) - config.count("num_kv_shared_layers", 0, most=len(kinds))
+    owners = {kind: index for index, kind in enumerate(kinds[:first_shared])}
     config.require(owners.keys() == set(kinds), "num_kv_shared_layers", "few enough to leave a layer of each type")
-    plain, widens, reuses_keys = mlp(config), config.flag("use_double_wide_mlp"), config.flag("attention_k_eq_v")
-    sparse = experts(config, "top_k_experts", True) if config.flag("enable_moe_block") else None
+    plain_mlp = mlp(config)
+    shared_mlp = MlpSpec(width=2 * plain_mlp.width) if config.flag("use_double_wide_mlp") else plain_mlp
+    k_eq_v = config.flag("attention_k_eq_v")
+    routed = experts(config, "top_k_experts", normalize=True) if config.flag("enable_moe_block") else None
     layers = []
     for index, (kind, sizes) in enumerate(zip(kinds, _attention_sizes(config, kinds), strict=True)):
-        mixer = _attention(config, kind, scale=1.0, value_norm=True, **sizes)
-        mixer = replace(mixer, values_from_keys=reuses_keys and kind == FULL)
-        if index >= owners[kind] and kind in kinds[unshared:]:
-            mixer = replace(mixer, cache_of=owners[kind])
-        layers.append(
-            LayerSpec(mixer, MlpSpec(width=2 * plain.width) if widens and index >= unshared else plain, sparse)
-        )
-    layer_input_size, vocabulary = config.count("hidden_size_per_layer_input", 0), config.count("vocab_size")
-    if layer_input_size and config.count("vocab_size_per_layer_input", vocabulary) != vocabulary:
-        config.lacks("per-layer inputs with a vocabulary of their own")
-    return decoder(config, layers, layer_input_size=layer_input_size, scales_layers=True, **_shared(config))
+        block = gemma_attention(config, kind, scale=1.0, value_norm=True, **sizes)
+        block = replace(block, values_from_keys=k_eq_v and kind == FULL)
+        if index >= owners[kind] and kind in kinds[first_shared:]:
+            block = replace(block, cache_of=owners[kind])
+        layers.append(LayerSpec(block, shared_mlp if index >= first_shared else plain_mlp, routed))
+
+    input_size, vocabulary = config.count("hidden_size_per_layer_input", 0), config.count("vocab_size")
+    if input_size and config.count("vocab_size_per_layer_input", vocabulary) != vocabulary:
+        config.refuse("config option", "a vocab_size_per_layer_input other than vocab_size")
+    return decoder(config, layers, per_layer_input_size=input_size, has_layer_scalar=True, **gemma_options(config))
 
 
-def _layer_types(config: Config) -> list[str]:
-    pattern = config.count("sliding_window_pattern", 6)
-    return layer_types(config, lambda index: (index + 1) % pattern != 0)
-
-
-def _attention(config: Config, kind: str, **changes: Any) -> AttentionSpec:
-    config.get("sliding_window")
-    theta = config.number("rope_local_base_freq", 1e4)
-    return attention(config, kind, local_theta=theta, qk_norm="head", **biases(config), **changes)
-
-
-def _attention_sizes(config: Config, kinds: list[str]) -> list[dict[str, int]]:
-    """Where a layer's heads differ from the config's; 0 where they do not."""
+def _attention_sizes(config: ModelConfig, kinds: list[str]) -> list[dict[str, int]]:
+    """For each layer, its own head size and KV heads. 0 or an absent key means the config's."""
     if config.get("per_layer_config") is None:
-        kv_heads = config.count("num_global_key_value_heads", 0) * config.flag("attention_k_eq_v")
-        full = {"head_size": config.count("global_head_dim", 512), "kv_heads": kv_heads}
+        global_kv_heads = config.count("num_global_key_value_heads", 0)
+        full = {"head_size": config.count("global_head_dim", 512)}
+        if config.flag("attention_k_eq_v"):
+            full["kv_heads"] = global_kv_heads
         return [full if kind == FULL else {} for kind in kinds]
-    section = config.section("per_layer_config")
-    own = {str(key).lstrip("0") or "0": section.section(key) for key in section.values}
-    sizes = {
-        key: {"head_size": layer.count("head_dim", 0), "kv_heads": layer.count("num_key_value_heads", 0)}
-        for key, layer in own.items()
-    }
-    for key in (key for layer in own.values() for key in layer.unread()):
-        config.lacks(f"{key} for single layers")
+    section, sizes = config.section("per_layer_config"), {}
+    for key in section.values:
+        layer = section.section(key)
+        number = str(key).lstrip("0") or "0"  # The keys may be padded with zeros.
+        sizes[number] = {"head_size": layer.count("head_dim", 0), "kv_heads": layer.count("num_key_value_heads", 0)}
+        for option in layer.unread():
+            config.refuse("config option", f"{option} for single layers")
     return [sizes.get(str(index), {}) for index in range(len(kinds))]
 
 
-def _shared(config: Config) -> dict[str, Any]:
-    if config.get("use_bidirectional_attention") not in (None, False, "vision"):
-        config.lacks("bidirectional attention")
-    return {
-        "norms": "around",
-        "embedding_scale": config.count("hidden_size") ** 0.5,
-        "logit_cap": config.number("final_logit_softcapping", 0),
+def _from_gguf(config: ModelConfig, header: Header) -> ConfigValues:
+    changes, count = sliding_layers(config, PERIOD), config.count("num_hidden_layers")
+    kinds, kv_heads = changes["layer_types"], config.get("num_key_value_heads")
+    kv_heads = config.items("num_key_value_heads", [], count) if isinstance(kv_heads, list) else [kv_heads] * count
+    head_sizes = {FULL: config.count("head_dim"), SLIDING: config.count("attention.key_length_swa")}
+    has_partial_rope = config.count("rope.dimension_count_swa", head_sizes[SLIDING]) != head_sizes[SLIDING]
+    return changes | {
+        "per_layer_config": {
+            str(index): {"head_dim": head_sizes[kind], "num_key_value_heads": kv_heads[index]}
+            for index, kind in enumerate(kinds)
+        },
+        "num_key_value_heads": kv_heads[0],
+        "rope_parameters": {FULL: {}, SLIDING: {}},
+        "rope.dimension_count_swa": has_partial_rope,  # Nothing reads it, so true is refused.
+        "hidden_size_per_layer_input": config.get("hidden_size_per_layer_input"),  # If absent, not the default.
+        "attention_k_eq_v": FULL in kinds and not has_weight(header, f"blk.{kinds.index(FULL)}.attn_v"),
+        "use_double_wide_mlp": mlp_width(header, count - 1) not in (None, config.get("intermediate_size")),
+        "enable_moe_block": bool(config.get("num_experts")),
+        "top_k_experts": config.get("num_experts_per_tok"),
+        "num_experts_per_tok": None,
     }
 
 
-_GEMMA3 = {
-    "vocab_size": 262208,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 131072,
-    "tie_word_embeddings": True,
-    "rope_theta": 1e6,
-    "sliding_window": 4096,
-}
-_GEMMA4 = _GEMMA3 | {
-    "vocab_size": 262144,
-    "sliding_window": 512,
-    "hidden_size_per_layer_input": 256,
-    "rope_parameters": {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}, SLIDING: {}},
-}
-FAMILIES = {
-    "gemma3_text": Family(gemma3, "gemma", _GEMMA3),
-    "gemma4_text": Family(
-        gemma4, "gemma4", _GEMMA4, {r"(?<=\d\.)experts\.": "mlp.experts.", r"router\.proj": "mlp.gate"}
+GEMMA4 = Family(
+    model_type="gemma4_text",
+    describe=_describe,
+    template="gemma4",
+    defaults={
+        **GEMMA3.defaults,
+        "vocab_size": 262144,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+        "rope_parameters": {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}, SLIDING: {}},
+    },
+    renames={r"(?<=\d\.)experts\.": "mlp.experts.", r"router\.proj": "mlp.gate"},
+    gguf=GgufMapping(
+        "gemma4",
+        _from_gguf,
+        keys={
+            "attention.shared_kv_layers": "num_kv_shared_layers",
+            "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+        },
+        tensors={
+            **GEMMA3.gguf.tensors,
+            "per_layer_token_embd": "model.embed_tokens_per_layer",
+            "per_layer_model_proj": "model.per_layer_model_projection",
+            "per_layer_proj_norm": "model.per_layer_projection_norm",
+            "inp_gate": "per_layer_input_gate",
+            "proj": "per_layer_projection",
+            "post_norm": "post_per_layer_input_norm",
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "post_ffw_norm_1": "post_feedforward_layernorm_1",
+            "post_ffw_norm_2": "post_feedforward_layernorm_2",
+            "layer_output_scale": "layer_scalar",
+            "layer_output_scale.weight": "layer_scalar",
+            "ffn_gate_inp.scale": "router.scale",
+        },
     ),
-}
+    multimodal=Multimodal("gemma4", "gemma4_text", tied=True),
+)

@@ -2,13 +2,13 @@
 
 from chatui.engines.models.allocator import Parts
 from chatui.engines.models.layers.attention import Attention
-from chatui.engines.models.layers.feed_forward import Experts, LayerInput, Mlp, SideExperts
+from chatui.engines.models.layers.feed_forward import Experts, Mlp, ParallelExperts, PerLayerInput
 from chatui.engines.models.layers.norm_and_linear import Norm
 from chatui.engines.models.layers.recurrent import DeltaNet, ShortConvolution
 from chatui.engines.models.specs import Architecture, AttentionSpec, ConvolutionSpec
 from chatui.kernels.ops import Buffer, Ops
 
-# Before and after the mixer, then before and after the MLP.
+# The norms before and after attention, then before and after the MLP.
 NORM_NAMES = {
     "before": ("input", None, "post_attention", None),
     "after": (None, "post_attention", None, "post_feedforward"),
@@ -17,43 +17,43 @@ NORM_NAMES = {
 
 
 class Layer:
-    def __init__(self, parts: Parts, model: Architecture, index: int) -> None:
-        name, spec = f"model.layers.{index}", model.layer_specs[index]
-        self.residual_scale, self.normed = model.residual_scale, parts.scratch("normed", model.hidden)
-        self.before_mixer, self.after_mixer, self.before_mlp, self.after_mlp = (
-            Norm(parts, model, f"{name}.{place}_layernorm", model.hidden) if place else None
-            for place in NORM_NAMES[model.norms]
+    def __init__(self, parts: Parts, arch: Architecture, index: int) -> None:
+        name, spec = f"model.layers.{index}", arch.layer_specs[index]
+        self.residual_scale, self.normed = arch.residual_scale, parts.scratch("normed", arch.hidden)
+        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
+            Norm(parts, arch, f"{name}.{place}_layernorm", arch.hidden) if place else None
+            for place in NORM_NAMES[arch.norms]
         )
-        self.mixer = _mixer(parts, model, index)
+        self.attention = _attention_block(parts, arch, index)
         self.mlp: Mlp | Experts
         if spec.mlp:
-            self.mlp = Mlp(parts, model, spec.mlp, name)
+            self.mlp = Mlp(parts, arch, spec.mlp, name)
         elif spec.experts:
-            self.mlp = Experts(parts, model, spec.experts, name)
-        self.side_experts = SideExperts(parts, model, spec.experts, name) if spec.mlp and spec.experts else None
-        self.own_input = LayerInput(parts, model, index) if model.layer_input_size else None
-        self.scale = parts.number(f"{name}.layer_scalar") if model.scales_layers else 1.0
+            self.mlp = Experts(parts, arch, spec.experts, name)
+        self.parallel_experts = ParallelExperts(parts, arch, spec.experts, name) if spec.mlp and spec.experts else None
+        self.per_layer_input = PerLayerInput(parts, arch, index) if arch.per_layer_input_size else None
+        self.scale = parts.number(f"{name}.layer_scalar") if arch.has_layer_scalar else 1.0
 
     def forward(self, ops: Ops, hidden: Buffer) -> None:
         def normed(norm: Norm | None, x: Buffer) -> Buffer:
             return norm.forward(ops, x, self.normed) if norm else x
 
-        mixed = self.mixer.forward(ops, normed(self.before_mixer, hidden))
-        ops.add(hidden, normed(self.after_mixer, mixed), self.residual_scale)
+        attended = self.attention.forward(ops, normed(self.before_attention, hidden))
+        ops.add(hidden, normed(self.after_attention, attended), self.residual_scale)
         result = self.mlp.forward(ops, normed(self.before_mlp, hidden))
-        if self.side_experts:
-            self.side_experts.join(ops, hidden, result)
+        if self.parallel_experts:
+            self.parallel_experts.add_to(ops, hidden, result)
         ops.add(hidden, normed(self.after_mlp, result), self.residual_scale)
-        if self.own_input:
-            ops.add(hidden, self.own_input.forward(ops, hidden))
+        if self.per_layer_input:
+            ops.add(hidden, self.per_layer_input.forward(ops, hidden))
         if self.scale != 1:
             ops.scale(hidden, hidden, self.scale)
 
 
-def _mixer(parts: Parts, model: Architecture, index: int) -> Attention | ShortConvolution | DeltaNet:
-    spec = model.layer_specs[index].mixer
+def _attention_block(parts: Parts, arch: Architecture, index: int) -> Attention | ShortConvolution | DeltaNet:
+    spec = arch.layer_specs[index].attention
     if isinstance(spec, AttentionSpec):
-        return Attention(parts, model, spec, index)
+        return Attention(parts, arch, spec, index)
     if isinstance(spec, ConvolutionSpec):
-        return ShortConvolution(parts, model, spec, index)
-    return DeltaNet(parts, model, spec, index)
+        return ShortConvolution(parts, arch, spec, index)
+    return DeltaNet(parts, arch, spec, index)

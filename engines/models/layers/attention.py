@@ -9,16 +9,16 @@ from chatui.kernels.ops import Buffer, Ops
 
 
 class Attention:
-    def __init__(self, parts: Parts, model: Architecture, spec: AttentionSpec, index: int) -> None:
+    def __init__(self, parts: Parts, arch: Architecture, spec: AttentionSpec, index: int) -> None:
         name = f"model.layers.{index}.self_attn"
         width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
 
         def projection(suffix: str, purpose: str, rows: int) -> Projection:
-            return Projection(parts, model, f"{name}.{suffix}", purpose, (rows, model.hidden), spec.qkv_bias)
+            return Projection(parts, arch, f"{name}.{suffix}", purpose, (rows, arch.hidden), spec.qkv_bias)
 
         def norm(suffix: str, whole: int) -> Norm | None:
             size = whole if spec.qk_norm == "projection" else spec.head_size
-            return Norm(parts, model, f"{name}.{suffix}", size) if spec.qk_norm else None
+            return Norm(parts, arch, f"{name}.{suffix}", size) if spec.qk_norm else None
 
         self.spec = spec
         fills_cache = spec.cache_of in (None, index)
@@ -26,14 +26,14 @@ class Attention:
         self.key = projection("k_proj", "keys", kv_width) if fills_cache else None
         self.value = projection("v_proj", "values", kv_width) if fills_cache and not spec.values_from_keys else None
         self.gate = projection("g_proj", "attention gate", width) if spec.output_gate else None
-        self.output = Projection(parts, model, f"{name}.o_proj", "branch", (model.hidden, width), spec.output_bias)
+        self.output = Projection(parts, arch, f"{name}.o_proj", "branch", (arch.hidden, width), spec.output_bias)
         self.query_norm = norm("q_norm", width)
         self.key_norm = norm("k_norm", kv_width) if fills_cache else None
-        self.value_norm = Norm(parts, model, None, spec.head_size) if spec.value_norm else None
-        self.sub_norm = Norm(parts, model, f"{name}.attn_sub_norm", width) if spec.sub_norm else None
-        self.values, self.mixed = parts.scratch("values", kv_width), parts.scratch("mixed", width)
+        self.value_norm = Norm(parts, arch, None, spec.head_size) if spec.value_norm else None
+        self.sub_norm = Norm(parts, arch, f"{name}.attn_sub_norm", width) if spec.sub_norm else None
+        self.values, self.attended = parts.scratch("values", kv_width), parts.scratch("attention result", width)
         self.query_angles = parts.angles(spec.rope) if spec.rope else None
-        self.key_angles = parts.angles(replace(spec.rope, query_growth=0.0)) if spec.rope else None
+        self.key_angles = parts.angles(replace(spec.rope, query_scaling_beta=0.0)) if spec.rope else None
         self.cache = parts.kv_cache(spec.kv_heads, spec.head_size, spec.cache_of)
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
@@ -51,9 +51,9 @@ class Attention:
             if spec.rope:
                 ops.rotate(self.key.out, self.key_angles, spec.head_size)
             ops.store(self.cache, self.key.out, self.values)
-        ops.attend(self.mixed, queries, self.cache, spec.scale, spec.window)
+        ops.attend(self.attended, queries, self.cache, spec.scale, spec.window)
         if self.gate:
-            ops.gate(self.mixed, self.gate.out, self.mixed, "sigmoid")
+            ops.gate(self.attended, self.gate.out, self.attended, "sigmoid")
         if self.sub_norm:
-            self.sub_norm.forward(ops, self.mixed)
-        return project(ops, self.mixed, self.output)
+            self.sub_norm.forward(ops, self.attended)
+        return project(ops, self.attended, self.output)

@@ -1,4 +1,4 @@
-"""The branches that treat each token on its own: an MLP, experts, and a layer's own input."""
+"""The feed-forward blocks: an MLP, a mixture of experts, and Gemma 4's per-layer input."""
 
 from chatui.engines.models.allocator import Parts
 from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project
@@ -7,13 +7,13 @@ from chatui.kernels.ops import Buffer, Ops
 
 
 class Mlp:
-    def __init__(self, parts: Parts, model: Architecture, spec: MlpSpec, layer: str) -> None:
-        name, shape = f"{layer}.mlp", (spec.width, model.hidden)
-        self.activation = model.activation
-        self.gate = Projection(parts, model, f"{name}.gate_proj", "gate", shape, spec.bias)
-        self.up = Projection(parts, model, f"{name}.up_proj", "up", shape, spec.bias)
-        self.down = Projection(parts, model, f"{name}.down_proj", "branch", (model.hidden, spec.width), spec.bias)
-        self.sub_norm = Norm(parts, model, f"{name}.ffn_sub_norm", spec.width) if spec.sub_norm else None
+    def __init__(self, parts: Parts, arch: Architecture, spec: MlpSpec, layer: str) -> None:
+        name, shape = f"{layer}.mlp", (spec.width, arch.hidden)
+        self.activation = arch.activation
+        self.gate = Projection(parts, arch, f"{name}.gate_proj", "gate", shape, spec.bias)
+        self.up = Projection(parts, arch, f"{name}.up_proj", "up", shape, spec.bias)
+        self.down = Projection(parts, arch, f"{name}.down_proj", "branch", (arch.hidden, spec.width), spec.bias)
+        self.sub_norm = Norm(parts, arch, f"{name}.ffn_sub_norm", spec.width) if spec.sub_norm else None
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
         gated = project(ops, x, self.gate, self.up)
@@ -24,17 +24,17 @@ class Mlp:
 
 
 class Experts:
-    def __init__(self, parts: Parts, model: Architecture, spec: ExpertsSpec, layer: str) -> None:
+    def __init__(self, parts: Parts, arch: Architecture, spec: ExpertsSpec, layer: str) -> None:
         name = f"{layer}.mlp.experts"
-        self.spec, self.activation = spec, model.activation
-        self.router = Projection(parts, model, f"{layer}.mlp.gate", "router", (spec.count, model.hidden))
-        self.gate = parts.matrix(f"{name}.gate_proj.weight", spec.count * spec.width, model.hidden)
-        self.up = parts.matrix(f"{name}.up_proj.weight", spec.count * spec.width, model.hidden)
-        self.down = parts.matrix(f"{name}.down_proj.weight", spec.count * model.hidden, spec.width)
+        self.spec, self.activation = spec, arch.activation
+        self.router = Projection(parts, arch, f"{layer}.mlp.gate", "router", (spec.count, arch.hidden))
+        self.gate = parts.matrix(f"{name}.gate_proj.weight", spec.count * spec.width, arch.hidden)
+        self.up = parts.matrix(f"{name}.up_proj.weight", spec.count * spec.width, arch.hidden)
+        self.down = parts.matrix(f"{name}.down_proj.weight", spec.count * arch.hidden, spec.width)
         self.choice = parts.scratch("choice", 2 * spec.chosen, exact=True)
         self.gates, self.ups = (parts.scratch(f"expert {each}", spec.chosen * spec.width) for each in ("gate", "up"))
-        self.results = parts.scratch("expert results", spec.chosen * model.hidden)
-        self.out = parts.scratch("experts", model.hidden)
+        self.results = parts.scratch("expert results", spec.chosen * arch.hidden)
+        self.out = parts.scratch("experts", arch.hidden)
 
     def forward(self, ops: Ops, x: Buffer, router_input: Buffer = None) -> Buffer:
         count = self.spec.count
@@ -48,34 +48,34 @@ class Experts:
         return self.out
 
 
-class SideExperts:
-    """Experts beside an MLP. They start from the hidden state, through norms of their own."""
+class ParallelExperts:
+    """Experts that run in parallel with an MLP, as in Gemma 4. They read the hidden state through their own norms."""
 
-    def __init__(self, parts: Parts, model: Architecture, spec: ExpertsSpec, layer: str) -> None:
-        width = model.hidden
-        self.epsilon, self.experts = model.epsilon, Experts(parts, model, spec, layer)
+    def __init__(self, parts: Parts, arch: Architecture, spec: ExpertsSpec, layer: str) -> None:
+        width = arch.hidden
+        self.epsilon, self.experts = arch.epsilon, Experts(parts, arch, spec, layer)
         self.router_norm = parts.constant(f"{layer}.router.scale", width, convert=lambda scale: scale * width**-0.5)
-        self.before = Norm(parts, model, f"{layer}.pre_feedforward_layernorm_2", width)
-        self.after = Norm(parts, model, f"{layer}.post_feedforward_layernorm_2", width)
-        self.after_mlp = Norm(parts, model, f"{layer}.post_feedforward_layernorm_1", width)
+        self.before = Norm(parts, arch, f"{layer}.pre_feedforward_layernorm_2", width)
+        self.after = Norm(parts, arch, f"{layer}.post_feedforward_layernorm_2", width)
+        self.after_mlp = Norm(parts, arch, f"{layer}.post_feedforward_layernorm_1", width)
         self.normed, self.router_input = parts.scratch("normed", width), parts.scratch("router input", width)
 
-    def join(self, ops: Ops, hidden: Buffer, mlp_result: Buffer) -> None:
+    def add_to(self, ops: Ops, hidden: Buffer, mlp_result: Buffer) -> None:
         ops.norm(self.router_input, hidden, self.router_norm, self.epsilon)
         result = self.experts.forward(ops, self.before.forward(ops, hidden, self.normed), self.router_input)
         ops.add(self.after_mlp.forward(ops, mlp_result), self.after.forward(ops, result))
 
 
-class LayerInput:
-    """Lets in this layer's share of the embedding that the token brings for all layers."""
+class PerLayerInput:
+    """Gates this layer's slice of the per-layer embeddings and projects it to the hidden size."""
 
-    def __init__(self, parts: Parts, model: Architecture, index: int) -> None:
-        name, size = f"model.layers.{index}", model.layer_input_size
-        self.activation, self.columns = model.activation, slice(index * size, (index + 1) * size)
-        self.inputs = parts.scratch("layer_inputs", model.layers * size)
-        self.gate = Projection(parts, model, f"{name}.per_layer_input_gate", "gate", (size, model.hidden))
-        self.output = Projection(parts, model, f"{name}.per_layer_projection", "branch", (model.hidden, size))
-        self.norm = Norm(parts, model, f"{name}.post_per_layer_input_norm", model.hidden)
+    def __init__(self, parts: Parts, arch: Architecture, index: int) -> None:
+        name, size = f"model.layers.{index}", arch.per_layer_input_size
+        self.activation, self.columns = arch.activation, slice(index * size, (index + 1) * size)
+        self.inputs = parts.scratch("layer_inputs", arch.layers * size)
+        self.gate = Projection(parts, arch, f"{name}.per_layer_input_gate", "gate", (size, arch.hidden))
+        self.output = Projection(parts, arch, f"{name}.per_layer_projection", "branch", (arch.hidden, size))
+        self.norm = Norm(parts, arch, f"{name}.post_per_layer_input_norm", arch.hidden)
 
     def forward(self, ops: Ops, hidden: Buffer) -> Buffer:
         gated = project(ops, hidden, self.gate)

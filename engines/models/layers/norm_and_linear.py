@@ -1,4 +1,4 @@
-"""What every kind of layer is made of: norms and projections."""
+"""RMS norms and linear projections."""
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from chatui.kernels.ops import Buffer, Ops
 
 class Norm:
     def __init__(
-        self, parts: Parts, model: Architecture, name: str | None, size: int, offset: float | None = None
+        self, parts: Parts, arch: Architecture, name: str | None, size: int, offset: float | None = None
     ) -> None:
-        """Without a name, it has no weights. `offset` replaces the model's."""
-        self.epsilon, shift = model.epsilon, model.norm_offset if offset is None else offset
+        """Without a name, it has no weights. `offset` replaces `arch.norm_offset`."""
+        self.epsilon = arch.epsilon
+        shift = arch.norm_offset if offset is None else offset
         if name is None:
             self.weight = parts.given(np.ones(size, np.float32))
         else:
@@ -27,7 +28,7 @@ class Norm:
 
 class Projection:
     def __init__(
-        self, parts: Parts, model: Architecture, name: str, purpose: str, shape: tuple[int, int], has_bias: bool = False
+        self, parts: Parts, arch: Architecture, name: str, purpose: str, shape: tuple[int, int], has_bias: bool = False
     ) -> None:
         """`purpose` names the scratch buffer that takes the result."""
         rows, columns = shape
@@ -35,14 +36,14 @@ class Projection:
         self.matrix = parts.matrix(f"{name}.weight", rows, columns)
         self.bias = parts.constant(f"{name}.bias", rows) if has_bias else None
         self.input_norm: Norm | None = None
-        if model.bitnet and model.bitnet.input_epsilon and model.bitnet.converts(name):
-            self.input_norm = Norm(parts, model, f"{name}.rms_norm", columns, offset=0)
-            self.input_norm.epsilon = model.bitnet.input_epsilon
+        if arch.bitnet and arch.bitnet.input_epsilon and arch.bitnet.converts(name):
+            self.input_norm = Norm(parts, arch, f"{name}.rms_norm", columns, offset=0)
+            self.input_norm.epsilon = arch.bitnet.input_epsilon
             self.normed = parts.scratch("projection input", columns)
 
 
 def project(ops: Ops, x: Buffer, *projections: Projection) -> Buffer:
-    """Returns the first projection's result."""
+    """Runs projections of one input in a single `linear` where it can, and returns the first one's result."""
     if sharing := [(each.out, each.matrix) for each in projections if each.input_norm is None]:
         ops.linear(x, sharing)
     for projection in projections:

@@ -1,4 +1,4 @@
-"""The mixers that keep a state of a fixed size in place of a KV cache."""
+"""The recurrent blocks of hybrid models, which keep a state of a fixed size in place of a KV cache."""
 
 import numpy as np
 
@@ -9,63 +9,67 @@ from chatui.kernels.ops import Buffer, Constant, Ops
 
 
 class ShortConvolution:
-    def __init__(self, parts: Parts, model: Architecture, spec: ConvolutionSpec, index: int) -> None:
-        name, width = f"model.layers.{index}.conv", model.hidden
+    """LFM2's gated causal convolution."""
+
+    def __init__(self, parts: Parts, arch: Architecture, spec: ConvolutionSpec, index: int) -> None:
+        name, width = f"model.layers.{index}.conv", arch.hidden
         self.width = width
-        self.input = Projection(parts, model, f"{name}.in_proj", "convolution", (3 * width, width), spec.bias)
-        self.output = Projection(parts, model, f"{name}.out_proj", "branch", (width, width), spec.bias)
+        self.input = Projection(parts, arch, f"{name}.in_proj", "convolution", (3 * width, width), spec.bias)
+        self.output = Projection(parts, arch, f"{name}.out_proj", "branch", (width, width), spec.bias)
         self.taps = _taps(parts, f"{name}.conv", width, spec.taps)
         self.bias = parts.constant(f"{name}.conv.bias", width) if spec.bias else None
-        self.history, self.mixed = parts.state(spec.taps - 1, width), parts.scratch("mixed", width)
+        self.history, self.result = parts.state(spec.taps - 1, width), parts.scratch("attention result", width)
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
         joined, width = project(ops, x, self.input), self.width
         gate_before, gate_after, values = (joined[:, start : start + width] for start in range(0, 3 * width, width))
         ops.gate(values, gate_before, values, "identity")
-        ops.convolve(self.mixed, values, self.taps, self.history, "identity")
+        ops.convolve(self.result, values, self.taps, self.history, "identity")
         if self.bias is not None:
-            ops.add(self.mixed, self.bias)
-        ops.gate(self.mixed, gate_after, self.mixed, "identity")
-        return project(ops, self.mixed, self.output)
+            ops.add(self.result, self.bias)
+        ops.gate(self.result, gate_after, self.result, "identity")
+        return project(ops, self.result, self.output)
 
 
 class DeltaNet:
-    def __init__(self, parts: Parts, model: Architecture, spec: DeltaNetSpec, index: int) -> None:
+    """Gated DeltaNet, the linear attention of Qwen 3.5."""
+
+    def __init__(self, parts: Parts, arch: Architecture, spec: DeltaNetSpec, index: int) -> None:
         name, heads = f"model.layers.{index}.linear_attn", spec.value_heads
         width = heads * spec.value_size
         channels = 2 * spec.key_heads * spec.key_size + width
 
         def projection(suffix: str, purpose: str, rows: int) -> Projection:
-            return Projection(parts, model, f"{name}.in_proj_{suffix}", purpose, (rows, model.hidden))
+            return Projection(parts, arch, f"{name}.in_proj_{suffix}", purpose, (rows, arch.hidden))
 
-        self.spec, self.activation = spec, model.activation
+        self.spec, self.activation = spec, arch.activation
         self.qkv, self.gate = projection("qkv", "convolution", channels), projection("z", "attention gate", width)
-        self.decay, self.strength = projection("a", "decay", heads), projection("b", "strength", heads)
-        self.output = Projection(parts, model, f"{name}.out_proj", "branch", (model.hidden, width))
+        self.decay, self.beta = projection("a", "decay", heads), projection("b", "beta", heads)
+        self.output = Projection(parts, arch, f"{name}.out_proj", "branch", (arch.hidden, width))
         self.taps = _taps(parts, f"{name}.conv1d", channels, spec.taps)
         self.rate = parts.constant(f"{name}.A_log", heads, convert=lambda logarithm: -np.exp(logarithm))
         self.decay_bias = parts.constant(f"{name}.dt_bias", heads)
-        self.norm = Norm(parts, model, f"{name}.norm", spec.value_size, offset=0)
+        self.norm = Norm(parts, arch, f"{name}.norm", spec.value_size, offset=0)
         self.history = parts.state(spec.taps - 1, channels)
         self.state = parts.state(heads * spec.key_size, spec.value_size)
-        self.convolved, self.mixed = parts.scratch("convolved", channels), parts.scratch("mixed", width)
+        self.convolved, self.result = parts.scratch("convolved", channels), parts.scratch("attention result", width)
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
-        project(ops, x, self.qkv, self.gate, self.decay, self.strength)
+        project(ops, x, self.qkv, self.gate, self.decay, self.beta)
         joined, width = self.convolved, self.spec.key_heads * self.spec.key_size
         ops.convolve(joined, self.qkv.out, self.taps, self.history, self.activation)
         ops.delta_rule(
-            self.mixed,
+            self.result,
             (joined[:, :width], joined[:, width : 2 * width], joined[:, 2 * width :]),
             self.decay.out,
-            self.strength.out,
+            self.beta.out,
             rate=self.rate,
             decay_bias=self.decay_bias,
             state=self.state,
             key_heads=self.spec.key_heads,
         )
-        ops.gate(self.mixed, self.gate.out, self.norm.forward(ops, self.mixed), "silu")
-        return project(ops, self.mixed, self.output)
+        ops.gate(self.result, self.gate.out, self.norm.forward(ops, self.result), "silu")
+        return project(ops, self.result, self.output)
 
 
 def _taps(parts: Parts, name: str, channels: int, taps: int) -> Constant:

@@ -170,9 +170,9 @@ def test_a_file_stays_as_it_is_unless_asked_and_any_change_is_told(stored, asked
 @pytest.mark.parametrize(
     ("changes", "extra", "reasons"),
     [
-        ({"general.architecture": "mamba"}, None, ["no mamba architecture"]),
+        ({"general.architecture": "mamba"}, None, ["unsupported architecture: mamba"]),
         ({"llama.expert_count": 8, "llama.attn_logit_softcapping": 30.0}, None, ["experts", "softcapping"]),
-        ({"llama.rope.scaling.type": "novel"}, None, ["novel RoPE"]),
+        ({"llama.rope.scaling.type": "novel"}, None, ["unsupported RoPE type: novel"]),
         ({"llama.attention.causal": False}, None, ["bidirectional"]),
         ({}, "blk.1.attn_sinks.weight", ["attn_sinks"]),
     ],

@@ -40,7 +40,7 @@ def test_an_unknown_option_that_changes_the_maths_is_never_ignored(case, tmp_pat
 @pytest.mark.parametrize(
     ("case", "changes", "reason"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "default", "interleaved": True}}, "RoPE option interleaved"),
+        ("llama", {"rope_parameters": {"rope_type": "default", "interleaved": True}}, "RoPE option: interleaved"),
         ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ("llama", {"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),

@@ -1,0 +1,74 @@
+"""Qwen 3.5: Gated DeltaNet layers, with gated full attention in every few."""
+
+from chatui.engines.formats.gguf.header import Header
+from chatui.engines.models.config import ModelConfig
+from chatui.engines.models.families.common import attention, biases, decoder, layer_types
+from chatui.engines.models.families.family import ConfigValues, Family, GgufMapping, Multimodal
+from chatui.engines.models.families.gguf_helpers import list_layer_types
+from chatui.engines.models.families.rope_settings import FULL, RopeOptions
+from chatui.engines.models.specs import Architecture, DeltaNetSpec
+
+_LINEAR = "linear_attention"
+
+
+def _describe(config: ModelConfig) -> Architecture:
+    rope = RopeOptions(allows_partial=True)
+    full = attention(config, FULL, rope, qk_norm="head", output_gate=True, **biases(config))
+    key_heads = config.count("linear_num_key_heads", 16)
+    linear = DeltaNetSpec(
+        key_heads=key_heads,
+        value_heads=config.count("linear_num_value_heads", 32),
+        key_size=config.count("linear_key_head_dim", 128),
+        value_size=config.count("linear_value_head_dim", 128),
+        taps=config.count("linear_conv_kernel_dim", 4),
+    )
+    config.require(linear.value_heads % key_heads == 0, "linear_num_value_heads", f"a multiple of {key_heads}")
+    interval = config.count("full_attention_interval", 4)
+    kinds = layer_types(config, lambda index: (index + 1) % interval != 0, _LINEAR)
+    return decoder(config, [full if kind == FULL else linear for kind in kinds], norm_offset=1.0)
+
+
+def _from_gguf(config: ModelConfig, header: Header) -> ConfigValues:
+    kinds = list_layer_types(config, lambda index: f"blk.{index}.ssm_a" in header.tensors, _LINEAR)
+    return {
+        "layer_types": kinds if header.tensors else None,  # An estimate from the keys alone goes by the interval.
+        "linear_value_head_dim": config.count("ssm.inner_size") // config.count("linear_num_value_heads"),
+    }
+
+
+QWEN3_5 = Family(
+    model_type="qwen3_5_text",
+    describe=_describe,
+    template="chatml",
+    defaults={
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+    },
+    gguf=GgufMapping(
+        "qwen35",
+        _from_gguf,
+        keys={
+            "ssm.conv_kernel": "linear_conv_kernel_dim",
+            "ssm.state_size": "linear_key_head_dim",
+            "ssm.group_count": "linear_num_key_heads",
+            "ssm.time_step_rank": "linear_num_value_heads",
+        },
+        tensors={
+            "attn_qkv": "linear_attn.in_proj_qkv",
+            "attn_gate": "linear_attn.in_proj_z",
+            "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+            "ssm_alpha": "linear_attn.in_proj_a",
+            "ssm_beta": "linear_attn.in_proj_b",
+            "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+            "ssm_conv1d": "linear_attn.conv1d",
+            "ssm_norm": "linear_attn.norm",
+            "ssm_out": "linear_attn.out_proj",
+            "ssm_a": "linear_attn.A_log",
+            "ssm_dt": "linear_attn.dt_bias",
+            "ssm_dt.bias": "linear_attn.dt_bias",
+        },
+    ),
+    multimodal=Multimodal("qwen3_5", "qwen3_5_text", tied=False),
+)
