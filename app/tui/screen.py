@@ -17,10 +17,11 @@ from chatui.app.session.session import Session
 from chatui.app.store.database import StoreError
 from chatui.app.store.records import ChatMessage, DrawnToken
 from chatui.app.tui import bars
+from chatui.app.tui.chatlog.candidates import Alternatives
 from chatui.app.tui.chatlog.tokens import Inspection
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.composer.completion import Completions
-from chatui.app.tui.composer.cost import attachment_costs
+from chatui.app.tui.composer.draft import attachment_costs
 from chatui.app.tui.composer.view import Composer
 from chatui.app.tui.pacing import Pacer
 from chatui.app.tui.picker import DownloadBar
@@ -28,7 +29,6 @@ from chatui.app.tui.settings_panel.view import SettingsPanel
 from chatui.app.tui.terminal import clipboard
 from chatui.app.tui.terminal.mouse import Mouse
 from chatui.app.tui.toolkit import editor
-from chatui.app.tui.toolkit.candidates import Alternatives
 from chatui.app.tui.toolkit.command import Scope, Unavailable
 from chatui.app.tui.toolkit.keymap import Keymap
 from chatui.app.tui.toolkit.line import Line
