@@ -1,1 +1,1 @@
-"""What the app is doing, as plain data and one worker thread. Nothing here draws."""
+"""The app's state and every change to it, as plain data. Nothing here imports Textual."""

@@ -49,7 +49,7 @@ def path_completions(before_cursor: str) -> tuple[int, list[str]]:
     try:
         with os.scandir(user_path(folder + slash)) as entries:
             names = [
-                entry.name + "/" * entry.is_dir()
+                f"{entry.name}/" if entry.is_dir() else entry.name
                 for entry in islice(entries, _MOST_LISTED)
                 if entry.name.lower().startswith(start.lower()) and (start or not entry.name.startswith("."))
             ]

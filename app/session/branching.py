@@ -22,7 +22,7 @@ def edit(chat: Chat, message: ChatMessage, text: str, attachments: tuple[Attachm
 
 
 def delete(chat: Chat, message: ChatMessage) -> list[ChatMessage]:
-    """Make a branch without `message`, nor the reply to it, and answer with the messages that this added."""
+    """Make a branch without `message`, nor the reply to it, and return the messages that this added."""
     branch = chat.branch()
     later = branch[branch.index(message) + 1 :]
     if message.role == "user" and later and later[0].role == "assistant":

@@ -15,7 +15,6 @@ from textual.screen import Screen
 from chatui.app.config import Config
 from chatui.app.session.session import Session
 from chatui.app.tui.commands.table import COMMANDS
-from chatui.app.tui.picker import open_picker
 from chatui.app.tui.screen import ChatScreen
 from chatui.app.tui.terminal.input import InputFailed, TerminalDriver
 from chatui.app.tui.toolkit.canvas import ActionClicked
@@ -90,7 +89,7 @@ class ChatApp(App[None], inherit_bindings=False):
                 self.session.use_model(self._first_model)
             else:  # The picker covers the notes, which may say why it is there.
                 warning = "\n".join(note.text for note in self.session.shown_notes)
-                open_picker(self.chat_screen.downloads, self.session.use_model, warning=warning)
+                self.chat_screen.open_picker(self.session.use_model, warning=warning)
 
     async def on_event(self, event: events.Event) -> None:
         if not isinstance(event, events.Key | events.Paste) or event.is_forwarded:
@@ -102,7 +101,7 @@ class ChatApp(App[None], inherit_bindings=False):
             if isinstance(event, events.Paste):
                 screen.take_paste(event.text)
             elif command := self.keymap.find(event.key, ["app"]):
-                self.chat_screen.run(command)
+                self.chat_screen.run_command(command)
             else:
                 await screen.take_key(event)
 

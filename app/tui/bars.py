@@ -1,17 +1,24 @@
-"""The one-row bars around the chat: the title, the activity, the status and the keys."""
+"""The one-row bars around the chat: the title, the activity, the status and the footer."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from textual.timer import Timer
 
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.model_slot import Load
 from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
+from chatui.app.tui.terminal import clipboard
+from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.keymap import Keymap
-from chatui.app.tui.toolkit.line import hint_row
-from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, gauge, joined, spread, width_of
+from chatui.app.tui.toolkit.line import Hint, hint_row
+from chatui.app.tui.toolkit.rows import BLANK, DOT, Row, Span, clipped, gauge, joined, spread, width_of
+from chatui.engines.core.contract import EngineInfo
+from chatui.engines.core.model import Ability
 
+_FLASH_S = 4.0
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 # For each state of the screen, the commands in the footer and their words there, the most needed first.
 _HINTS = {
@@ -26,6 +33,7 @@ _HINTS = {
     "panel": {"stop": "back", "settings": "hide"},
 }
 _PANEL_HINTS = (("↑↓", "move", ""), ("←→", "adjust", ""), ("enter", "set", ""), ("bksp", "reset", ""))
+# The footer shows these commands' keys together with those of their opposites.
 _PAIRS = {"next-token": "previous-token", "next-candidate": "previous-candidate", "next-branch": "previous-branch"}
 
 
@@ -39,7 +47,46 @@ def title(session: Session, width: int) -> Row:
     return _padded([Span("chatui", "bold", "palette"), Span(" › ", "faint"), name], unsaved, width)
 
 
-def activity(session: Session, width: int) -> Row:
+class ActivityBar(Canvas):
+    """The row above the composer. It shows a brief message, or else the attachments' cost, or else progress."""
+
+    def __init__(self, session: Session, keymap: Keymap, reminder: Callable[[], Row]) -> None:
+        super().__init__()
+        self._session = session
+        self._keymap = keymap
+        self._reminder = reminder
+        self.flashed = ""
+        self._flash_timer: Timer | None = None
+        self._costs = BLANK
+
+    def flash(self, text: str) -> None:
+        """Show `text` for a few seconds."""
+        self.flashed = text
+        if self._flash_timer:
+            self._flash_timer.stop()
+        self._flash_timer = self.set_timer(_FLASH_S, lambda: self.flash("")) if text else None
+        self.redraw()
+
+    def copy(self, text: str, what: str) -> None:
+        """Copy `text` to the clipboard, and say how that went."""
+        if clipboard.copy_with_program(text):
+            self.flash(f"Copied {what}.")
+            return
+        self.app.copy_to_clipboard(text)
+        clipboard.copy_to_tmux(text)
+        self.flash(f"Sent {what} to the terminal. If it does not paste, {self._keymap.label('mouse')} lets you select.")
+
+    def show_costs(self, costs: Row) -> None:
+        if costs != self._costs:
+            self._costs = costs
+            self.redraw()
+
+    def draw(self, width: int, height: int) -> list[Row]:
+        left: Row = (Span(one_line(self.flashed, 400), "accent"),) if self.flashed else self._costs
+        return [_padded(left or _progress(self._session, width - 2), self._reminder(), width)]
+
+
+def _progress(session: Session, width: int) -> Row:
     spinner = Span(_SPINNER[int(time.monotonic() * 10) % len(_SPINNER)] + " ", "accent")
     if load := session.slot.load:
         return _loading(load, spinner, width)
@@ -68,27 +115,40 @@ def status(session: Session, branch: Sequence[ChatMessage], width: int) -> Row:
     if not slot.model:
         return _padded(joined([name, Span("unloaded" if slot.name and not slot.load else "", "muted")]), BLANK, width)
     info = slot.model.info
-    precision = info.quant if info.quant != "none" else "bf16" if info.bf16 else "fp32"
-    facts = [info.device, precision, *([info.engine] if info.engine != "native" else [])]
-    made = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
-    used = made[-1].prompt_tokens + made[-1].tokens if made else 0
-    share = used / info.context if info.context else 0
-    right: Row = (
-        Span(f"{formatting.speed(made[-1].tokens_per_s)}  " if made and made[-1].tokens_per_s else ""),
-        *gauge(share, 8 if width >= 80 and info.context else 0, "warn" if share > 0.85 else "accent"),
-        Span(f" {used:,}/{info.context:,}" if info.context else f"{used:,} tokens", "muted", "prompt"),
-    )
-    rest = joined([Span(""), *(Span(fact, "muted", "settings") for fact in facts)])
-    if info.engine == "remote":
-        rest = clipped([Span(f"↗ sent to {info.device}", "warn", "model")], width // 2 - 4)
-    label = spread([name], BLANK, min(width_of([name]), max(width - 6 - width_of(rest) - width_of(right), 10)))
-    return _padded([*label, Span(" · ", "faint"), *rest], right, width)
+    if Ability.LOCAL in slot.model.abilities:
+        where = joined(Span(fact, "muted", "settings") for fact in _engine_facts(info))
+    else:
+        where = clipped([Span(f"↗ sent to {info.device}", "warn", "model")], width // 2 - 4)
+    usage = _usage(branch, info.context, width)
+    name_width = min(width_of([name]), max(width - 6 - width_of(where) - width_of(usage), 10))
+    return _padded([*spread([name], BLANK, name_width), DOT, *where], usage, width)
 
 
-def keys(keymap: Keymap, state: str, width: int) -> Row:
+def _engine_facts(info: EngineInfo) -> list[str]:
+    unquantized = "bf16" if info.bf16 else "fp32"
+    facts = [info.device, unquantized if info.quant == "none" else info.quant]
+    if info.engine != "native":  # The default engine goes without saying.
+        facts.append(info.engine)
+    return facts
+
+
+def _usage(branch: Sequence[ChatMessage], context: int, width: int) -> Row:
+    """The speed of the last reply, and how much of the context it used."""
+    recent = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
+    used = recent[-1].prompt_tokens + recent[-1].tokens if recent else 0
+    spans = []
+    if recent and recent[-1].tokens_per_s:
+        spans.append(Span(f"{formatting.speed(recent[-1].tokens_per_s)}  "))
+    if context and width >= 80:
+        spans += gauge(used / context, 8, "warn" if used / context > 0.85 else "accent")
+    return *spans, Span(f" {used:,}/{context:,}" if context else f"{used:,} tokens", "muted", "prompt")
+
+
+def footer(keymap: Keymap, state: str, width: int) -> Row:
     def label(name: str) -> str:
-        return "".join(keymap.label(one, state == "log") for one in (_PAIRS.get(name), name) if one)
+        return "".join(keymap.label(one, in_log=state == "log") for one in (_PAIRS.get(name), name) if one)
 
-    hints = [*_PANEL_HINTS * (state == "panel"), *((label(name), text, name) for name, text in _HINTS[state].items())]
+    hints: list[Hint] = list(_PANEL_HINTS) if state == "panel" else []
+    hints += [(label(name), text, name) for name, text in _HINTS[state].items()]
     right = hint_row([(keymap.label("palette"), "more", "palette")], width)
     return _padded(hint_row(hints, width - 4 - width_of(right)), right, width)

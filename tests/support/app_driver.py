@@ -139,7 +139,7 @@ async def chat_app(
                     await driver.idle()
                 yield driver
         finally:
-            if session.slot.model and hasattr(session.slot.model.engine, "allow_all"):
+            if session.slot.model and hasattr(getattr(session.slot.model, "engine", None), "allow_all"):
                 session.slot.model.engine.allow_all()
             session.close(PATIENCE_S)
     assert not any("Unexpected" in note.text for note in session.notes), log_path().read_text()

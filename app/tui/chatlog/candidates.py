@@ -16,7 +16,7 @@ def candidates_of(token: DrawnToken) -> list[Candidate]:
     return candidates
 
 
-class Alternatives(Canvas):
+class CandidateList(Canvas):
     """Stands in the composer's place while a reply is inspected."""
 
     def __init__(self) -> None:
@@ -30,9 +30,13 @@ class Alternatives(Canvas):
         candidates = self._candidates()
         return candidates[self._index] if candidates else None
 
-    def choose(self, index: int, *, relative: bool = False) -> None:
+    def choose(self, index: int) -> None:
         if candidates := self._candidates():
-            self._index = (index + self._index * relative) % len(candidates)
+            self._index = index % len(candidates)
+
+    def step(self, direction: int) -> None:
+        if candidates := self._candidates():
+            self._index = (self._index + direction) % len(candidates)
 
     def _candidates(self) -> list[Candidate]:
         if not self.inspection:

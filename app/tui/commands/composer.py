@@ -1,88 +1,97 @@
 """Commands of the composer."""
 
-from __future__ import annotations
-
 import difflib
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from chatui.app.session.attachments import check_length, prepare
+from chatui.app.session.session import Session
+from chatui.app.tui.commands.group import CommandGroup, command
+from chatui.app.tui.composer.completion import Completions
+from chatui.app.tui.composer.draft import DraftSync
+from chatui.app.tui.composer.view import Composer
+from chatui.app.tui.focus import Focus
 from chatui.app.tui.terminal.editor import edit_externally
-from chatui.app.tui.toolkit.command import Group
+from chatui.app.tui.toolkit.keymap import Keymap
 from chatui.engines.core.errors import ChatuiError
 
-if TYPE_CHECKING:
-    from chatui.app.tui.screen import ChatScreen
-
-group = Group("Writing")
 _SLASH_COMMAND = re.compile(r"/([A-Za-z-]+)(?: +(.*))?")
 
 
-@group.command("send", "Send; during a reply or a load, queue", "enter", scope="composer")
-def send(screen: ChatScreen, _: str) -> None:
-    composer, session = screen.composer, screen.session
-    if composer.continue_line() or not (text := composer.text).strip():
-        return
-    if typed := _SLASH_COMMAND.fullmatch(text):
-        _run_typed(screen, typed[1].lower(), (typed[2] or "").strip())
-        return
-    session.submit(prepare(text))
-    screen.set_draft("")
-    screen.chat_log.follow()
-    if not session.slot.name:
-        screen.run("model")
+@dataclass(kw_only=True)
+class ComposerCommands(CommandGroup):
+    heading = "Writing"
+    session: Session
+    keymap: Keymap
+    composer: Composer
+    completions: Completions
+    draft: DraftSync
+    focus: Focus
+    run_command: Callable[[str], None]
+    guard: Callable[[], AbstractContextManager[None]]
 
+    @command("send", "Send; during a reply or a load, queue", "enter", scope="composer")
+    def send(self, _: str) -> None:
+        if self.composer.continue_line():
+            return
+        text = self.composer.text
+        if typed := _SLASH_COMMAND.fullmatch(text):
+            self._run_slash_command(typed[1].lower(), (typed[2] or "").strip())
+        elif text.strip():
+            self.session.submit(prepare(text))
+            self.draft.set("")
+            self.focus.to_end()
+            if not self.session.slot.name:
+                self.run_command("model")
 
-def _run_typed(screen: ChatScreen, name: str, argument: str) -> None:
-    listed = [command.name for command in screen.keymap.commands.values() if command.listed]
-    if name not in listed:
-        nearest = difflib.get_close_matches(name, listed, n=1, cutoff=0)[0]
-        raise ChatuiError(f"There is no command /{name}. Did you mean /{nearest}? To send it, put a space before it.")
-    typed = screen.composer.text
-    screen.set_draft("")
-    try:
-        screen.run(f"{name} {argument}")
-    except ChatuiError:
-        screen.set_draft(typed)
-        raise
+    @command("new-line", "Start a new line; so does \\ before Enter", "ctrl+j shift+enter alt+enter", scope="composer")
+    def new_line(self, _: str) -> None:
+        self.composer.type_text("\n")
 
+    @command("undo-typing", "Undo typing", "ctrl+underscore", scope="composer")
+    def undo_typing(self, _: str) -> None:
+        self.composer.undo()
 
-@group.command(
-    "new-line", "Start a new line; so does \\ before Enter", "ctrl+j shift+enter alt+enter", scope="composer"
-)
-def new_line(screen: ChatScreen, _: str) -> None:
-    screen.composer.type_text("\n")
+    @command("delete-or-quit", "Delete a character; with no draft, quit", "ctrl+d", scope="composer")
+    def delete_or_quit(self, _: str) -> None:
+        if self.composer.text:
+            self.composer.action_delete_right()
+        else:
+            self.run_command("quit")
 
+    @command("editor", "Write the draft in $EDITOR", "ctrl+g f4")
+    def editor(self, _: str) -> None:
+        app = self.composer.app
 
-@group.command("undo-typing", "Undo typing", "ctrl+underscore", scope="composer")
-def undo_typing(screen: ChatScreen, _: str) -> None:
-    screen.composer.undo()
+        async def edit() -> None:
+            with self.guard():
+                text = await edit_externally(app, self.composer.text)
+                check_length(len(text))
+                self.draft.set(text)
+                self.focus.to_end()
 
+        self.session.keep_draft()
+        app.call_later(edit)
 
-@group.command("delete-or-quit", "Delete a character; with no draft, quit", "ctrl+d", scope="composer")
-def delete_or_quit(screen: ChatScreen, _: str) -> None:
-    if screen.composer.text:
-        screen.composer.action_delete_right()
-    else:
-        screen.run("quit")
+    @command("attach", "Attach a text file; or type @")
+    def attach(self, _: str) -> None:
+        self.focus.to_end()
+        self.composer.type_text(" @" if self.composer.before_cursor.strip() else "@")
+        self.completions.offer()
 
-
-@group.command("editor", "Write the draft in $EDITOR", "ctrl+g f4")
-def editor(screen: ChatScreen, _: str) -> None:
-    screen.session.keep_draft()
-
-    async def edit() -> None:
-        with screen.guard():
-            text = await edit_externally(screen.app, screen.composer.text)
-            check_length(len(text))
-            screen.set_draft(text)
-            screen.write()
-
-    screen.app.call_later(edit)
-
-
-@group.command("attach", "Attach a text file; or type @")
-def attach(screen: ChatScreen, _: str) -> None:
-    screen.write()
-    screen.composer.type_text(" @" if screen.composer.before_cursor.strip() else "@")
-    screen.completions.offer()
+    def _run_slash_command(self, name: str, argument: str) -> None:
+        listed = [command.name for command in self.keymap.commands.values() if command.listed]
+        if name not in listed:
+            nearest = difflib.get_close_matches(name, listed, n=1, cutoff=0)[0]
+            raise ChatuiError(
+                f"There is no command /{name}. Did you mean /{nearest}? To send it, put a space before it."
+            )
+        typed = self.composer.text
+        self.draft.set("")
+        try:
+            self.run_command(f"{name} {argument}")
+        except ChatuiError:
+            self.draft.set(typed)
+            raise

@@ -1,22 +1,24 @@
 """Commands on the app itself."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING
 
+from textual.app import App
+
+from chatui.app.session.session import Session
+from chatui.app.tui.bars import ActivityBar
+from chatui.app.tui.commands.group import CommandGroup, command
+from chatui.app.tui.composer.view import Composer
+from chatui.app.tui.focus import Focus
+from chatui.app.tui.terminal.mouse import Mouse
 from chatui.app.tui.toolkit.choice_list import Choice
-from chatui.app.tui.toolkit.command import Group
 from chatui.app.tui.toolkit.keymap import Keymap, is_for_typing, key_label
 from chatui.app.tui.toolkit.list_dialog import ListDialog
-from chatui.app.tui.toolkit.pager import Reader
+from chatui.app.tui.toolkit.pager import Pager
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, paragraph, spread
 from chatui.engines.core.errors import ChatuiError
 
-if TYPE_CHECKING:
-    from chatui.app.tui.screen import ChatScreen
-
-group = Group("The app")
 _QUIT_HINT = "Press Ctrl+C again to quit."
 _UNSAVED_HINT = "Something is not saved. /export or copy it, or quit again to lose it."
 _HELP_NOTE = (
@@ -25,82 +27,93 @@ _HELP_NOTE = (
 )
 
 
-@group.command("palette", "List every command", "ctrl+p f6")
-def palette(screen: ChatScreen, group_title: str) -> None:
-    keymap, in_log = screen.keymap, screen.focused is screen.chat_log
-    choices = []
-    for command in keymap.commands.values():
-        usable = command.listed or (command.title and command.scope == "inspector" and screen.chat_log.inspection)
-        if usable and command.name != "palette" and group_title in ("", command.group):
-            keys = [key_label(key) for key in keymap.keys[command.name] if in_log or not is_for_typing(key)]
-            detail = f"{'/' * command.listed}{command.name}  {''.join(keys[:1]):>5}"
-            choices.append(Choice(command.name, command.title, detail, command.group))
-    screen.app.push_screen(ListDialog("Commands", screen.run, choices, hints=[("enter", "run", "enter")]))
+@dataclass(kw_only=True)
+class AppCommands(CommandGroup):
+    heading = "The app"
+    app: App[None]
+    session: Session
+    keymap: Keymap
+    composer: Composer
+    focus: Focus
+    activity: ActivityBar
+    mouse: Mouse
+    run_command: Callable[[str], None]
 
+    @command("palette", "List every command", "ctrl+p f6")
+    def palette(self, group: str) -> None:
+        choices = []
+        for one in self.keymap.commands.values():
+            if one.name == "palette" or group not in ("", one.group):
+                continue
+            if one.listed or (one.scope == "inspector" and self.focus.is_inspecting):
+                keys = [key for key in self.keymap.keys[one.name] if self.focus.on_log or not is_for_typing(key)]
+                shortcut = key_label(keys[0]) if keys else ""
+                choices.append(Choice(one.name, one.title, f"{one.label}  {shortcut:>5}", one.group))
+        self.app.push_screen(ListDialog("Commands", self.run_command, choices, hints=[("enter", "run", "enter")]))
 
-@group.command("help", "Show the keys", "f1 ?")
-def show_help(screen: ChatScreen, _: str) -> None:
-    screen.app.push_screen(Reader("Keys", lambda width: _help_rows(screen.keymap, width)))
+    @command("help", "Show the keys", "f1 ?")
+    def help(self, _: str) -> None:
+        self.app.push_screen(Pager("Keys", lambda width: _help_rows(self.keymap, width)))
+
+    @command("theme", "Change the colours", argument="[NAME]")
+    def theme(self, name: str) -> None:
+        if self.app.no_color:
+            raise ChatuiError("NO_COLOR is set, so there are no colours to change.")
+        if name:
+            self._set_theme(name)
+            return
+        themes = self.app.available_themes
+        names = sorted(themes, key=lambda one: (one not in ("dark", "light"), one))
+        choices = [Choice(one, one, "dark" if themes[one].dark else "light") for one in names]
+        self.app.push_screen(ListDialog("Theme", self._set_theme, choices, start=names.index(self.app.theme)))
+
+    @command("mouse", "Free the mouse for selecting text, or take it back", "f9")
+    def toggle_mouse(self, _: str) -> None:
+        self.mouse.toggle()
+
+    @command("interrupt", "", "ctrl+c")
+    def interrupt(self, _: str) -> None:
+        if self.session.busy:
+            self.session.stop()
+        elif selected := self.composer.selected_text:
+            self.activity.copy(selected, "the selection")
+        elif self.activity.flashed in (_QUIT_HINT, _UNSAVED_HINT):
+            self._quit()
+        else:
+            self.activity.flash(_QUIT_HINT)
+
+    @command("suspend", "Suspend to the shell; fg comes back", "ctrl+z", scope="app")
+    def suspend(self, _: str) -> None:
+        self.session.save_now()
+        self.app.action_suspend_process()
+
+    @command("quit", "Quit; so does Ctrl+C twice", "ctrl+q", scope="app")
+    def quit(self, _: str) -> None:
+        self._quit()
+
+    def _set_theme(self, name: str) -> None:
+        if name not in self.app.available_themes:
+            raise ChatuiError(f"There is no theme {name!r}. /theme lists them.")
+        self.app.theme = name
+        self.session.store.memory.theme = name
+
+    def _quit(self) -> None:
+        self.session.save_now()
+        was_warned = self.activity.flashed == _UNSAVED_HINT
+        if was_warned or not self.session.store.backlog.subjects:
+            self.app.exit()
+            return
+        while len(self.app.screen_stack) > 1:  # A dialog would cover the warning.
+            self.app.pop_screen()
+        self.focus.scroll_to_end()
+        self.activity.flash(_UNSAVED_HINT)
 
 
 def _help_rows(keymap: Keymap, width: int) -> list[Row]:
     rows = paragraph(_HELP_NOTE, width, "muted")
-    for title, commands in groupby((one for one in keymap.commands.values() if one.title), lambda one: one.group):
-        rows += [BLANK, (Span(title, "bold"),)]
-        for command in commands:
-            keys = Span("  ".join(map(key_label, keymap.keys[command.name][:2])).ljust(16), "accent")
-            rows.append(
-                spread([keys, Span(command.title)], [Span("/" * command.listed + command.name, "muted")], width)
-            )
+    for heading, commands in groupby((one for one in keymap.commands.values() if one.title), lambda one: one.group):
+        rows += [BLANK, (Span(heading, "bold"),)]
+        for one in commands:
+            keys = Span("  ".join(map(key_label, keymap.keys[one.name][:2])).ljust(16), "accent")
+            rows.append(spread([keys, Span(one.title)], [Span(one.label, "muted")], width))
     return rows
-
-
-@group.command("theme", "Change the colours", argument="[NAME]")
-def theme(screen: ChatScreen, name: str) -> None:
-    app = screen.app
-    names = sorted(app.available_themes, key=lambda one: (one not in ("dark", "light"), one))
-    if app.no_color:
-        raise ChatuiError("NO_COLOR is set, so there are no colours to change.")
-    if not name:
-        choices = [Choice(one, one, "dark" if app.available_themes[one].dark else "light") for one in names]
-        app.push_screen(ListDialog("Theme", lambda one: theme(screen, one), choices, start=names.index(app.theme)))
-    elif name in names:
-        app.theme = name
-        screen.session.store.memory.theme = name
-    else:
-        raise ChatuiError(f"There is no theme {name!r}. /theme lists them.")
-
-
-@group.command("mouse", "Free the mouse for selecting text, or take it back", "f9")
-def mouse(screen: ChatScreen, _: str) -> None:
-    screen.mouse.toggle()
-
-
-@group.command("interrupt", "", "ctrl+c")
-def interrupt(screen: ChatScreen, _: str) -> None:
-    if screen.session.busy:
-        screen.session.stop()
-    elif selected := screen.composer.selected_text:
-        screen.copy(selected, "the selection")
-    elif screen.flashed in (_QUIT_HINT, _UNSAVED_HINT):
-        quit_app(screen, "")
-    else:
-        screen.flash(_QUIT_HINT)
-
-
-@group.command("suspend", "Suspend to the shell; fg comes back", "ctrl+z", scope="app")
-def suspend(screen: ChatScreen, _: str) -> None:
-    screen.session.save_now()
-    screen.app.action_suspend_process()
-
-
-@group.command("quit", "Quit; so does Ctrl+C twice", "ctrl+q", scope="app")
-def quit_app(screen: ChatScreen, _: str) -> None:
-    screen.session.save_now()
-    if screen.session.store.backlog.subjects and screen.flashed != _UNSAVED_HINT:
-        while screen.app.screen is not screen:  # A dialog would cover the warning.
-            screen.app.pop_screen()
-        screen.chat_log.follow()
-        screen.flash(_UNSAVED_HINT)
-    else:
-        screen.app.exit()

@@ -1,111 +1,168 @@
 """Commands on the model and its settings."""
 
-from __future__ import annotations
-
 import difflib
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 
 from chatui.app import formatting
+from chatui.app.session.session import Session
+from chatui.app.store.records import Value
+from chatui.app.tui.commands.group import CommandGroup, Unavailable, command
 from chatui.app.tui.dialogs.presets import PresetList, apply_preset
-from chatui.app.tui.picker import open_picker
+from chatui.app.tui.focus import Focus
+from chatui.app.tui.picker import OpenPicker
 from chatui.app.tui.settings_panel.fields import FIELDS, Field
 from chatui.app.tui.toolkit.choice_list import Choice
-from chatui.app.tui.toolkit.command import Group, Unavailable
+from chatui.app.tui.toolkit.dialog import OpenDialog
 from chatui.app.tui.toolkit.input_dialog import TextDialog
 from chatui.app.tui.toolkit.list_dialog import ListDialog
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.model import Ability
 
-if TYPE_CHECKING:
-    from chatui.app.tui.screen import ChatScreen
-
-group = Group("Model and settings")
 _SWITCH_WORDS = {"on": True, "true": True, "off": False, "false": False}
+_OTHER_VALUES = {"template": "a Jinja file", "device": "such as cuda:1"}  # These take more than the listed choices.
 
 
-@group.command("model", "Choose a model", "ctrl+l", argument="[NAME]")
-def model(screen: ChatScreen, name: str) -> None:
-    if name:
-        screen.session.use_model(name)
-    else:
-        open_picker(screen.downloads, screen.session.use_model)
+@dataclass(kw_only=True)
+class ModelCommands(CommandGroup):
+    heading = "Model and settings"
+    session: Session
+    focus: Focus
+    open_dialog: OpenDialog
+    open_picker: OpenPicker
+    flash: Callable[[str], None]
 
+    @command("model", "Choose a model", "ctrl+l", argument="[NAME]")
+    def model(self, name: str) -> None:
+        if name:
+            self.session.use_model(name)
+        else:
+            self.open_picker(self.session.use_model)
 
-@group.command("unload", "Free the model's memory until the next message")
-def unload(screen: ChatScreen, _: str) -> None:
-    screen.session.stop()
-    screen.session.slot.unload()
+    @command("unload", "Free the model's memory until the next message")
+    def unload(self, _: str) -> None:
+        self.session.unload_model()
 
+    @command("settings", "Show or hide the settings", "ctrl+s f2")
+    def settings(self, _: str) -> None:
+        self.focus.toggle_panel()
 
-@group.command("settings", "Show or hide the settings", "ctrl+s f2")
-def settings(screen: ChatScreen, _: str) -> None:
-    panel = screen.panel
-    panel.display = screen.focused is not panel
-    screen.set_focus(panel if panel.display else screen.main_widget)
+    @command("system", "Write the system prompt", argument="[TEXT]")
+    def system(self, text: str) -> None:
+        self._change("system", text.rstrip())
 
+    @command("think", "Switch thinking on or off")
+    def think(self, _: str) -> None:
+        self._change("thinking")
 
-@group.command("system", "Write the system prompt", argument="[TEXT]")
-def system(screen: ChatScreen, text: str) -> None:
-    change(screen, f"system {text}")
+    @command("template", "Switch the chat template", argument="[NAME]")
+    def template(self, name: str) -> None:
+        self._change("template", name.rstrip())
 
+    @command("raw", "Switch raw completion on or off")
+    def raw(self, _: str) -> None:
+        self._change("raw")
 
-@group.command("think", "Switch thinking on or off")
-def think(screen: ChatScreen, _: str) -> None:
-    change(screen, "thinking")
+    @command("set", "Change any setting", argument="[NAME] [VALUE]")
+    def set(self, argument: str) -> None:
+        name, _, text = argument.strip().partition(" ")
+        if name:
+            self._change(name, text)
+        else:
+            choices = [Choice(key, field.label, field.show(self.session.setting(key))) for key, field in FIELDS.items()]
+            self.open_dialog(ListDialog("Change a setting", self._change, choices))
 
+    @command("type-setting")
+    def type_setting(self, argument: str) -> None:
+        key, digit = argument.split()
+        self._ask_for_text(FIELDS[key], digit)
 
-@group.command("template", "Switch the chat template", argument="[NAME]")
-def template(screen: ChatScreen, name: str) -> None:
-    change(screen, f"template {name}")
+    @command("presets", "Apply, save or delete a preset", argument="[NAME]")
+    def presets(self, name: str) -> None:
+        if name:
+            apply_preset(self.session, name, self.flash)
+        else:
+            self.open_dialog(PresetList(self.session, self.flash))
 
+    @command("reset", "Reset the sampling to the model's own", argument="[NAME]")
+    def reset(self, name: str) -> None:
+        session = self.session
+        if name:
+            key = _field(name).key
+            session.change_settings({key: session.settings.default(key)})
+        else:
+            session.change_settings(asdict(session.settings.defaults))
+            self.flash("Sampling is back to the model's own.")
 
-@group.command("raw", "Switch raw completion on or off")
-def raw(screen: ChatScreen, _: str) -> None:
-    change(screen, "raw")
+    def _change(self, name: str, text: str = "") -> None:
+        """Without `text`, a switch is toggled and any other setting is asked for."""
+        field = _field(name)
+        if field.kind == "switch":
+            self._switch(field, text)
+        elif text:
+            self._assign(field, text)
+        elif field.kind == "choice":
+            self._ask_for_choice(field)
+        else:
+            self._ask_for_text(field)
 
+    def _switch(self, field: Field, word: str) -> None:
+        model = self.session.slot.model
+        if field.key == "thinking" and model and Ability.THINKING_SWITCH not in model.abilities:
+            raise Unavailable("This model's template has no switch for thinking.")
+        value: Value
+        if not word:
+            value = not self._is_on(field)
+        elif word.lower() in _SWITCH_WORDS:
+            value = _SWITCH_WORDS[word.lower()]
+        else:
+            value = field.parse(word)
+        self.session.change_settings({field.key: value})
+        self.flash(f"{field.label}: {formatting.setting_value(value)}")
 
-@group.command("set", "Change any setting", argument="[NAME] [VALUE]")
-def change(screen: ChatScreen, argument: str) -> None:
-    session = screen.session
-    name, _, text = argument.strip().partition(" ")
-    if not name:
-        choices = [Choice(key, field.label, field.show(session.setting(key))) for key, field in FIELDS.items()]
-        screen.app.push_screen(ListDialog("Change a setting", lambda key: change(screen, key), choices))
-        return
-    field = _field(name)
-    if field.kind == "switch":
-        _switch(screen, field, text)
-    elif text:
-        _assign(screen, field, text)
-    elif field.kind == "choice":
-        _offer(screen, field)
-    else:
-        _ask(screen, field)
+    def _is_on(self, field: Field) -> bool:
+        model, value = self.session.slot.model, self.session.setting(field.key)
+        if value is not None:
+            return bool(value)
+        if field.key == "bf16" and model:
+            return bool(model.info.bf16)
+        return True
 
+    def _assign(self, field: Field, text: str) -> None:
+        value = field.parse(text)
+        if field.key == "template" and value:
+            from chatui.engines.text.template import named_template
 
-@group.command("type-setting")
-def type_setting(screen: ChatScreen, argument: str) -> None:
-    key, digit = argument.split()
-    _ask(screen, FIELDS[key], digit)
+            named_template(str(value))  # Refuses an unknown one now, and not at the next message.
+        self.session.change_settings({field.key: value})
+        if not self.focus.is_panel_shown:
+            self.flash(f"{field.label}: {field.show(value)}")
 
+    def _ask_for_choice(self, field: Field) -> None:
+        def choose(option: str) -> None:
+            if option:
+                self._assign(field, option)
+            else:
+                self._ask_for_text(field)
 
-@group.command("presets", "Apply, save or delete a preset", argument="[NAME]")
-def presets(screen: ChatScreen, name: str) -> None:
-    if name:
-        apply_preset(screen.session, name, screen.flash)
-    else:
-        screen.app.push_screen(PresetList(screen.session, screen.flash))
+        choices = [Choice(option, option) for option in field.options]
+        if field.key in _OTHER_VALUES:
+            choices.append(Choice("", "another…", _OTHER_VALUES[field.key]))
+        present = field.show(self.session.setting(field.key))
+        start = field.options.index(present) if present in field.options else len(choices)
+        self.open_dialog(ListDialog(field.label, choose, choices, start=start))
 
-
-@group.command("reset", "Reset the sampling to the model's own", argument="[NAME]")
-def reset(screen: ChatScreen, name: str) -> None:
-    session = screen.session
-    if name:
-        key = _field(name).key
-        session.change_settings({key: session.settings.default(key)})
-    else:
-        session.change_settings(asdict(session.settings.defaults))
-        screen.flash("Sampling is back to the model's own.")
+    def _ask_for_text(self, field: Field, typed: str = "") -> None:
+        multiline = field.kind in ("text", "lines")
+        dialog = TextDialog(
+            field.label,
+            typed or field.as_text(self.session.setting(field.key)),
+            lambda text: self._assign(field, text),
+            about=field.about,
+            multiline=multiline,
+            replacing=not (multiline or typed),
+        )
+        self.open_dialog(dialog)
 
 
 def _field(name: str) -> Field:
@@ -114,54 +171,3 @@ def _field(name: str) -> Field:
         nearest = difflib.get_close_matches(key, FIELDS, n=1, cutoff=0)[0]
         raise ChatuiError(f"There is no setting {name!r}. Did you mean {nearest!r}?")
     return FIELDS[key]
-
-
-def _switch(screen: ChatScreen, field: Field, word: str) -> None:
-    loaded, value = screen.session.slot.model, screen.session.setting(field.key)
-    if field.key == "thinking" and loaded and not loaded.can_switch_thinking:
-        raise Unavailable("This model's template has no switch for thinking.")
-    if value is None:
-        value = loaded.info.bf16 if loaded and field.key == "bf16" else True
-    value = _SWITCH_WORDS[word.lower()] if word.lower() in _SWITCH_WORDS else field.parse(word) if word else not value
-    screen.session.change_settings({field.key: value})
-    screen.flash(f"{field.label}: {formatting.setting_value(value)}")
-
-
-def _assign(screen: ChatScreen, field: Field, text: str) -> None:
-    value = field.parse(text)
-    if field.key == "template" and value:
-        from chatui.engines.text.template import named_template
-
-        named_template(str(value))
-    screen.session.change_settings({field.key: value})
-    if not screen.panel.display:
-        screen.flash(f"{field.label}: {field.show(value)}")
-
-
-def _offer(screen: ChatScreen, field: Field) -> None:
-    choices = [Choice(option, option) for option in field.options]
-    if field.key in ("template", "device"):
-        choices.append(Choice("", "another…", "a Jinja file" if field.key == "template" else "such as cuda:1"))
-    present = field.show(screen.session.setting(field.key))
-    start = field.options.index(present) if present in field.options else len(choices)
-
-    def choose(option: str) -> None:
-        if option:
-            _assign(screen, field, option)
-        else:
-            _ask(screen, field)
-
-    screen.app.push_screen(ListDialog(field.label, choose, choices, start=start))
-
-
-def _ask(screen: ChatScreen, field: Field, typed: str = "") -> None:
-    lines = field.kind in ("text", "lines")
-    dialog = TextDialog(
-        field.label,
-        typed or field.as_text(screen.session.setting(field.key)),
-        lambda text: _assign(screen, field, text),
-        about=field.about,
-        lines=lines,
-        replacing=not (lines or typed),
-    )
-    screen.app.push_screen(dialog)

@@ -1,69 +1,72 @@
 """Commands that move the focus, the selection and the view."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from typing import TYPE_CHECKING
+from chatui.app.tui.chatlog.view import ChatLog
+from chatui.app.tui.commands.group import CommandGroup, command
+from chatui.app.tui.focus import Focus
 
-from chatui.app.tui.toolkit.command import Group
-
-if TYPE_CHECKING:
-    from chatui.app.tui.screen import ChatScreen
-
-group = Group("Moving around")
+_PAGE_OVERLAP = 2
 
 
-@group.command("stop", "Stop the reply or the load; go back", "escape")
-def stop(screen: ChatScreen, _: str) -> None:
-    session = screen.session
-    if screen.focused is screen.panel:
-        screen.leave_panel()
-    elif screen.chat_log.inspection:
-        screen.inspect(None)
-    elif screen.focused is screen.chat_log:
-        screen.set_focus(screen.composer)
-    else:
-        session.stop()
+@dataclass(kw_only=True)
+class NavigationCommands(CommandGroup):
+    heading = "Moving around"
+    log: ChatLog
+    focus: Focus
+    stop_session: Callable[[], None]
 
+    @command("stop", "Stop the reply or the load; go back", "escape")
+    def stop(self, _: str) -> None:
+        if self.focus.on_panel:
+            self.focus.leave_panel()
+        elif self.focus.is_inspecting or self.focus.on_log:
+            self.focus.to_composer()
+        else:
+            self.stop_session()
 
-@group.command("select", "Select a message, or go back to writing", "tab shift+tab")
-def switch_focus(screen: ChatScreen, _: str) -> None:
-    log = screen.chat_log
-    if screen.focused is screen.panel:
-        screen.set_focus(screen.main_widget)
-    elif screen.focused is log:
-        screen.inspect(None)
-        screen.set_focus(screen.composer)
-    else:
-        log.selected = log.last_in_view()
-        screen.set_focus(log)
+    @command("select", "Select a message, or go back to writing", "tab shift+tab")
+    def select(self, _: str) -> None:
+        if self.focus.on_panel:
+            self.focus.to_chat()
+        elif self.focus.on_log:
+            self.focus.to_composer()
+        else:
+            self.log.selected = self.log.last_in_view()
+            self.focus.to_log()
 
+    @command("previous-message", "Select the previous message", "up k", scope="log")
+    def previous_message(self, _: str) -> None:
+        self._move_selection(-1)
 
-def _declare_selection(name: str, title: str, keys: str, step: int) -> None:
-    @group.command(name, title, keys, scope="log")
-    def move(screen: ChatScreen, _: str) -> None:
-        log = screen.chat_log
-        if log.selected:
-            log.select(log.branch[min(max(log.branch.index(log.selected) + step, 0), len(log.branch) - 1)])
-        if step > len(log.branch):
-            log.follow()
+    @command("next-message", "Select the next message", "down j", scope="log")
+    def next_message(self, _: str) -> None:
+        self._move_selection(1)
 
+    @command("first-message", "Select the first message", "home", scope="log")
+    def first_message(self, _: str) -> None:
+        self._move_selection(-len(self.log.branch))
 
-_declare_selection("previous-message", "Select the previous message", "up k", -1)
-_declare_selection("next-message", "Select the next message", "down j", 1)
-_declare_selection("first-message", "Select the first message", "home", -(10**9))
-_declare_selection("last-message", "Select the last message", "end", 10**9)
+    @command("last-message", "Select the last message", "end", scope="log")
+    def last_message(self, _: str) -> None:
+        self._move_selection(len(self.log.branch))
+        self.log.follow()
 
+    @command("page-up", "Scroll up", "pageup")
+    def page_up(self, _: str) -> None:
+        self.log.viewport.scroll(_PAGE_OVERLAP - self.log.size.height)
 
-@group.command("page-up", "Scroll up", "pageup")
-def page_up(screen: ChatScreen, _: str) -> None:
-    screen.chat_log.viewport.scroll(2 - screen.chat_log.size.height)
+    @command("page-down", "Scroll down", "pagedown")
+    def page_down(self, _: str) -> None:
+        self.log.viewport.scroll(self.log.size.height - _PAGE_OVERLAP)
 
+    @command("bottom", "Scroll to the end, and follow the reply", "ctrl+end")
+    def bottom(self, _: str) -> None:
+        self.log.follow()
 
-@group.command("page-down", "Scroll down", "pagedown")
-def page_down(screen: ChatScreen, _: str) -> None:
-    screen.chat_log.viewport.scroll(screen.chat_log.size.height - 2)
-
-
-@group.command("bottom", "Scroll to the end, and follow the reply", "ctrl+end")
-def bottom(screen: ChatScreen, _: str) -> None:
-    screen.chat_log.follow()
+    def _move_selection(self, step: int) -> None:
+        branch, selected = self.log.branch, self.log.selected
+        if selected:
+            index = branch.index(selected) + step
+            self.log.select(branch[min(max(index, 0), len(branch) - 1)])

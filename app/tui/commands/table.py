@@ -1,9 +1,20 @@
 """All commands, in the order in which the palette and the help list them."""
 
-from chatui.app.tui.commands import chats, composer, general, inspector, messages, models, navigation
+from chatui.app.tui.commands.chats import ChatCommands
+from chatui.app.tui.commands.composer import ComposerCommands
+from chatui.app.tui.commands.general import AppCommands
+from chatui.app.tui.commands.inspector import InspectorCommands
+from chatui.app.tui.commands.messages import MessageCommands
+from chatui.app.tui.commands.models import ModelCommands
+from chatui.app.tui.commands.navigation import NavigationCommands
 
-COMMANDS = [
-    command
-    for module in (chats, models, messages, inspector, composer, navigation, general)
-    for command in module.group
-]
+_GROUPS = (
+    ChatCommands,
+    ModelCommands,
+    MessageCommands,
+    InspectorCommands,
+    ComposerCommands,
+    NavigationCommands,
+    AppCommands,
+)
+COMMANDS = [command for group in _GROUPS for command in group.commands()]

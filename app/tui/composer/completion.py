@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from chatui.app.session.attachments import path_completions
 from chatui.app.tui.composer.view import Composer
 from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
-from chatui.app.tui.toolkit.command import Command
+from chatui.app.tui.toolkit.keymap import Command
 
 _MOST_ROWS = 7
 

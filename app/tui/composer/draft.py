@@ -1,20 +1,81 @@
-"""What the draft's attachments will cost."""
+"""Keeps the composer's text and the session's draft equal, saves it, and counts what its attachments will cost."""
 
-from __future__ import annotations
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
-from typing import TYPE_CHECKING
+from textual.timer import Timer
 
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.attachments import prepare
-from chatui.app.tui.toolkit.rows import Row, Span, joined
+from chatui.app.session.session import Session
+from chatui.app.tui.composer.view import Composer
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, joined
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.model import Model
 
-if TYPE_CHECKING:
-    from chatui.engines.model import Model
+_SAVE_DELAY_S = 0.4
+_COUNT_DELAY_S = 0.2
 
 
-def attachment_costs(draft: str, model: Model | None) -> Row:
+class DraftSync:
+    def __init__(
+        self,
+        session: Session,
+        composer: Composer,
+        show_costs: Callable[[Row], None],
+        guard: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._session = session
+        self._composer = composer
+        self._show_costs = show_costs
+        self._guard = guard
+        self._synced = session.draft
+        self._save_timer: Timer | None = None
+        self._counted: tuple[str, int] | None = None  # The text, and the model's id: a reference would keep it alive.
+        self._counting: asyncio.Task[None] | None = None
+
+    def set(self, text: str) -> None:
+        self._composer.set_text(text)
+        self._store(text)
+
+    def sync(self) -> None:
+        """If both have changed, the session wins, as when it hands back a message that was refused."""
+        if self._session.draft != self._synced:
+            self.set(self._session.draft)
+        elif (draft := self._composer.draft) != self._synced:
+            self._store(draft)
+        self._recount()
+
+    def _store(self, text: str) -> None:
+        self._session.draft = self._synced = text
+        if self._save_timer is None:
+            self._save_timer = self._composer.set_timer(_SAVE_DELAY_S, self._save)
+
+    def _save(self) -> None:
+        self._save_timer = None
+        with self._guard():
+            self._session.keep_draft()
+
+    def _recount(self) -> None:
+        text = self._composer.text
+        if (key := (text, id(self._session.slot.model))) == self._counted:
+            return
+        self._counted = key
+        if self._counting:
+            self._counting.cancel()
+        if "@" in text:
+            self._counting = asyncio.create_task(self._count(text))
+        else:
+            self._show_costs(BLANK)
+
+    async def _count(self, text: str) -> None:
+        await asyncio.sleep(_COUNT_DELAY_S)
+        self._show_costs(await asyncio.to_thread(_attachment_costs, text, self._session.slot.model))
+
+
+def _attachment_costs(draft: str, model: Model | None) -> Row:
     """Reads and tokenizes the files, so it belongs on a thread."""
     try:
         attachments = prepare(draft).attachments

@@ -10,35 +10,26 @@ from chatui.app.safe_text import one_line
 from chatui.app.session.session import Session
 from chatui.app.store.search import Hit, is_in_title
 from chatui.app.tui.toolkit.choice_list import Choice
-from chatui.app.tui.toolkit.input_dialog import Question, TextDialog
+from chatui.app.tui.toolkit.input_dialog import ConfirmDialog, TextDialog
 from chatui.app.tui.toolkit.list_dialog import ListDialog
 from chatui.app.tui.toolkit.rows import Span
-from chatui.engines.core.errors import ChatuiError
 
 _MOST_CHATS = 100
 """The search runs for every key, so it lists more chats only on request."""
 
 
-class Target(NamedTuple):
+class ChatLink(NamedTuple):
     chat_id: str
     title: str
     message_id: str | None = None
     match: str = ""
 
 
-_SHOW_ALL = Target("", "")
+_SHOW_ALL = ChatLink("", "")
 
 
-def rename(session: Session, chat_id: str, title: str) -> None:
-    if not (title := one_line(title)):
-        raise ChatuiError("A title cannot be empty.")
-    session.store.rename(chat_id, title)
-    if session.chat.id == chat_id:
-        session.chat.title = title
-
-
-class ChatList(ListDialog[Target]):
-    def __init__(self, session: Session, on_choose: Callable[[Target], None], query: str = "") -> None:
+class ChatList(ListDialog[ChatLink]):
+    def __init__(self, session: Session, on_choose: Callable[[ChatLink], None], query: str = "") -> None:
         super().__init__(
             "Chats",
             on_choose,
@@ -47,57 +38,57 @@ class ChatList(ListDialog[Target]):
             hints=[("enter", "open", "enter"), ("^r", "rename", "ctrl+r"), ("^d", "delete", "ctrl+d")],
         )
         self._session = session
-        self._asked = query
-        self._in_full: str | None = None
+        self._first_query = query
+        self._unlimited_query: str | None = None
         self._read_titles()
 
     def on_mount(self) -> None:
-        self.take_paste(self._asked)
+        self.take_paste(self._first_query)
 
     def _read_titles(self) -> None:
         self._titles = [
-            Choice(Target(chat.id, chat.title), one_line(chat.title) or "Untitled", formatting.age(chat.updated))
+            Choice(ChatLink(chat.id, chat.title), one_line(chat.title) or "Untitled", formatting.age(chat.updated))
             for chat in self._session.store.chats()
         ]
 
-    def find(self, query: str) -> Sequence[Choice[Target]]:
+    def find(self, query: str) -> Sequence[Choice[ChatLink]]:
         if not query.strip():
             return self._titles
         titles = [choice for choice in self._titles if is_in_title(query, choice.label)]
-        most = None if query == self._in_full else _MOST_CHATS
+        most = None if query == self._unlimited_query else _MOST_CHATS
         hits, is_cut = self._session.store.search(query, most)
-        choices = [*(replace(choice, group="Titles") for choice in titles[:most]), *map(_found, hits)]
+        choices = [*(replace(choice, group="Titles") for choice in titles[:most]), *map(_hit_choice, hits)]
         if is_cut or len(titles[:most]) < len(titles):
             choices.insert(0, Choice(_SHOW_ALL, f"More than {most} chats match. Show them all"))
         return choices
 
-    def choose(self, target: Target) -> None:
-        if target is _SHOW_ALL:
-            self._in_full = self.field.value
+    def choose(self, link: ChatLink) -> None:
+        if link is _SHOW_ALL:
+            self._unlimited_query = self.field.value
             self.refill()
         else:
-            super().choose(target)
+            super().choose(link)
 
     def take_action(self, action: str) -> bool:
         if action not in ("ctrl+r", "ctrl+d") or not self.list.current or self.list.current.value is _SHOW_ALL:
             return super().take_action(action)
-        target = self.list.current.value
+        link = self.list.current.value
 
         def retitle(title: str) -> None:
-            rename(self._session, target.chat_id, title)
+            self._session.rename_chat(link.chat_id, title)
             self._changed()
 
         def delete() -> None:
             try:
-                self._session.delete_chat(target.chat_id)
+                self._session.delete_chat(link.chat_id)
             finally:
                 self._changed()
 
         if action == "ctrl+r":
-            self.app.push_screen(TextDialog("Rename the chat", target.title, retitle, replacing=True))
+            self.app.push_screen(TextDialog("Rename the chat", link.title, retitle, replacing=True))
         else:
-            text = f"“{one_line(target.title)}” and all its branches will be erased for good."
-            self.app.push_screen(Question("Delete the chat?", text, "delete", delete))
+            text = f"“{one_line(link.title)}” and all its branches will be erased for good."
+            self.app.push_screen(ConfirmDialog("Delete the chat?", text, "delete", delete))
         return True
 
     def _changed(self) -> None:
@@ -105,13 +96,13 @@ class ChatList(ListDialog[Target]):
         self.refill()
 
 
-def _found(hit: Hit) -> Choice[Target]:
+def _hit_choice(hit: Hit) -> Choice[ChatLink]:
     before, match, after = (re.sub(r"\s+", " ", part) for part in hit[-3:])
     excerpt = Span(before.lstrip(), "muted"), Span(match, "accent bold"), Span(after, "muted")
-    target = Target(hit.chat_id, hit.title, hit.message_id, hit.match)
+    link = ChatLink(hit.chat_id, hit.title, hit.message_id, hit.match)
     detail = formatting.age(hit.updated)
     if hit.message_id is None:
         detail = f"system prompt · {detail}"
     elif hit.has_more:
         detail = f"and older matches · {detail}"
-    return Choice(target, one_line(hit.title), detail, "Messages", excerpt)
+    return Choice(link, one_line(hit.title), detail, "Messages", excerpt)

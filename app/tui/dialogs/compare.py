@@ -6,14 +6,14 @@ from itertools import zip_longest
 from chatui.app import formatting
 from chatui.app.store.records import ChatMessage, Value
 from chatui.app.tui.toolkit.markdown.stream import MarkdownRows
-from chatui.app.tui.toolkit.pager import Reader
+from chatui.app.tui.toolkit.pager import Pager
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, paragraph, spread, wrap
 
 _ALWAYS_SHOWN = ("temperature", "top_p", "seed", "quant")
 _DIVIDER = Span(" │ ", "faint")
 
 
-class Comparison(Reader):
+class Comparison(Pager):
     def __init__(
         self,
         siblings: Sequence[ChatMessage],

@@ -1,14 +1,17 @@
-"""What Enter, Tab and Ctrl+T do to a row."""
+"""What Enter, Tab, Ctrl+T and Ctrl+D do to a row."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from chatui.app.store.records import Value
+from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.items import Facts, Item
-from chatui.app.tui.picker.questions import TooLarge, quant_setting
-from chatui.app.tui.picker.views.repo_files import RepoFiles
+from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.questions import TooLargeDialog, quant_setting, removal_of
+from chatui.app.tui.picker.views.repo_files import RepoFilesView
+from chatui.app.tui.picker.views.view import Navigator
+from chatui.app.tui.toolkit.input_dialog import ConfirmDialog
 from chatui.app.tui.toolkit.line import Hint
+from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import SMALLEST_CONTEXT
 from chatui.engines.formats.gguf.files import gguf_models
 from chatui.engines.planning.estimates import choices, expected, wanted_context
@@ -16,93 +19,145 @@ from chatui.engines.planning.guard import shortfall
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
 from chatui.engines.sources.names import downloaded
 
-if TYPE_CHECKING:
-    from chatui.app.tui.picker.dialog import ModelPicker
+_LONGEST_CONTEXT = 1 << 20
+_SHORTEST_CONTEXT = 16
 
 
-def hints(picker: ModelPicker, item: Item) -> list[Hint]:
-    if item.name in picker.downloads.running:
-        return []
-    facts = picker.knowledge.facts(item)
-    verb = item.verb or (
-        "see its files" if _offers_files(item, facts) else "download" if _is_to_fetch(item) else "load"
-    )
-    tuning = [("tab", "precision", "tab")] * (len(_quants(picker, item)) > 1) + [("^t", "context", "ctrl+t")]
-    return [("enter", verb, "enter"), *tuning * bool(facts.profile.sizes)]
+class RowActions:
+    def __init__(
+        self,
+        info: Knowledge,
+        downloads: DownloadBar,
+        navigator: Navigator,
+        download: Callable[[str], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._info = info
+        self._downloads = downloads
+        self._navigator = navigator
+        self._download = download
+        self._warn = warn
+        self.awaited: Item | None = None
+        """Enter was pressed on this row before the Hub had answered about it."""
 
+    def hints(self, item: Item) -> list[Hint]:
+        if item.name in self._downloads.running:
+            return [("^d", "cancel", "ctrl+d")]
+        facts = self._info.facts(item)
+        hints = [("enter", _verb(item, facts), "enter")]
+        if facts.profile.sizes:
+            if len(self._quants(item)) > 1:
+                hints.append(("tab", "precision", "tab"))
+            hints.append(("^t", "context", "ctrl+t"))
+        if removal := removal_of(item):
+            hints.append(("^d", removal.verb, "ctrl+d"))
+        return hints
 
-def take(picker: ModelPicker, item: Item, *, was_awaited: bool = False) -> None:
-    if item.action:
-        item.action()
-        return
-    if item.name in picker.downloads.running:
-        return
-    facts = picker.knowledge.facts(item)
-    if item.hub and _is_to_fetch(item) and (facts.is_pending or facts.fault):
-        if not was_awaited:  # The user may have logged in, or be back on the network, since the fault.
-            picker.ask_again(item)
-            picker.awaited = item
+    def choose(self, item: Item) -> None:
+        if item.action:
+            item.action()
             return
-        if not facts.size:
+        if item.name in self._downloads.running:
             return
-    if facts.repo and _offers_files(item, facts):
-        picker.enter(RepoFiles(picker, facts.repo))
-    elif facts.profile.reason and not facts.profile.engine:
-        picker.say("None of chatui's engines runs this model.")
-    else:
-        _fit_then_go(picker, item, facts)
-
-
-def next_quant(picker: ModelPicker, item: Item) -> None:
-    machine, profile = picker.knowledge.machine(), picker.knowledge.facts(item).profile
-    if machine and (present := expected(profile, machine, picker.knowledge.options(item.name))):
-        quants = _quants(picker, item)
-        place = quants.index(present.quant) if present.quant in quants else -1
-        picker.choose_setting(item.name, "quant", quant_setting(quants[(place + 1) % len(quants)]))
-
-
-def next_context(picker: ModelPicker, item: Item) -> None:
-    """Doubles it, and after the longest starts from the shortest."""
-    profile = picker.knowledge.facts(item).profile
-    if profile.sizes:
-        context = wanted_context(profile, picker.knowledge.options(item.name))
-        longest = min(profile.context or context, 1 << 20)
-        following = min(2 * context, longest) if context < longest else min(SMALLEST_CONTEXT, longest)
-        picker.choose_setting(item.name, "context", max(following, 16))
-
-
-def _fit_then_go(picker: ModelPicker, item: Item, facts: Facts) -> None:
-    def go(settings: dict[str, Value]) -> None:
-        picker.knowledge.chosen.setdefault(item.name, {}).update(settings)
-        if _is_to_fetch(item) and picker.session.slot.name:  # The present model stays, and the chat goes on.
-            picker.keep_settings(item.name)
-            picker.close()
-            picker.downloads.start(item.name)
+        facts = self._info.facts(item)
+        if _lacks_hub_answer(item, facts):
+            self._info.ask_again(item)  # Since an error, the user may have logged in or be back on the network.
+            self.awaited = item
         else:
-            picker.load(item.name)
+            self._open(item, facts)
 
-    machine, options = picker.knowledge.machine(), picker.knowledge.options(item.name)
-    if machine and not options.ignore_memory and (lack := shortfall(facts.profile, machine, options)):
-        picker.app.push_screen(TooLarge(f"{item.label} {lack[0]}", lack[1], go))
-    else:
-        go({})
+    def resume_awaited(self) -> None:
+        """Finish what Enter began, once the Hub has answered."""
+        if not (item := self.awaited) or (facts := self._info.facts(item)).is_pending:
+            return
+        self.awaited = None
+        if facts.size or not _lacks_hub_answer(item, facts):
+            self._open(item, facts)
+
+    def set_quant(self, item: Item, quant: str) -> None:
+        self._navigator.choose_setting(item.name, "quant", quant_setting(quant))
+
+    def next_quant(self, item: Item) -> None:
+        machine, profile = self._info.machine(), self._info.facts(item).profile
+        if machine and (present := expected(profile, machine, self._info.options(item.name))):
+            quants = self._quants(item)
+            index = quants.index(present.quant) if present.quant in quants else -1
+            self.set_quant(item, quants[(index + 1) % len(quants)])
+
+    def next_context(self, item: Item) -> None:
+        """Doubles the context, and wraps around after the model's longest."""
+        profile = self._info.facts(item).profile
+        if profile.sizes:
+            context = wanted_context(profile, self._info.options(item.name))
+            longest = min(profile.context or context, _LONGEST_CONTEXT)
+            following = min(2 * context if context < longest else SMALLEST_CONTEXT, longest)
+            self._navigator.choose_setting(item.name, "context", max(following, _SHORTEST_CONTEXT))
+
+    def remove(self, item: Item) -> None:
+        if item.name in self._downloads.running:
+            self._downloads.cancel(item.name)
+            return
+        if not (removal := removal_of(item)):
+            return
+
+        def confirmed() -> None:
+            try:
+                removal.run()
+                self._navigator.rescan()
+            except ChatuiError as error:
+                self._warn(str(error))
+
+        self._navigator.open_dialog(ConfirmDialog(removal.title, removal.question, removal.verb, confirmed))
+
+    def _open(self, item: Item, facts: Facts) -> None:
+        if facts.repo and _offers_files(item, facts):
+            self._navigator.enter(RepoFilesView(facts.repo))
+        elif facts.profile.reason and not facts.profile.engine:
+            self._warn("None of chatui's engines runs this model.")
+        else:
+            self._load_if_it_fits(item, facts)
+
+    def _load_if_it_fits(self, item: Item, facts: Facts) -> None:
+        def load(settings: dict[str, Value]) -> None:
+            self._info.chosen.setdefault(item.name, {}).update(settings)
+            if _needs_download(item):
+                self._download(item.name)
+            else:
+                self._navigator.load(item.name)
+
+        machine, options = self._info.machine(), self._info.options(item.name)
+        if machine and not options.ignore_memory and (lack := shortfall(facts.profile, machine, options)):
+            problem, alternative = lack
+            self._navigator.open_dialog(TooLargeDialog(f"{item.label} {problem}", alternative, load))
+        else:
+            load({})
+
+    def _quants(self, item: Item) -> list[str]:
+        if not (machine := self._info.machine()):
+            return []
+        return [one.quant for one in choices(self._info.facts(item).profile, machine, self._info.options(item.name))]
 
 
-def _quants(picker: ModelPicker, item: Item) -> list[str]:
-    machine, knowledge = picker.knowledge.machine(), picker.knowledge
-    return (
-        [one.quant for one in choices(knowledge.facts(item).profile, machine, knowledge.options(item.name))]
-        if machine
-        else []
-    )
+def _verb(item: Item, facts: Facts) -> str:
+    if item.verb:
+        return item.verb
+    if _offers_files(item, facts):
+        return "see its files"
+    return "download" if _needs_download(item) else "load"
 
 
-def _is_to_fetch(item: Item) -> bool:
+def _needs_download(item: Item) -> bool:
     if item.local:
         return item.local.place == HUGGING_FACE and not item.local.complete
     return item.hub is not None and downloaded(item.hub) is None
 
 
+def _lacks_hub_answer(item: Item, facts: Facts) -> bool:
+    return item.hub is not None and _needs_download(item) and (facts.is_pending or bool(facts.fault))
+
+
 def _offers_files(item: Item, facts: Facts) -> bool:
-    is_bare = item.hub is not None and not item.hub.tag
-    return bool(is_bare and facts.repo and facts.format.startswith("GGUF") and gguf_models(facts.repo.files))
+    """Whether the row is a GGUF repository from which no file is chosen yet."""
+    if item.hub is None or item.hub.tag or facts.repo is None:
+        return False
+    return facts.format.startswith("GGUF") and bool(gguf_models(facts.repo.files))

@@ -1,79 +1,112 @@
-"""Questions to the disk and the network, answered off the screen's thread."""
+"""The picker's queries to the disk and the network, with their answers cached.
 
-import threading
+They run on `core.background`'s daemon threads. Textual's thread workers use asyncio's executor, which is joined at
+exit, so a query stuck on a dead mount or a silent server would keep the app from quitting.
+"""
+
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from concurrent import futures
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
+from chatui.app.logs import explain
+from chatui.engines.core.background import run_in_background
 from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.progress import Monitor
-from chatui.engines.worker import explain
 
 T = TypeVar("T")
 
 
-class Lane:
-    """Answers the newest question first, and forgets those beyond `room`.
+class _Running(NamedTuple):
+    key: Hashable
+    monitor: Monitor
+    future: futures.Future[Any]
 
-    With a `pause`, a question waits that long for a newer one, and a newer one cancels it.
+
+class QueryQueue:
+    """Runs one query at a time, the newest first. Its methods and `on_answer` all run on the event loop.
+
+    At most `max_waiting` queries wait; older ones are dropped. With `debounce_s`, a query starts after that delay,
+    and a newer one cancels it.
     """
 
-    def __init__(self, on_answer: Callable[[], None], *, room: int = 1, pause: float = 0) -> None:
-        self._on_answer, self._pause = on_answer, pause
-        self._waiting: deque[tuple[Hashable, Callable[[Monitor], Any]]] = deque(maxlen=room)
+    def __init__(self, on_answer: Callable[[], None], *, max_waiting: int = 1, debounce_s: float = 0) -> None:
+        self._on_answer = on_answer
+        self._debounce_s = debounce_s
+        self._waiting: deque[tuple[Hashable, Callable[[Monitor], Any]]] = deque(maxlen=max_waiting)
+        self._running: _Running | None = None
         self._answers: dict[Hashable, Any] = {}
-        self._running: tuple[Hashable, Monitor] | None = None
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
 
     def ask(self, key: Hashable, work: Callable[[Monitor], T]) -> T | ChatuiError | None:
-        """The answer, its fault, or `None` while there is neither."""
-        with self._lock:
-            if key in self._answers:
-                answer: T | ChatuiError = self._answers[key]
-                return answer
-            if (self._running and self._running[0] == key) or any(key == other for other, _ in self._waiting):
-                return None
+        """The cached answer or error. Without one, this queues `work` and returns `None`."""
+        if key in self._answers:
+            answer: T | ChatuiError = self._answers[key]
+            return answer
+        is_running = self._running is not None and self._running.key == key
+        is_waiting = any(key == other for other, _ in self._waiting)
+        if not (is_running or is_waiting):
             self._waiting.append((key, work))
-            if self._pause and self._running:
-                self._running[1].cancel()
-                self._running = None
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="chatui-picker", daemon=True)
-                self._thread.start()
+            if self._debounce_s:
+                self._cancel_running()
+            self._start_next()
         return None
 
     def wait(self, seconds: float) -> None:
-        if thread := self._thread:
-            thread.join(seconds)
+        """Block for a moment, so that a quick answer is in the first frame."""
+        deadline = time.monotonic() + seconds
+        while self._running and futures.wait([self._running.future], max(deadline - time.monotonic(), 0)).done:
+            self._collect(self._running)
 
     def forget(self, key: Hashable) -> None:
         self._answers.pop(key, None)
 
     def close(self) -> None:
-        with self._lock:
-            self._waiting.clear()
-            if self._running:
-                self._running[1].cancel()
+        self._waiting.clear()
+        self._cancel_running()
 
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                if not self._waiting:
-                    self._thread = self._running = None
-                    return
-                key, work = self._waiting.pop()
-                self._running = key, (monitor := Monitor())
-            try:
-                time.sleep(self._pause)
-                monitor.check()
-                self._answers[key] = work(monitor)
-            except Cancelled:
-                continue
-            except ChatuiError as error:
-                self._answers[key] = error
-            except Exception as error:
-                self._answers[key] = ChatuiError(explain(error))
+    def _cancel_running(self) -> None:
+        if self._running:
+            self._running.monitor.cancel()
             self._running = None
-            self._on_answer()
+
+    def _start_next(self) -> None:
+        if self._running or not self._waiting:
+            return
+        key, work = self._waiting.pop()
+        loop, monitor = asyncio.get_running_loop(), Monitor()
+
+        def run() -> object:
+            time.sleep(self._debounce_s)
+            monitor.check()
+            return work(monitor)
+
+        def on_done(_: object) -> None:
+            with suppress(RuntimeError):  # The app has ended, and its loop is closed.
+                loop.call_soon_threadsafe(self._collect, query)
+
+        self._running = query = _Running(key, monitor, run_in_background(run, "chatui-picker"))
+        query.future.add_done_callback(on_done)
+
+    def _collect(self, query: _Running) -> None:
+        if query is not self._running:  # It was cancelled, or `wait` has collected it.
+            return
+        self._running = None
+        try:
+            self._answers[query.key] = query.future.result()
+        except Cancelled:
+            pass
+        except ChatuiError as error:
+            self._answers[query.key] = error
+        except Exception as error:
+            self._answers[query.key] = ChatuiError(explain(error))
+        self._start_next()
+        self._on_answer()
+
+
+# BRIDGE: model_info.py should use QueryQueue(on_answer, max_waiting=..., debounce_s=...)
+class Lane(QueryQueue):
+    def __init__(self, on_answer: Callable[[], None], *, room: int = 1, pause: float = 0) -> None:
+        super().__init__(on_answer, max_waiting=room, debounce_s=pause)

@@ -1,43 +1,32 @@
 """Downloads that go on while the user chats, and the rows above the composer that show them."""
 
-import threading
 from collections.abc import Callable
+from concurrent import futures
 
 from textual.timer import Timer
 
 from chatui.app import formatting
-from chatui.app.session.session import Session
+from chatui.app.logs import explain
+from chatui.app.session.notes import Notes
 from chatui.app.transfer import Transfer
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.rows import Row, Span, gauge, spread
+from chatui.engines.core.background import run_in_background
 from chatui.engines.core.errors import Cancelled
 from chatui.engines.core.progress import Monitor, Notice, Progress
-from chatui.engines.worker import explain
 
 _REDRAW_S = 0.5
 _CLEAN_UP_S = 1.5
 
 
-class Download(threading.Thread):
+class Download:
     def __init__(self, model: str) -> None:
-        super().__init__(name="chatui-download", daemon=True)
         self.model = model
-        self.monitor = Monitor(self._take)
         self.progress = Progress("Starting")
-        self.fault = ""
-        self.is_whole = False
+        self.monitor = Monitor(self._on_event)
         self._transfer = Transfer()
-
-    def run(self) -> None:
-        from chatui.engines.sources.names import find_named
-
-        try:
-            self.model = find_named(self.model, self.monitor).name
-            self.is_whole = True
-        except Cancelled:
-            pass
-        except Exception as error:
-            self.fault = explain(error)
+        self.future = run_in_background(self._fetch, "chatui-download")
+        """Its result is the name that loads the model."""
 
     @property
     def share(self) -> float:
@@ -46,7 +35,12 @@ class Download(threading.Thread):
     def figures(self) -> str:
         return self._transfer.figures(self.progress) if self.progress.unit == "bytes" else "starting"
 
-    def _take(self, event: Progress | Notice) -> None:
+    def _fetch(self) -> str:
+        from chatui.engines.sources.names import find_named
+
+        return find_named(self.model, self.monitor).name
+
+    def _on_event(self, event: Progress | Notice) -> None:
         if isinstance(event, Progress):
             self.progress = event
 
@@ -54,48 +48,51 @@ class Download(threading.Thread):
 class DownloadBar(Canvas):
     DEFAULT_CSS = "DownloadBar { height: 0; }"
 
-    def __init__(self, session: Session, on_change: Callable[[], None]) -> None:
+    def __init__(self, notes: Notes, on_ended: Callable[[], None]) -> None:
+        """`on_ended` is called once a download's outcome is among the `notes`."""
         super().__init__()
-        self.session = session
+        self._notes = notes
+        self._on_ended = on_ended
         self.running: dict[str, Download] = {}
         self.just_finished: str | None = None
         """The picker opens on this one next."""
         self.watcher: Callable[[bool], None] | None = None
         """Called for each step of progress, and with `True` when a download has ended."""
-        self.on_change = on_change
-        """Brings the chat screen up to date with the session."""
         self._timer: Timer | None = None
 
     def start(self, model: str) -> None:
         if model not in self.running:
             self.running[model] = Download(model)
-            self.running[model].start()
-            self._timer = self._timer or self.set_interval(_REDRAW_S, self._follow)
-            self._follow()
+            self._timer = self._timer or self.set_interval(_REDRAW_S, self._poll)
+            self._poll()
 
     def cancel(self, model: str) -> None:
         if download := self.running.get(model):
             download.monitor.cancel()
 
-    def _follow(self) -> None:
-        ended = [self.running.pop(name) for name, download in list(self.running.items()) if not download.is_alive()]
-        for download in ended:
-            if download.is_whole:
-                self.just_finished = download.model
-                self.session.notes.tell(f"{download.model} is downloaded. Open the model picker to load it.")
-            elif download.fault:
-                self.session.notes.fail(download.fault)
-            else:
-                self.session.notes.tell(f"The download of {download.model} is cancelled. Finished files are kept.")
+    def _poll(self) -> None:
+        ended = [name for name, download in self.running.items() if download.future.done()]
+        for name in ended:
+            self._report(self.running.pop(name))
         if self._timer and not self.running:
             self._timer.stop()
             self._timer = None
         self.styles.height = len(self.running)
         self.redraw()
         if ended:
-            self.on_change()
+            self._on_ended()
         if self.watcher:
             self.watcher(bool(ended))
+
+    def _report(self, download: Download) -> None:
+        try:
+            self.just_finished = download.future.result()
+        except Cancelled:
+            self._notes.tell(f"The download of {download.model} is cancelled. Finished files are kept.")
+        except Exception as error:
+            self._notes.fail(explain(error))
+        else:
+            self._notes.tell(f"{self.just_finished} is downloaded. Open the model picker to load it.")
 
     def draw(self, width: int, height: int) -> list[Row]:
         rows: list[Row] = []
@@ -109,8 +106,7 @@ class DownloadBar(Canvas):
         self.cancel(action)
 
     def on_unmount(self) -> None:
-        """Gives each the time to remove its partial file."""
+        """Waits a moment, so that each download can remove its partial file."""
         for download in self.running.values():
             download.monitor.cancel()
-        for download in self.running.values():
-            download.join(_CLEAN_UP_S)
+        futures.wait([download.future for download in self.running.values()], _CLEAN_UP_S)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
+from chatui.app.session.model_slot import ModelSlot
 from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.items import Facts, Item
 from chatui.app.tui.picker.model_info import Knowledge
@@ -15,9 +16,12 @@ _FORMAT_FITS_FROM = 70
 
 
 class ModelList(ChoiceList[Item]):
-    def __init__(self, knowledge: Knowledge, downloads: DownloadBar, on_move: Callable[[], None]) -> None:
+    def __init__(self, info: Knowledge, downloads: DownloadBar, slot: ModelSlot, on_move: Callable[[], None]) -> None:
         super().__init__("Nothing matches.")
-        self._knowledge, self._downloads, self._on_move = knowledge, downloads, on_move
+        self._info = info
+        self._downloads = downloads
+        self._slot = slot
+        self._on_move = on_move
 
     @property
     def item(self) -> Item | None:
@@ -50,7 +54,7 @@ class ModelList(ChoiceList[Item]):
         return [row]
 
     def _columns(self, item: Item, width: int) -> Row:
-        facts = self._knowledge.facts(item, online=False)
+        facts = self._info.facts(item, online=False)
         size = Span(f"{formatting.size(facts.size):>9} " if facts.size else " ", "muted")
         if state := self._state(item, facts):
             return state, size
@@ -63,14 +67,14 @@ class ModelList(ChoiceList[Item]):
     def _state(self, item: Item, facts: Facts) -> Span | None:
         if download := self._downloads.running.get(item.name):
             return Span(f"downloading {download.share:.0%}", "accent")
-        if item.name == self._downloads.session.slot.name and not item.action:
+        if item.name == self._slot.name and not item.action:
             return Span("in use", "good")
         if item.local and not item.local.complete:
             return Span("incomplete", "warn")
         if item.local and (facts.fault or (facts.profile.reason and not facts.profile.engine)):
             return Span("unreadable" if facts.fault else "not supported", "bad")
-        if facts.profile.sizes and (machine := self._knowledge.machine()):
-            needed = expected(facts.profile, machine, self._knowledge.options(item.name))
+        if facts.profile.sizes and (machine := self._info.machine()):
+            needed = expected(facts.profile, machine, self._info.options(item.name))
             if needed and not needed.fits:
                 return Span("too large", "warn")
         return None

@@ -6,13 +6,13 @@ from textual.app import App
 class Mouse:
     def __init__(self, app: App[None]) -> None:
         self._app = app
-        self.is_free = False
+        self.is_released = False
 
     def toggle(self) -> None:
-        self.is_free = not self.is_free
+        self.is_released = not self.is_released
         self.apply()
 
     def apply(self) -> None:
         # Textual has no public switch for this, and its headless driver has no mouse.
-        switch = "_disable_mouse_support" if self.is_free else "_enable_mouse_support"
+        switch = "_disable_mouse_support" if self.is_released else "_enable_mouse_support"
         getattr(self._app._driver, switch, lambda: None)()

@@ -1,6 +1,6 @@
 """What all dialogs share: a titled box, a row of keys, and Esc."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from textual import events
 from textual.app import ComposeResult
@@ -65,3 +65,6 @@ class Dialog(ModalScreen[None], inherit_bindings=False):
     def on_click(self, event: events.Click) -> None:
         if not self.query_one("#box").region.contains_point(event.screen_offset):
             self.close()
+
+
+OpenDialog = Callable[[Dialog], object]

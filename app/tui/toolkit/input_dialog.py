@@ -24,15 +24,17 @@ class TextDialog(Dialog):
         accept: Callable[[str], None],
         *,
         about: str = "",
-        lines: bool = False,
+        multiline: bool = False,
         replacing: bool = False,
         hints: Sequence[Hint] = (("enter", "save", "enter"),),
     ) -> None:
         """With `replacing`, the text starts out selected."""
-        super().__init__(title, [*hints, *[("^j", "new line", "ctrl+j")] * lines])
+        if multiline:
+            hints = [*hints, ("^j", "new line", "ctrl+j")]
+        super().__init__(title, hints)
         self._accept = accept
         self._replacing = replacing
-        self.field = Editor(text, screen_share=0.5) if lines else line_input(text)
+        self.field = Editor(text, screen_share=0.5) if multiline else line_input(text)
         self._about = PlainText(about, id="about")
         self._about.display = bool(about)
 
@@ -63,7 +65,7 @@ class TextDialog(Dialog):
         return True
 
 
-class Question(Dialog):
+class ConfirmDialog(Dialog):
     def __init__(self, title: str, text: str, verb: str, on_yes: Callable[[], None]) -> None:
         super().__init__(title, [("y", verb, "y"), ("n", "keep", "n")])
         self._text = text

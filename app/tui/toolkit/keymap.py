@@ -1,12 +1,12 @@
-"""Which key runs which command, with the user's `[keys]` table applied."""
+"""What a command is called, and which key runs it once the user's `[keys]` table is applied."""
 
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from textual.keys import Keys, key_to_character
 
-from chatui.app.tui.toolkit.command import Command, Scope
 from chatui.engines.core.errors import ChatuiError
 
 _LABELS = {"escape": "esc", "left": "←", "right": "→", "up": "↑", "down": "↓", "ctrl+underscore": "^_"}
@@ -14,6 +14,27 @@ _LABELS |= {"pageup": "pgup", "pagedown": "pgdn"}
 _NAMED = {key.value.rpartition("+")[2] for key in Keys}
 _MODIFIERS = re.compile(r"^((ctrl|alt|shift|super|meta)\+)+")
 _EDITING_KEYS = ("left", "right", "up", "down", "home", "end", "space", "enter", "backspace", "delete")
+
+Scope = Literal["app", "chat", "composer", "log", "inspector"]
+"""Where a command's keys work: everywhere, on the chat screen, or in one part of it."""
+
+
+class Command(NamedTuple):
+    name: str
+    title: str = ""
+    group: str = ""
+    keys: str = ""
+    scope: Scope = "chat"
+    argument: str = ""
+
+    @property
+    def listed(self) -> bool:
+        """Whether it is in the palette and can be typed after a slash."""
+        return bool(self.title) and self.scope in ("app", "chat")
+
+    @property
+    def label(self) -> str:
+        return f"/{self.name}" if self.listed else self.name
 
 
 def is_for_typing(key: str) -> bool:
@@ -33,9 +54,11 @@ class Keymap:
         self._by_key = {(self.commands[name].scope, key): name for name, keys in self.keys.items() for key in keys}
 
     def find(self, key: str, scopes: Sequence[Scope]) -> str | None:
+        log_has_focus = "log" in scopes or "inspector" in scopes
         for scope in scopes:
-            typing = scope in ("app", "chat") and is_for_typing(key) and not {"log", "inspector"} & {*scopes}
-            if not typing and (name := self._by_key.get((scope, key))):
+            if scope in ("app", "chat") and is_for_typing(key) and not log_has_focus:
+                continue
+            if name := self._by_key.get((scope, key)):
                 return name
         return None
 
@@ -57,7 +80,7 @@ def key_label(key: str) -> str:
 
 
 def _overlap(one: Scope, other: Scope) -> bool:
-    return one == other or not {"app", "chat"}.isdisjoint((one, other))
+    return one == other or one in ("app", "chat") or other in ("app", "chat")
 
 
 def _parse(name: str, written: object) -> list[str]:

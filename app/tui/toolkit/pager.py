@@ -44,7 +44,7 @@ class Pages(Canvas):
         self.move(3)
 
 
-class Reader(Dialog):
+class Pager(Dialog):
     def __init__(
         self,
         title: str,

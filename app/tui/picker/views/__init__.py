@@ -1,1 +1,1 @@
-"""The lists that the picker shows, one at a time: everything, a repository's files, a folder, a checkpoint's code."""
+"""The picker's lists, shown one at a time: the home list, a repository's files, a folder, a checkpoint's code."""

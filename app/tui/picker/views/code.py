@@ -1,42 +1,42 @@
 """Choosing the Python code that a researcher's checkpoint runs with."""
 
-from __future__ import annotations
-
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from chatui.app.tui.picker.items import Item
-from chatui.app.tui.picker.views.view import View, matching
+from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.views.view import Navigator, PickerView, matching
 from chatui.app.tui.toolkit.input_dialog import TextDialog
 from chatui.engines.core.paths import user_path
 from chatui.engines.sources.code_search import code_candidates, needs_code
 
-if TYPE_CHECKING:
-    from chatui.app.tui.picker.dialog import ModelPicker
-
 _WARNING = "This Python code will run on your machine, with your rights. Choose only code that you trust."
-_PARTS = {
+_OTHER_SETTINGS = {
     "tokenizer": "bytes, a file, a Hub id or a class. Empty to look beside the checkpoint.",
     "config": "A file, or JSON, with the settings that the model is built with. Empty to take the checkpoint's.",
 }
 
 
-def open_checkpoint(picker: ModelPicker, file: Path) -> None:
+def open_checkpoint(navigator: Navigator, info: Knowledge, file: Path) -> None:
     if needs_code(file):
-        picker.enter(CodeView(picker, file))
+        navigator.enter(CodeView(navigator, info, file))
     else:
-        picker.load(str(file))
+        navigator.load(str(file))
 
 
-class CodeView(View):
+class CodeView(PickerView):
     placeholder = "Filter, or type FILE[:CLASS]"
 
-    def __init__(self, picker: ModelPicker, file: Path) -> None:
-        super().__init__(picker, f"The code that defines {file.name}")
-        self._file, self._name = file, str(file)
+    def __init__(self, navigator: Navigator, info: Knowledge, file: Path) -> None:
+        super().__init__(f"The code that defines {file.name}")
+        self._navigator = navigator
+        self._info = info
+        self._file = file
+        self._name = str(file)
         self._candidates = list(dict.fromkeys(filter(None, [self._setting("code"), *code_candidates(file)])))
-        self.status = "A checkpoint holds only weights." + " No model code lies beside it." * (not self._candidates)
+        self.status = "A checkpoint holds only weights."
+        if not self._candidates:
+            self.status += " No model code was found beside it."
 
     def find(self, query: str) -> list[Item]:
         def row(code: str, label: str, group: str) -> Item:
@@ -47,20 +47,22 @@ class CodeView(View):
         found = [row(code, code.removeprefix(f"{self._file.parent}/"), "Model code") for code in self._candidates]
         if text := query.strip():
             return [*matching(found, text), row(str(self._file.parent / user_path(text)), text, "As typed")]
-        for key, about in _PARTS.items():
+        for key, about in _OTHER_SETTINGS.items():
             label, note, action = f"{key.capitalize()}…", self._setting(key) or "automatic", partial(self._ask, key)
             found.append(Item(name=key, label=label, group="More", note=note, about=about, verb="set", action=action))
         return found
 
     def _setting(self, key: str) -> str:
-        return getattr(self.knowledge.options(self._name), key) or ""
+        return getattr(self._info.options(self._name), key) or ""
 
     def _run(self, code: str) -> None:
-        self.picker.choose_setting(self._name, "code", code)
-        self.picker.load(self._name)
+        self._navigator.choose_setting(self._name, "code", code)
+        self._navigator.load(self._name)
 
     def _ask(self, key: str) -> None:
         def accept(text: str) -> None:
-            self.picker.choose_setting(self._name, key, text.strip() or None)
+            self._navigator.choose_setting(self._name, key, text.strip() or None)
 
-        self.picker.app.push_screen(TextDialog(key.capitalize(), self._setting(key), accept, about=_PARTS[key]))
+        self._navigator.open_dialog(
+            TextDialog(key.capitalize(), self._setting(key), accept, about=_OTHER_SETTINGS[key])
+        )

@@ -1,19 +1,17 @@
 """The picker's first list: this machine, the user's servers, suggestions and the Hub."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from chatui.app import formatting
 from chatui.app.tui.picker.items import Item, local_item
-from chatui.app.tui.picker.views import servers
-from chatui.app.tui.picker.views.folder import FolderView, path_item
-from chatui.app.tui.picker.views.view import View, is_path, matching
+from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.views.folder import browse, path_item
+from chatui.app.tui.picker.views.servers import add_server, server_items, typed_address_items
+from chatui.app.tui.picker.views.view import FIRST_SCAN_WAIT_S, Navigator, PickerView, is_path, matching
 from chatui.engines.backends.remote.endpoints import Endpoint, is_server_address, read_endpoints
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.paths import user_path
@@ -27,10 +25,6 @@ from chatui.engines.sources.hub.names import HubName, is_hub_url, parse_hub_name
 from chatui.engines.sources.hub.repos import Repo
 from chatui.engines.sources.training_runs import holds_series, is_checkpoint_file
 
-if TYPE_CHECKING:
-    from chatui.app.tui.picker.dialog import ModelPicker
-
-_FIRST_LOOK_S = 0.4
 _SHORTEST_SEARCH = 2
 _TYPED, _MORE = "As typed", "More"
 
@@ -43,52 +37,69 @@ class Listing:
     fault: str = ""
 
 
-class Everything(View):
+class HomeView(PickerView):
     placeholder = "Filter, search Hugging Face, or paste a link or a path"
 
-    def __init__(self, picker: ModelPicker, title: str) -> None:
-        super().__init__(picker, title)
-        self._recent = picker.session.store.memory.recent_models()
+    def __init__(
+        self, navigator: Navigator, info: Knowledge, title: str, recent: Sequence[str], downloading: Collection[str]
+    ) -> None:
+        """`downloading` is a live view of the names whose download is running."""
+        super().__init__(title)
+        self._navigator = navigator
+        self._info = info
+        self._recent = recent
+        self._downloading = downloading
         self._listing = Listing()
-        self.start = [picker.downloads.just_finished, *self._recent]
-        self.look_again()
+        self.rescan()
 
-    def look_again(self) -> None:
-        """A slow disk holds the screen up only for a moment."""
-        self.knowledge.listings.forget("everything")
-        self.knowledge.listings.ask("everything", self._look)
-        self.knowledge.listings.wait(_FIRST_LOOK_S)
+    def rescan(self) -> None:
+        self._info.listings.forget("home")
+        self._info.listings.ask("home", self._scan)
+        self._info.listings.wait(FIRST_SCAN_WAIT_S)
 
     def find(self, query: str) -> list[Item]:
-        answer, text = self.knowledge.listings.ask("everything", self._look), query.strip()
-        listing = self._listing = answer if isinstance(answer, Listing) else self._listing
-        self.status = listing.fault if isinstance(answer, Listing) else str(answer or "Looking for models…")
-        items = [*self._downloading(), *listing.models, *servers.items(self.picker, listing.endpoints, self._recent)]
-        if STARTER.name not in self.start and self.start and any(item.name == STARTER.name for item in items):
+        items, text = self._all_items(), query.strip()
+        return self._filtered(items, text) if text else items
+
+    def _all_items(self) -> list[Item]:
+        answer = self._info.listings.ask("home", self._scan)
+        if isinstance(answer, Listing):
+            self._listing, self.status = answer, answer.fault
+        else:
+            self.status = "Looking for models…" if answer is None else str(answer)
+        listing = self._listing
+        items = [*self._download_items(), *listing.models, *server_items(self._info, listing.endpoints, self._recent)]
+        names = {item.name for item in items}
+        if self.start and STARTER.name in names and STARTER.name not in self.start:
             self.start = [*self.start, STARTER.name]
-        items += self._suggested({item.name for item in items})
-        items += self._more(listing)
-        if not text:
-            return items
+        return [*items, *self._suggested_items(names), *self._more_items(listing)]
+
+    def _filtered(self, items: list[Item], text: str) -> list[Item]:
+        """The rows that match, and rows for the text itself if it is an address, a path or a name on the Hub."""
         hub = None if is_path(text) else parse_hub_name(text)
         if exact := [item for item in items if item.name == str(hub or text)]:
             return exact
         found = matching(items, text)
         if is_server_address(text):
-            return [*servers.typed(self.picker, text, _TYPED), *found]
-        if is_path(text) or (not is_hub_url(text) and "/" in text and os.path.exists(text)):  # noqa: PTH110
-            return [replace(path_item(self.picker, user_path(text), text), group=_TYPED), *found]
+            return [*typed_address_items(self._navigator, text, _TYPED), *found]
+        is_relative_path = "/" in text and not is_hub_url(text) and os.path.exists(text)  # noqa: PTH110
+        if is_path(text) or is_relative_path:
+            return [replace(path_item(self._navigator, self._info, user_path(text), text), group=_TYPED), *found]
         typed = [Item(name=str(hub), label=str(hub), group=_TYPED, hub=hub)] if hub else []
         if is_hub_url(text):
             return typed
-        # A whole id must not be taken for a listed model that merely has its letters.
-        is_whole_id = "/" in text and not any(text.casefold() in item.label.casefold() for item in found)
-        results = self._searched(text, {item.name for item in items})
+        results = self._search_items(text, {item.name for item in items})
         if same := [item for item in results if hub and item.name == str(hub)]:
             typed, results = [replace(same[0], group=_TYPED)], [item for item in results if item not in same]
-        return [*typed, *found, *results] if is_whole_id else [*found, *results, *typed * (bool(same) or not results)]
+        # A whole id must not be taken for a listed model that merely has its letters.
+        is_whole_id = "/" in text and not any(text.casefold() in item.label.casefold() for item in found)
+        if is_whole_id:
+            return [*typed, *found, *results]
+        if same or not results:
+            return [*found, *results, *typed]
+        return [*found, *results]
 
-    def _look(self, _: Monitor) -> Listing:
+    def _scan(self, _: Monitor) -> Listing:
         listing = Listing()
         try:
             listing.folders = added_folders()
@@ -104,14 +115,15 @@ class Everything(View):
         ]
         return listing
 
-    def _downloading(self) -> Iterator[Item]:
+    def _download_items(self) -> Iterator[Item]:
         listed = {item.name for item in self._listing.models}
-        for name in self.picker.downloads.running.keys() - listed:
-            yield Item(name=name, label=name, group="Downloading")
+        for name in self._downloading:
+            if name not in listed:
+                yield Item(name=name, label=name, group="Downloading")
 
-    def _suggested(self, present: set[str]) -> Iterator[Item]:
-        machine = self.knowledge.machine()
-        for one in suggestions(machine, self.knowledge.options()) if machine else [STARTER]:
+    def _suggested_items(self, present: set[str]) -> Iterator[Item]:
+        machine = self._info.machine()
+        for one in suggestions(machine, self._info.options()) if machine else [STARTER]:
             if one.name not in present:
                 yield Item(
                     name=one.name,
@@ -126,23 +138,27 @@ class Everything(View):
                     hub=parse_hub_name(one.name),
                 )
 
-    def _more(self, listing: Listing) -> Iterator[Item]:
-        def browse(folder: Path) -> None:
-            self.picker.enter(FolderView(self.picker, folder))
-
+    def _more_items(self, listing: Listing) -> Iterator[Item]:
+        navigator, info = self._navigator, self._info
         row = partial(Item, group=_MORE, verb="open")
         about = "Open a model's folder, a GGUF file or a checkpoint, or add a folder to this list."
-        yield row(name="browse", label="Browse files…", note="^o", about=about, action=self.picker.browse)
+        yield row(
+            name="browse",
+            label="Browse files…",
+            note="^o",
+            about=about,
+            action=partial(browse, navigator, info, Path()),
+        )
         about = "Any server with OpenAI's API: vLLM, SGLang, llama-server, Ollama, or a service."
-        yield row(name="server", label="Add a server…", note="^n", about=about, action=self.picker.add_server)
+        yield row(name="server", label="Add a server…", note="^n", about=about, action=partial(add_server, navigator))
         for folder in listing.folders:
-            about, action = "The models in this folder are listed above.", partial(browse, folder)
+            about, action = "The models in this folder are listed above.", partial(browse, navigator, info, folder)
             yield row(name=f"added {folder}", label=str(folder), about=about, added_folder=folder, action=action)
 
-    def _searched(self, text: str, present: set[str]) -> list[Item]:
+    def _search_items(self, text: str, present: set[str]) -> list[Item]:
         if len(text) < _SHORTEST_SEARCH:
             return []
-        answer = self.knowledge.search(text.partition(":")[0])
+        answer = self._info.search(text.partition(":")[0])
         if answer is None:
             self.status = "Searching the Hub…"
         elif isinstance(answer, ChatuiError):
@@ -151,11 +167,11 @@ class Everything(View):
         elif not answer:
             self.status = "The Hub has no chat model by that name."
         else:
-            return [_result(repo) for repo in answer if repo.id not in present]
+            return [_repo_item(repo) for repo in answer if repo.id not in present]
         return []
 
 
-def _result(repo: Repo) -> Item:
-    facts = ["gated" * repo.gated, repo.licence[:14], f"{formatting.magnitude(repo.downloads)} ↓"]
+def _repo_item(repo: Repo) -> Item:
+    facts = ["gated" if repo.gated else "", repo.licence[:14], f"{formatting.magnitude(repo.downloads)} ↓"]
     note, hub = " · ".join(filter(None, facts)), HubName(repo.id)
     return Item(name=repo.id, label=repo.id, group="On the Hugging Face Hub", note=note, hub=hub, repo=repo)
