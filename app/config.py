@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from chatui.engines.core.config_file import misconfigured, read_document
-from chatui.engines.core.conversation import Message, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.option_spec import OptionSpec, PanelRow, by_name, specs_of
 from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.validation import Name, Number, PromptText

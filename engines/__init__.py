@@ -7,24 +7,30 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from chatui.engines.core.conversation import Control, Message, Reply, Request, Text
     from chatui.engines.core.errors import ChatuiError
+    from chatui.engines.core.events import Reply, Text
+    from chatui.engines.core.messages import Control, Message, Request
     from chatui.engines.core.model import Model
     from chatui.engines.core.options import LoadOptions, Sampling
     from chatui.engines.loader import load
 
 __all__ = ["ChatuiError", "Control", "LoadOptions", "Message", "Model", "Reply", "Request", "Sampling", "Text", "load"]
 
-_HOMES = {
+_MODULES = {
     "ChatuiError": "core.errors",
+    "Control": "core.messages",
     "LoadOptions": "core.options",
-    "Sampling": "core.options",
+    "Message": "core.messages",
     "Model": "core.model",
+    "Reply": "core.events",
+    "Request": "core.messages",
+    "Sampling": "core.options",
+    "Text": "core.events",
     "load": "loader",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'core.conversation')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

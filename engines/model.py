@@ -6,8 +6,9 @@ from typing import Any
 
 from chatui.engines.core import model as protocol
 from chatui.engines.core.contract import Engine, EngineInfo
-from chatui.engines.core.conversation import Control, Event, Prompt, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import Event
+from chatui.engines.core.messages import Control, Prompt, Request
 from chatui.engines.core.model import Ability
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.validation import expect

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from chatui.engines.core.conversation import Control, Event, Request, Started, Token
 from chatui.engines.core.errors import Cancelled, ChatuiError
+from chatui.engines.core.events import Event, Started, Token
+from chatui.engines.core.messages import Control, Request
 from chatui.engines.core.model import Model
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from chatui.app.cli.reporter import Reporter, silence
-from chatui.engines.core.conversation import Event, Reclassified, Text
+from chatui.engines.core.events import Event, Reclassified, Text
 from chatui.engines.core.progress import Notice, Progress
 
 

@@ -22,9 +22,10 @@ from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Settings, layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.engines.core.contract import EngineInfo
-from chatui.engines.core.conversation import BrokenReply, Control, Event, Message, Reclassified, Reply, Text, Token
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import BrokenReply, Event, Reclassified, Reply, Text, Token
 from chatui.engines.core.files import decode_text
+from chatui.engines.core.messages import Control, Message
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.option_spec import OptionSpec
 from chatui.engines.core.options import Sampling

@@ -12,18 +12,8 @@ from chatui.app.session.notes import Notes
 from chatui.app.session.settings import ModelSettings
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import Candidate, ChatMessage, DrawnToken, Ending, Generation, SettingChange
-from chatui.engines.core.conversation import (
-    Control,
-    Message,
-    ReasoningTags,
-    Reclassified,
-    Reply,
-    Request,
-    SamplingChanged,
-    Started,
-    Text,
-    Token,
-)
+from chatui.engines.core.events import Reclassified, Reply, SamplingChanged, Started, Text, Token
+from chatui.engines.core.messages import Control, Message, ReasoningTags, Request
 from chatui.engines.core.model import Model
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.worker import Failed, Worker

@@ -8,8 +8,8 @@ from typing import Any
 from chatui.app.config import LOAD_OPTIONS, OPTIONS, SAMPLING_OPTIONS, Config, Settings, layer
 from chatui.app.store.preferences import Memory
 from chatui.app.store.records import Value
-from chatui.engines.core.conversation import Message, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.paths import user_path
 

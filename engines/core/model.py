@@ -5,7 +5,8 @@ from enum import Flag, auto
 from typing import Protocol, Self, runtime_checkable
 
 from chatui.engines.core.contract import EngineInfo
-from chatui.engines.core.conversation import Control, Event, Prompt, Request
+from chatui.engines.core.events import Event
+from chatui.engines.core.messages import Control, Prompt, Request
 from chatui.engines.core.options import Sampling
 
 

@@ -5,19 +5,9 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 
-from chatui.engines.core.conversation import (
-    BrokenReply,
-    Control,
-    Event,
-    FinishReason,
-    Prompt,
-    Reply,
-    Request,
-    SamplingChanged,
-    Started,
-    Token,
-)
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import BrokenReply, Event, FinishReason, Reply, SamplingChanged, Started, Token
+from chatui.engines.core.messages import Control, Prompt, Request
 from chatui.engines.core.progress import Progress
 from chatui.engines.generation.drafters.prompt_lookup import Drafter
 from chatui.engines.generation.penalties import Penalties

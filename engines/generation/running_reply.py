@@ -6,8 +6,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
-from chatui.engines.core.conversation import Control, Event, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import Event
+from chatui.engines.core.messages import Control, Request
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice
 from chatui.engines.core.validation import expect

@@ -6,8 +6,8 @@ import struct
 
 import numpy as np
 
-from chatui.engines.core.conversation import Token
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import Token
 from chatui.engines.core.options import Sampling
 from chatui.engines.generation.sampler_preview import GREEDY_BELOW
 from chatui.engines.generation.top_k import Floats, Ids, at_least_kth, smallest_in_mass

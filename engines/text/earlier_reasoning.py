@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from chatui.engines.core.conversation import Message
+from chatui.engines.core.messages import Message
 from chatui.engines.text.reasoning import TAGS, open_block, usual_tags
 from chatui.engines.text.template import ChatTemplate
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
-from chatui.engines.core.conversation import Message, Prompt, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.messages import Message, Prompt, Request
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.earlier_reasoning import own_tag, reply_start, wants_reasoning, with_reasoning_inline
 from chatui.engines.text.reasoning import open_block

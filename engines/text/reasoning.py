@@ -1,6 +1,7 @@
 """Telling a reply's reasoning from its answer while it streams."""
 
-from chatui.engines.core.conversation import ReasoningTags, Text
+from chatui.engines.core.events import Text
+from chatui.engines.core.messages import ReasoningTags
 from chatui.engines.text.stops import partial_match
 
 TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}

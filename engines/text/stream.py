@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from chatui.engines.core.conversation import Prompt, ReasoningTags, Text
+from chatui.engines.core.events import Text
+from chatui.engines.core.messages import Prompt, ReasoningTags
 from chatui.engines.text.detokenizer import REPLACEMENT, Detokenizer
 from chatui.engines.text.reasoning import TAGS, ReasoningSplitter
 from chatui.engines.text.stops import StopMatcher

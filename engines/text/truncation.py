@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from chatui.engines.core.conversation import Message
+from chatui.engines.core.messages import Message
 
 MAX_REPLY_ROOM = 1024
 TOKENS_PER_MESSAGE = 5

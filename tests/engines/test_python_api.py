@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from chatui.engines import ChatuiError, Control, LoadOptions, Message, Reply, Request, Sampling, Text, load
-from chatui.engines.core.conversation import BrokenReply
+from chatui.engines.core.events import BrokenReply
 from support.model_files import model_files, write_files
 from support.scripted import chat, generate, scripted_model
 

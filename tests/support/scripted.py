@@ -7,7 +7,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from chatui.engines.core.contract import EngineInfo
-from chatui.engines.core.conversation import Control, Message, Request, Text
+from chatui.engines.core.events import Text
+from chatui.engines.core.messages import Control, Message, Request
 from chatui.engines.core.options import Sampling
 from chatui.engines.model import LocalModel
 from chatui.engines.text.template import ChatTemplate, named_template

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from chatui.engines.backends.remote.errors import TooLong
 from chatui.engines.backends.remote.tokenizer import estimated_tokens
-from chatui.engines.core.conversation import Message
+from chatui.engines.core.messages import Message
 from chatui.engines.text.truncation import TOKENS_PER_MESSAGE, first_kept, prompt_budget, turn_starts
 
 _LEAST_TELLING_TOKENS = 200

@@ -17,8 +17,9 @@ from chatui.engines.backends.remote.negotiation import Negotiation
 from chatui.engines.backends.remote.stream import Answer
 from chatui.engines.backends.remote.tokenizer import ServerVocabulary
 from chatui.engines.core.contract import EngineInfo
-from chatui.engines.core.conversation import BrokenReply, Control, Event, FinishReason, Prompt, Request, Started
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import BrokenReply, Event, FinishReason, Started
+from chatui.engines.core.messages import Control, Prompt, Request
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress

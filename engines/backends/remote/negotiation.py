@@ -7,7 +7,7 @@ from chatui.engines.backends.remote import payload
 from chatui.engines.backends.remote.budget import Budget, can_leave_out_more
 from chatui.engines.backends.remote.errors import Refused, TooLong
 from chatui.engines.backends.remote.model_list import ServedModel
-from chatui.engines.core.conversation import Request
+from chatui.engines.core.messages import Request
 from chatui.engines.core.options import Sampling
 from chatui.engines.text.prompt import shapes
 from chatui.engines.text.truncation import prompt_budget

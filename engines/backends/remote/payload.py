@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from chatui.engines.core.conversation import Message, Request
+from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.options import Sampling
 
 MAX_TOP_LOGPROBS = 20

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from chatui.engines.backends.remote.chunks import IMPOSSIBLE, Chunk, TokenLogprob
 from chatui.engines.backends.remote.tokenizer import ServerVocabulary
-from chatui.engines.core.conversation import Event, FinishReason, Reclassified, Reply, Request, Text, Token, Usage
+from chatui.engines.core.events import Event, FinishReason, Reclassified, Reply, Text, Token, Usage
+from chatui.engines.core.messages import Request
 from chatui.engines.text.reasoning import ReasoningSplitter
 from chatui.engines.text.stops import StopMatcher
 

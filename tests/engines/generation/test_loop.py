@@ -3,8 +3,9 @@ import zlib
 import numpy as np
 import pytest
 
-from chatui.engines.core.conversation import Control, Request, SamplingChanged, Token
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import SamplingChanged, Token
+from chatui.engines.core.messages import Control, Request
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Progress
 from support.scripted import END, ScriptedEngine, chat, generate, logits_for, scripted_model

@@ -4,7 +4,8 @@ from datetime import datetime
 
 import pytest
 
-from chatui.engines.core.conversation import Control, Message, Request, Started, Text
+from chatui.engines.core.events import Started, Text
+from chatui.engines.core.messages import Control, Message, Request
 from chatui.engines.generation.saved_states import states_folder
 from support.app_driver import chat_app, prompt_of
 from support.scripted import END, ResumableEngine, byte_backend, chat, generate, scripted_model

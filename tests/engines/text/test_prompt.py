@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import pytest
 
-from chatui.engines.core.conversation import Message, Request
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.model import Ability
 from chatui.engines.core.progress import Notice
 from support.scripted import END, START, TURN_START, byte_backend, chat, generate, scripted_model

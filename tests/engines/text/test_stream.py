@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chatui.engines.core.conversation import Control, Request, Text
+from chatui.engines.core.events import Text
+from chatui.engines.core.messages import Control, Request
 from chatui.engines.core.options import Sampling
 from support.scripted import TURN_START, byte_backend, chat, generate, pieces, scripted_model
 from support.tiny_models import sentencepiece_backend

@@ -6,7 +6,7 @@ import pytest
 
 from chatui.engines import ChatuiError, Control, LoadOptions, Message, Model, Reply, Request, Sampling, Text, load
 from chatui.engines.backends.remote.endpoints import add_endpoint, base_url, read_endpoints, remove_endpoint
-from chatui.engines.core.conversation import BrokenReply, Started, Token
+from chatui.engines.core.events import BrokenReply, Started, Token
 from chatui.engines.core.model import Ability
 from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.model import require_local

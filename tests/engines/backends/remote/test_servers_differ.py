@@ -10,7 +10,7 @@ import pytest
 from chatui.engines import ChatuiError, Control, Message, Request, Sampling, Text, load
 from chatui.engines.backends.remote.endpoints import add_endpoint
 from chatui.engines.backends.remote.errors import TooLong
-from chatui.engines.core.conversation import Reclassified, Started, Token
+from chatui.engines.core.events import Reclassified, Started, Token
 from chatui.engines.core.progress import Notice, Progress
 from support.app_driver import chat_app, stored_chats
 from support.interface import chatui_output

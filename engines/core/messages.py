@@ -1,0 +1,134 @@
+"""What goes into a reply: messages, the request, the prompt made of them, and the handle that steers it."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, get_args
+
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
+from chatui.engines.core.options import LoadOptions, Sampling
+from chatui.engines.core.validation import Number, Switch, TextList, expect, plain
+
+Role = Literal["system", "user", "assistant"]
+
+
+class ReasoningTags(NamedTuple):
+    """What the model wrote around its reasoning, blank space included. As an event, it comes when the answer begins."""
+
+    opening: str
+    closing: str
+
+
+@dataclass(frozen=True)
+class Message:
+    """The last two fields let the next prompt repeat a reply to the token, so that its cache is reused."""
+
+    role: Role
+    content: str
+    reasoning: str = ""
+    reasoning_tags: ReasoningTags | None = field(default=None, kw_only=True)
+    prompt_time: datetime | None = field(default=None, kw_only=True)
+    """The local time that the template was given for this reply."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.role, str) and self.role in get_args(Role)):
+            raise ChatuiError(f"A message's role must be system, user or assistant, not {reprlib.repr(self.role)}.")
+        expect("A message's content", self.content, str, "text")
+        if self.reasoning is None:
+            object.__setattr__(self, "reasoning", "")
+        expect("A message's reasoning", self.reasoning, str, "text")
+
+
+def _as_message(given: Any) -> Message:
+    if isinstance(given, Message):
+        return given
+    expect("A message", given, Mapping, "a Message, or a dict with its role and content")
+    entries: dict[str, Any] = dict(given)
+    role, content = entries.pop("role", None), entries.pop("content", None)
+    reasoning = [entries.pop(key, None) for key in ("reasoning", "reasoning_content", "thinking")]
+    if unknown := [key for key, value in entries.items() if value]:
+        raise ChatuiError(f"A message holds role, content and reasoning. Remove {reprlib.repr(unknown[0])}.")
+    return Message(role, content, next(filter(None, reasoning), ""))
+
+
+def _as_tuple(name: str, given: Any) -> tuple[Any, ...]:
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise ChatuiError(f"{name} must be a list or a tuple, not {reprlib.repr(given)}.")
+    return tuple(given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    messages: tuple[Message, ...]
+    stop: tuple[str, ...] = option(
+        (),
+        TextList(),
+        "End the reply before this text. Repeatable.",
+        PanelRow(
+            "prompt", "Stop at", "Texts that end a reply, one to a line; \\n is a new line.", unset="none", order=4
+        ),
+    )
+    thinking: bool | None = option(
+        None,
+        Switch(negatable=True),
+        "Switch reasoning on or off, where the template allows.",
+        PanelRow("prompt", "Thinking", "Lets the model reason first, where its template allows.", order=2),
+    )
+    raw: bool = option(
+        False,
+        Switch(),
+        "Use no chat template: the model continues the text as written.",
+        PanelRow("prompt", "Raw", "Continues your text, with no template."),
+    )
+    ignore_eos: bool = option(False, Switch(), "Go on past the model's end tokens.")
+    speculate: bool = option(
+        True, Switch(negatable=True), "Check guessed tokens in batches: the same reply, sooner. Default: on."
+    )
+    top_logprobs: int = option(0, Number(0, 1000, whole=True), "Record the N likeliest tokens at each step.")
+    template: str | None = None
+    """A built-in template's name or a file, in place of the one that was loaded."""
+    resume_ids: tuple[int, ...] = ()
+    """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "messages", tuple(map(_as_message, _as_tuple("messages", self.messages))))
+        object.__setattr__(self, "resume_ids", tuple(map(plain, _as_tuple("resume_ids", self.resume_ids))))
+        for token in self.resume_ids:
+            expect("Each of resume_ids", token, int, "a whole number")
+        # From Python, a request's switches take any value that has a truth value.
+        checked = [spec for spec in specs_of(Request).values() if not isinstance(spec.allowed, Switch)]
+        validate_fields(self, [*checked, specs_of(LoadOptions)["template"]])
+
+
+@dataclass
+class Control:
+    """The caller's handle on a running reply. Any thread may assign to it; the loop reads it for every token."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    cancelled: bool = False
+    end_thinking: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What the model is given. `left_out` counts the oldest messages, the system prompt aside, that did not fit."""
+
+    text: str
+    ids: tuple[int, ...]
+    left_out: int = 0
+    opened: str = ""
+    """The tag and blank space with which the prompt itself opens a reasoning block."""
+    reply_start: str = ""
+    """Text that the reply is made to begin with."""
+    notices: tuple[str, ...] = ()
+    time: datetime | None = None
+    """The time that the template was given, if it asked."""
+    estimated_tokens: int = 0
+    """Set where a server does the tokenizing, so that there are no `ids`."""
+
+    @property
+    def token_count(self) -> int:
+        # BRIDGE: the prompt view must show `token_count`, not `len(ids)`, which is 0 for a server
+        return len(self.ids) or self.estimated_tokens
