@@ -14,7 +14,7 @@ from chatui.engines.core.options import Sampling
 from chatui.engines.core.validation import expect
 from chatui.engines.generation.loop import Generation
 from chatui.engines.generation.prefix_cache import Memory
-from chatui.engines.generation.running_reply import IsCancelled, ReplyRunner
+from chatui.engines.generation.reply_runner import IsCancelled, ReplyRunner
 from chatui.engines.generation.saved_states import WORTH_TOKENS
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt

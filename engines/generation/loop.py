@@ -12,7 +12,7 @@ from chatui.engines.core.progress import Progress
 from chatui.engines.generation.drafters.prompt_lookup import Drafter
 from chatui.engines.generation.penalties import Penalties
 from chatui.engines.generation.prefix_cache import Memory
-from chatui.engines.generation.running_reply import IsCancelled
+from chatui.engines.generation.reply_runner import IsCancelled
 from chatui.engines.generation.sampler import describe, keyed_draw, sample
 from chatui.engines.generation.top_k import Floats
 from chatui.engines.text.stream import TextStream

@@ -24,7 +24,7 @@ from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.core.validation import expect
-from chatui.engines.generation.running_reply import IsCancelled, ReplyRunner
+from chatui.engines.generation.reply_runner import IsCancelled, ReplyRunner
 from chatui.engines.text.earlier_reasoning import with_reasoning_inline
 
 LATE_CHANGE = "A server takes its settings when a reply starts, so this change applies from the next reply."
