@@ -12,17 +12,16 @@ from chatui.engines.core.messages import Control, Prompt, Request
 from chatui.engines.core.model import Ability
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.validation import expect
-from chatui.engines.generation.loop import Generation
-from chatui.engines.generation.prefix_cache import Memory
+from chatui.engines.generation.loop import GenerationLoop
+from chatui.engines.generation.prefix_cache import PrefixCache
 from chatui.engines.generation.reply_runner import IsCancelled, ReplyRunner
 from chatui.engines.generation.saved_states import WORTH_TOKENS
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
-from chatui.engines.text.stream import TextStream
+from chatui.engines.text.special_tokens import TURN_ENDS
+from chatui.engines.text.stream import TokenStream
 from chatui.engines.text.template import ChatTemplate, named_template
 from chatui.engines.text.tokenizer import Tokenizer
-
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>", "<|end_of_text|>")
 
 
 class LocalModel(protocol.Model):
@@ -45,7 +44,8 @@ class LocalModel(protocol.Model):
         self.template = template
         self.end_ids = end_ids
         self.defaults = defaults
-        self._memory = Memory(engine, states_folder)
+        self.prefix_cache = PrefixCache(engine, states_folder)
+        self._memory = self.prefix_cache  # BRIDGE: prefix_cache
         self._replies = ReplyRunner(name)
 
     @property
@@ -73,13 +73,13 @@ class LocalModel(protocol.Model):
         def at(clock: Clock) -> Prompt:
             return build_prompt(request, template, self.tokenizer, self.info.context, clock)
 
-        # A template may print the date, near the start. A chat keeps its old one while that keeps its cache.
+        # A template may print the date, near the start. A chat keeps its old date if that saves a prefill.
         times = [message.prompt_time for message in request.messages if message.prompt_time is not None]
         earlier = at(clock := Clock(times[-1] if times else None))
         if not times or clock.is_current():
             return earlier
         current = at(Clock())
-        saves_work = self._memory.covered(earlier.ids) > self._memory.covered(current.ids) + WORTH_TOKENS
+        saves_work = self.prefix_cache.covered(earlier.ids) > self.prefix_cache.covered(current.ids) + WORTH_TOKENS
         return earlier if saves_work else current
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
@@ -88,12 +88,12 @@ class LocalModel(protocol.Model):
     def save_state(self, owner: str = "") -> None:
         with self._replies.lock:
             if not self._replies.is_closed:
-                self._memory.save(owner)
+                self.prefix_cache.save(owner)
 
     def recall_state(self, request: Request) -> None:
         with self._replies.idle():
             if not self._replies.is_closed:
-                self._memory.recall(self.prompt(request).ids)
+                self.prefix_cache.recall(self.prompt(request).ids)
 
     def close(self) -> None:
         with self._replies.idle():
@@ -107,13 +107,13 @@ class LocalModel(protocol.Model):
         for text in prompt.notices:
             yield from self._replies.notice_once(text)
         controls = self.tokenizer.controls
-        ends = [*(end for end in _TURN_ENDS if end in template.source), *template.stops]
+        ends = [*(end for end in TURN_ENDS if end in template.source), *template.stops]
         turn_ends = {controls[end] for end in ends if end in controls}
         # A model without a token for the end of a turn spells it out, as byte models do.
         spelled = [end for end in ends if end not in controls and not request.ignore_eos]
-        stream = TextStream(self.tokenizer, prompt, (*request.stop, *spelled), continues=template.is_plain)
-        yield from Generation(
-            self._memory, self.tokenizer, stream, self.end_ids | turn_ends, prompt, request, control, is_cancelled
+        stream = TokenStream(self.tokenizer, prompt, (*request.stop, *spelled), continues=template.is_plain)
+        yield from GenerationLoop(
+            self.prefix_cache, self.tokenizer, stream, self.end_ids | turn_ends, prompt, request, control, is_cancelled
         ).run()
 
     def _template_for(self, request: Request) -> ChatTemplate:

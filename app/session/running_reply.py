@@ -18,14 +18,12 @@ from chatui.engines.core.model import Model
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.worker import Failed, Worker
 
-_LEAST_LOGPROB = -99.0  # JSON has no minus infinity.
-_BROKEN = "\ufffd"
-_LONGEST_SPLIT = 8
+_MIN_LOGPROB = -99.0  # JSON has no minus infinity.
 
 
 def readable(branch: Sequence[ChatMessage]) -> list[int]:
-    """The places of the messages that the model is given: all but replies with no answer in them."""
-    return [place for place, message in enumerate(branch) if message.content or message.attachments]
+    """The indices of the messages that the model is given: all but replies with no answer in them."""
+    return [index for index, message in enumerate(branch) if message.content or message.attachments]
 
 
 def request_for(chat: Chat, branch: Sequence[ChatMessage], settings: ModelSettings) -> Request:
@@ -34,27 +32,25 @@ def request_for(chat: Chat, branch: Sequence[ChatMessage], settings: ModelSettin
 
 
 def _as_message(saved: ChatMessage) -> Message:
-    made = saved.generation
+    generation = saved.generation
     return Message(
         saved.role,
         saved.prompt_text,
         saved.reasoning,
-        reasoning_tags=ReasoningTags(*made.reasoning_tags) if made and made.reasoning_tags else None,
-        prompt_time=made.prompt_time if made and made.prompt_time else None,
+        reasoning_tags=ReasoningTags(*generation.reasoning_tags) if generation and generation.reasoning_tags else None,
+        prompt_time=generation.prompt_time if generation and generation.prompt_time else None,
     )
 
 
-class Recording:
+class RunningReply:
     def __init__(
         self, worker: Worker, model: Model, settings: ModelSettings, chat: Chat, start: Sequence[DrawnToken]
     ) -> None:
         """Answer the branch in view. The reply begins with the tokens `start`."""
         branch = chat.branch()
         request = replace(request_for(chat, branch, settings), resume_ids=tuple(token.id for token in start))
-        self._places = readable(branch)
+        self._sent_indices = readable(branch)
         self._piece = cache(model.tokenizer.piece)
-        self._decode = model.tokenizer.decode
-        self._split: list[int] = []
         self._sampling = asdict(settings.sampling())
         self._resumed = len(start)
         self.control = Control(settings.sampling())
@@ -94,7 +90,7 @@ class Recording:
                 case Started():
                     self.started = True
                     generation.prompt_tokens = len(event.prompt_token_ids)
-                    generation.left_out = self._places[event.left_out] if event.left_out else 0
+                    generation.left_out = self._sent_indices[event.left_out] if event.left_out else 0
                     generation.settings["seed"] = event.seed
                     generation.prompt_time = event.prompt_time or UNSET
                 case SamplingChanged():
@@ -121,22 +117,14 @@ class Recording:
 
     def _drawn(self, token: Token) -> DrawnToken:
         piece = self._piece
-        candidates = [Candidate(id, piece(id), max(logprob, _LEAST_LOGPROB)) for id, logprob in token.top_logprobs]
-        logprob = None if token.logprob is None else max(token.logprob, _LEAST_LOGPROB)
-        return DrawnToken(token.id, self._whole_characters(token.id), logprob, tuple(candidates))
-
-    def _whole_characters(self, token: int) -> str:
-        """A character that is split over several tokens goes with the last of them."""
-        if not self._split and _BROKEN not in (text := self._piece(token)):
-            return text
-        self._split.append(token)
-        text = self._decode(self._split)
-        if text.endswith(_BROKEN) and len(self._split) < _LONGEST_SPLIT:
-            return ""
-        self._split = []
-        return text
+        candidates = [Candidate(id, piece(id), max(logprob, _MIN_LOGPROB)) for id, logprob in token.top_logprobs]
+        logprob = None if token.logprob is None else max(token.logprob, _MIN_LOGPROB)
+        return DrawnToken(token.id, token.text, logprob, tuple(candidates))
 
     def _note_change(self, event: SamplingChanged) -> None:
         before, self._sampling = self._sampling, asdict(event.sampling)
         changed = {key: value for key, value in self._sampling.items() if value != before[key]}
         self.generation.changes.append(SettingChange(event.position, len(self.message.content), changed))
+
+
+Recording = RunningReply  # BRIDGE: RunningReply

@@ -25,16 +25,18 @@ class Started:
 
 @dataclass(frozen=True)
 class Token:
-    """One drawn token. The probabilities are the model's own, and are filled in when the request asks for them."""
+    """One drawn token. The logprobs are the model's own, and are filled in when the request asks for them."""
 
     id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    text: str = ""
+    """Its own text, even if the reply hides it. A character that spans several tokens goes with the last of them."""
 
 
 @dataclass(frozen=True)
 class Text:
-    """Whole characters that are final."""
+    """Whole characters, which no later token changes."""
 
     text: str
     is_reasoning: bool = False
@@ -42,7 +44,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Reclassified:
-    """A server's text turned out to be of the other kind. These two replace all the text so far."""
+    """A server's answer turned out to be reasoning, or the reverse. These two replace all the text so far."""
 
     text: str
     reasoning: str
@@ -91,7 +93,7 @@ class Reply:
 
 
 class BrokenReply(ChatuiError):
-    """The engine or the server failed part of the way. `reply` holds what had come."""
+    """The engine or the server failed in mid-reply. `reply` holds the text so far."""
 
     def __init__(self, text: str, reply: Reply) -> None:
         super().__init__(text)

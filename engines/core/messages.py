@@ -15,7 +15,7 @@ Role = Literal["system", "user", "assistant"]
 
 
 class ReasoningTags(NamedTuple):
-    """What the model wrote around its reasoning, blank space included. As an event, it comes when the answer begins."""
+    """What the model wrote around its reasoning, whitespace included. As an event, it comes when the answer begins."""
 
     opening: str
     closing: str
@@ -23,7 +23,7 @@ class ReasoningTags(NamedTuple):
 
 @dataclass(frozen=True)
 class Message:
-    """The last two fields let the next prompt repeat a reply to the token, so that its cache is reused."""
+    """The last two fields let the next prompt repeat a reply token for token, so that its KV cache is reused."""
 
     role: Role
     content: str
@@ -90,7 +90,7 @@ class Request:
     template: str | None = None
     """A built-in template's name or a file, in place of the one that was loaded."""
     resume_ids: tuple[int, ...] = ()
-    """The start of the reply, which the model goes on from. Its text is streamed again, as one piece."""
+    """The start of the reply, which the model continues. Its text is streamed again, as one piece."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", tuple(map(_as_message, _as_tuple("messages", self.messages))))
@@ -100,6 +100,10 @@ class Request:
         # From Python, a request's switches take any value that has a truth value.
         checked = [spec for spec in specs_of(Request).values() if not isinstance(spec.allowed, Switch)]
         validate_fields(self, [*checked, specs_of(LoadOptions)["template"]])
+
+    def require_messages(self) -> None:
+        if not self.messages:
+            raise ChatuiError("There is no message to answer. Send one first.")
 
 
 @dataclass
@@ -119,7 +123,7 @@ class Prompt:
     ids: tuple[int, ...]
     left_out: int = 0
     opened: str = ""
-    """The tag and blank space with which the prompt itself opens a reasoning block."""
+    """The tag and whitespace with which the prompt itself opens a reasoning block."""
     reply_start: str = ""
     """Text that the reply is made to begin with."""
     notices: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Penalties on what a reply has already said. The prompt and the control tokens do not count."""
+"""Repetition, presence, frequency and DRY penalties on the reply's tokens. Control tokens do not count."""
 
 from collections.abc import Iterable
 
@@ -8,28 +8,28 @@ from chatui.engines.core.options import Sampling
 from chatui.engines.generation.top_k import Floats
 from chatui.engines.text.tokenizer import Tokenizer
 
-_PHRASE_BREAKS = frozenset('\n:"*')
-_LONGEST_PHRASE = 40
-_MOST_PLACES = 64
+_SEQUENCE_BREAKERS = frozenset('\n:"*')
+_MAX_MATCH_LENGTH = 40
+_MAX_MATCHES = 64
 
 
 class Penalties:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, said: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ids: Iterable[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._places: dict[int, int] = {}
+        self._slots: dict[int, int] = {}
         self._ids = np.empty(vocab_size, np.intp)
         self._counts = np.zeros(vocab_size, np.float32)
         self._history = ""  # One character per token, so that `str` does the searching.
-        self._breaks: dict[str, bool] = {}
-        for token in said:
+        self._breakers: dict[str, bool] = {}
+        for token in ids:
             self.add(token)
 
     def add(self, token: int) -> None:
         self._history += chr(token)
         if token not in self._tokenizer.control_ids:
-            place = self._places.setdefault(token, len(self._places))
-            self._ids[place] = token
-            self._counts[place] += 1
+            slot = self._slots.setdefault(token, len(self._slots))
+            self._ids[slot] = token
+            self._counts[slot] += 1
 
     def apply(self, logits: Floats, sampling: Sampling) -> Floats:
         """The logits themselves if no penalty is on, else a changed copy."""
@@ -37,7 +37,7 @@ class Penalties:
         if repetition == 1 and not (sampling.presence_penalty or sampling.frequency_penalty or sampling.dry_multiplier):
             return logits
         logits = logits.copy()
-        ids, counts = self._ids[: len(self._places)], self._counts[: len(self._places)]
+        ids, counts = self._ids[: len(self._slots)], self._counts[: len(self._slots)]
         seen = logits[ids]
         seen = np.where(seen > 0, seen / repetition, seen * repetition)
         logits[ids] = seen - (sampling.presence_penalty + sampling.frequency_penalty * counts)
@@ -49,23 +49,25 @@ class Penalties:
     def _repeats(self, shortest: int) -> dict[int, int]:
         """DRY: each token that would extend a repeated phrase, with the length of that phrase."""
         history, longest = self._history, 0
-        while longest < min(len(history), _LONGEST_PHRASE) and not self._is_break(history[-1 - longest]):
+        while longest < min(len(history), _MAX_MATCH_LENGTH) and not self._is_breaker(history[-1 - longest]):
             longest += 1
+        if longest < shortest:
+            return {}
         repeats: dict[int, int] = {}
         end = len(history)
-        for _ in range(_MOST_PLACES if longest >= shortest else 0):
+        for _ in range(_MAX_MATCHES):
             start = history.rfind(history[-shortest:], 0, end - 1)
             if start < 0:
                 break
             end, length = start + shortest, shortest
             while length < min(longest, end) and history[end - 1 - length] == history[-1 - length]:
                 length += 1
-            if not self._is_break(history[end]):
+            if not self._is_breaker(history[end]):
                 repeats[ord(history[end])] = max(length, repeats.get(ord(history[end]), 0))
         return repeats
 
-    def _is_break(self, symbol: str) -> bool:
-        if symbol not in self._breaks:
+    def _is_breaker(self, symbol: str) -> bool:
+        if symbol not in self._breakers:
             is_control = ord(symbol) in self._tokenizer.control_ids
-            self._breaks[symbol] = is_control or not _PHRASE_BREAKS.isdisjoint(self._tokenizer.piece(ord(symbol)))
-        return self._breaks[symbol]
+            self._breakers[symbol] = is_control or not _SEQUENCE_BREAKERS.isdisjoint(self._tokenizer.piece(ord(symbol)))
+        return self._breakers[symbol]

@@ -1,4 +1,4 @@
-"""An engine together with the tokens that it holds, so that a new prompt costs only what differs."""
+"""The prefix cache: the ids that are in an engine's KV cache, so that a new prompt costs only what differs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from chatui.engines.generation.saved_states import SavedStates, common_length
 from chatui.engines.generation.top_k import Floats
 
 
-class Memory:
+class PrefixCache:
     """With a `states_folder`, an engine that can save its state also resumes from there."""
 
     def __init__(self, engine: Engine, states_folder: Path | None = None) -> None:
@@ -24,36 +24,38 @@ class Memory:
         return len(self.ids)
 
     def recall(self, ids: Sequence[int]) -> None:
-        """Take over a saved state, if one covers clearly more of `ids` than what is held."""
+        """Restore a saved state, if one covers clearly more of `ids` than the KV cache does."""
         if self._saved and (better := self._saved.find(ids, common_length(self.ids, ids), self.engine.info.context)):
-            self.ids = []
+            self.ids = []  # In case the restore fails.
             self.ids = self._saved.restore(better)
 
     def covered(self, ids: Sequence[int]) -> int:
         """How many of `ids` would not have to be processed. Any thread may ask."""
-        return max(
-            common_length(self.ids, ids), self._saved.covered(ids, self.engine.info.context) if self._saved else 0
-        )
+        on_disk = self._saved.covered(ids, self.engine.info.context) if self._saved else 0
+        return max(common_length(self.ids, ids), on_disk)
 
     def save(self, owner: str = "") -> None:
         if self._saved:
             self._saved.save(self.ids, owner)
 
     def rewind(self, length: int) -> None:
-        with self._forgetting_on_failure():
+        with self._invalidate_on_failure():
             del self.ids[self.engine.rewind(length) :]
 
     def feed(self, ids: Sequence[int], wanted: Wanted) -> Floats:
-        with self._forgetting_on_failure():
+        with self._invalidate_on_failure():
             logits = self.engine.feed(ids, wanted)
             self.ids.extend(ids)
         return logits
 
     @contextmanager
-    def _forgetting_on_failure(self) -> Iterator[None]:
-        """If the engine fails, nothing that it holds is trusted."""
+    def _invalidate_on_failure(self) -> Iterator[None]:
+        """If the engine fails, its KV cache is no longer trusted."""
         try:
             yield
         except BaseException:
             self.ids = []
             raise
+
+
+Memory = PrefixCache  # BRIDGE: PrefixCache

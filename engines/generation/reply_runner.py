@@ -24,7 +24,7 @@ class ReplyRunner:
         self._model_name = model_name
         self.lock = threading.RLock()
         self.is_closed = False
-        self._running: RunningReply | None = None
+        self._running: _ReplyIterator | None = None
         self._notices_sent: set[str] = set()
 
     def start(self, source: EventSource, request: Request, control: Control) -> Iterator[Event]:
@@ -33,7 +33,7 @@ class ReplyRunner:
         expect("control", control, Control, "a Control")
         expect("control.sampling", control.sampling, Sampling, "a Sampling")
         with self.idle():
-            self._running = RunningReply(partial(self._events, source, request, control), control, self.lock)
+            self._running = _ReplyIterator(partial(self._events, source, request, control), control, self.lock)
             return self._running.events()
 
     @contextmanager
@@ -61,7 +61,7 @@ class ReplyRunner:
         yield from source(request, control, is_cancelled)
 
 
-class RunningReply:
+class _ReplyIterator:
     """A reply's events. `lock` is held while each is computed."""
 
     def __init__(
@@ -70,7 +70,7 @@ class RunningReply:
         self.is_ended = False
         self._source = start(lambda: self.is_ended or control.cancelled)
         self._lock = lock
-        self._rest: deque[Event | Exception] = deque()
+        self._remaining: deque[Event | Exception] = deque()
         self._is_stepping = False
         self._reader = threading.current_thread()
 
@@ -91,18 +91,18 @@ class RunningReply:
             if self._reader is threading.current_thread():
                 self._source.close()
             try:
-                self._rest.extend(self._source)
+                self._remaining.extend(self._source)
             except Exception as error:
-                self._rest.append(error)
+                self._remaining.append(error)
 
     def _next(self) -> Event | None:
         with self._lock:
-            if not self._rest:
+            if not self._remaining:
                 self._is_stepping, self._reader = True, threading.current_thread()
                 try:
                     return next(self._source, None)
                 finally:
                     self._is_stepping = False
-            if isinstance(event := self._rest.popleft(), Exception):
+            if isinstance(event := self._remaining.popleft(), Exception):
                 raise event
             return event

@@ -7,10 +7,9 @@ import struct
 import numpy as np
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.events import Token
 from chatui.engines.core.options import Sampling
 from chatui.engines.generation.sampler_preview import GREEDY_BELOW
-from chatui.engines.generation.top_k import Floats, Ids, at_least_kth, smallest_in_mass
+from chatui.engines.generation.top_k import Floats, Ids, top_k_indices, top_p_threshold
 
 _BLOCK = 256
 
@@ -22,7 +21,7 @@ def keyed_draw(seed: int, position: int) -> float:
 
 
 def sample(logits: Floats, sampling: Sampling, draw: float) -> int:
-    best = _best(logits)
+    best = _argmax(logits)
     if sampling.temperature < GREEDY_BELOW or sampling.top_k == 1:
         return best
     ids, weights = _candidates(logits, logits[best], sampling)
@@ -30,17 +29,17 @@ def sample(logits: Floats, sampling: Sampling, draw: float) -> int:
     return index if ids is None else int(ids[index])
 
 
-def describe(token: int, logits: Floats, count: int) -> Token:
-    """The token with its probability and the `count` likeliest tokens, all from the model's own distribution."""
-    ids = at_least_kth(logits, count)
+def logprobs_of(token: int, logits: Floats, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
+    """The token's logprob, and the `count` likeliest tokens with theirs, all from the model's own distribution."""
+    ids = top_k_indices(logits, count)
     ranked = sorted(zip(ids.tolist(), logits[ids].tolist(), strict=True), key=lambda pair: -pair[1])[:count]
     peak = ranked[0][1]
     normalizer = peak + math.log(_weights(logits, np.float32(peak), 1).sum())
     top = tuple((index, logit - normalizer) for index, logit in ranked if logit > -math.inf)
-    return Token(token, float(logits[token]) - normalizer, top)
+    return float(logits[token]) - normalizer, top
 
 
-def _best(logits: Floats) -> int:
+def _argmax(logits: Floats) -> int:
     best = int(logits.argmax())  # A NaN counts as the largest value.
     if not math.isfinite(logits[best]):
         raise ChatuiError(
@@ -61,13 +60,13 @@ def _candidates(logits: Floats, peak: np.float32, sampling: Sampling) -> tuple[I
     """The tokens that the filters keep (`None` for all), and their weights."""
     ids = None
     if 0 < sampling.top_k < len(logits):
-        ids = at_least_kth(logits, sampling.top_k)
+        ids = top_k_indices(logits, sampling.top_k)
     elif sampling.min_p > 0 and sampling.top_p == 1:
         ids = np.flatnonzero(logits >= peak + sampling.temperature * math.log(sampling.min_p))
     weights = _weights(logits if ids is None else logits[ids], peak, sampling.temperature)
     floor = sampling.min_p
     if sampling.top_p < 1:
-        floor = max(floor, float(smallest_in_mass(weights, sampling.top_p * float(weights.sum()))))
+        floor = max(floor, float(top_p_threshold(weights, sampling.top_p * float(weights.sum()))))
     if floor == 0:
         return ids, weights
     kept = np.flatnonzero(weights >= floor)

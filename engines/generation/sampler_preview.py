@@ -8,8 +8,8 @@ from chatui.engines.core.options import Sampling
 GREEDY_BELOW = 1e-6
 
 
-def kept(top_logprobs: Sequence[tuple[int, float]], sampling: Sampling) -> list[float]:
-    """The chance of each candidate, likeliest first, under temperature, top-k, top-p and min-p; 0 if it is cut.
+def kept_probabilities(top_logprobs: Sequence[tuple[int, float]], sampling: Sampling) -> list[float]:
+    """The probability of each candidate, likeliest first, under temperature, top-k, top-p and min-p; 0 if it is cut.
 
     The rest of the vocabulary is not recorded. It is taken as tokens as likely as the last candidate, which is exact
     at temperature 1 or when top-k keeps only candidates, and otherwise an estimate.

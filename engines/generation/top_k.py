@@ -10,7 +10,7 @@ _COLUMNS = 1024
 _CHEAP_TO_SORT = 1024
 
 
-def at_least_kth(values: Floats, count: int) -> Ids:
+def top_k_indices(values: Floats, count: int) -> Ids:
     """The indices, in order, of the `count` largest values and of any that tie with the last of them."""
     rows = len(values) // _COLUMNS
     if count > _COLUMNS // 4 or rows < 2:
@@ -27,7 +27,7 @@ def _kth_largest(values: Floats, count: int) -> np.float32:
     return np.float32(np.partition(values, place)[place])
 
 
-def smallest_in_mass(weights: Floats, mass: float) -> np.float32:
+def top_p_threshold(weights: Floats, mass: float) -> np.float32:
     """The smallest weight that is needed to reach `mass`, taking the largest first."""
     while len(weights) > _CHEAP_TO_SORT:
         pivot = weights.mean()

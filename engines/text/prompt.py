@@ -8,11 +8,16 @@ from itertools import groupby
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Prompt, Request
 from chatui.engines.text.clock import Clock
-from chatui.engines.text.earlier_reasoning import own_tag, reply_start, wants_reasoning, with_reasoning_inline
+from chatui.engines.text.earlier_reasoning import (
+    forced_reply_start,
+    kept_reasoning_once,
+    reasoning_tag,
+    with_reasoning_inline,
+)
 from chatui.engines.text.reasoning import open_block
 from chatui.engines.text.template import ChatTemplate, TemplateRefused
 from chatui.engines.text.tokenizer import Tokenizer
-from chatui.engines.text.truncation import first_kept, prompt_budget
+from chatui.engines.text.truncation import first_kept, prompt_budget, split_system, without_empty
 
 _BYTES_PER_TOKEN = 4
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -21,15 +26,13 @@ SYSTEM_MOVED = "This model's template takes no system prompt, so it is sent as p
 
 def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer, context: int, clock: Clock) -> Prompt:
     """Keep the system prompt and as many of the newest turns as leave room for a reply."""
-    if not request.messages:
-        raise ChatuiError("There is no message to answer. Send one first.")
-    system = request.messages[:1] if request.messages[0].role == "system" else ()
-    turns = request.messages[len(system) :]
+    request.require_messages()
+    system, turns = split_system(request.messages)
 
     def characters(start: int) -> int:
         return sum(len(message.content) for message in (*system, *turns[start:]))
 
-    def is_hopeless(start: int) -> bool:
+    def is_far_too_long(start: int) -> bool:
         return characters(start) > context * MAX_CHARACTERS_PER_TOKEN  # Spares encoding a huge text.
 
     @cache
@@ -41,12 +44,12 @@ def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer,
         return len(text.encode(errors="replace")) / _BYTES_PER_TOKEN
 
     def fits(start: int) -> bool:
-        return not is_hopeless(start) and len(starting_at(start).ids) <= budget
+        return not is_far_too_long(start) and len(starting_at(start).ids) <= budget
 
     budget = prompt_budget(context) - len(request.resume_ids)
     keeps_reasoning = any(message.reasoning for message in turns) and _keeps_reasoning(request, template, tokenizer)
     start = first_kept(turns, context, tokens_in, fits)
-    if is_hopeless(start):
+    if is_far_too_long(start):
         raise _too_long(f"{characters(start):,} characters", context)
     prompt = starting_at(start)
     if (size := len(prompt.ids) + len(request.resume_ids)) >= context:
@@ -65,10 +68,10 @@ def _too_long(size: str, context: int) -> ChatuiError:
 
 def _keeps_reasoning(request: Request, template: ChatTemplate, tokenizer: Tokenizer) -> bool:
     """Whether earlier reasoning takes room in the prompt."""
-    thought = "A thought to look for."
-    probe = [Message("user", "question"), Message("assistant", "answer", thought), Message("user", "question")]
+    reasoning = "A thought to look for."
+    probe = [Message("user", "question"), Message("assistant", "answer", reasoning), Message("user", "question")]
     try:
-        return thought in _render_with_reasoning(probe, template, tokenizer, request.thinking, Clock())[0]
+        return reasoning in _render_with_reasoning(probe, template, tokenizer, request.thinking, Clock())[0]
     except TemplateRefused:
         return False
 
@@ -76,28 +79,28 @@ def _keeps_reasoning(request: Request, template: ChatTemplate, tokenizer: Tokeni
 def _encode(
     messages: Sequence[Message], request: Request, template: ChatTemplate, tokenizer: Tokenizer, clock: Clock
 ) -> Prompt:
-    def protect(message: Message, text: str) -> str:
+    def mask(message: Message, text: str) -> str:
         masked = tokenizer.mask(text, describes_format=message.role == "system")
         return tokenizer.unmask(masked) if request.raw else masked  # A raw prompt is markup that the user wrote.
 
-    # A reply that was stopped before its first token, or an empty system prompt, says nothing.
-    said = [
-        replace(message, content=protect(message, message.content), reasoning=protect(message, message.reasoning))
-        for message in messages
-        if message.content or message.role == "user"
+    masked_messages = [
+        replace(message, content=mask(message, message.content), reasoning=mask(message, message.reasoning))
+        for message in without_empty(messages)
     ]
-    text, notices = _render_with_reasoning(said, template, tokenizer, request.thinking, clock)
+    text, notices = _render_with_reasoning(masked_messages, template, tokenizer, request.thinking, clock)
     ids = tokenizer.encode_markup(text)
     # A model's own template decides about the start token; ours leave it to the tokenizer.
     start = tokenizer.start_ids if template.built_in else []
     if ids[: len(start)] != start:
         ids, text = start + ids, tokenizer.decode(start) + text
-    must_think = request.thinking and template.can_switch_thinking and _keeps_reasoning(request, template, tokenizer)
+    reply_start = ""
+    if request.thinking and template.can_switch_thinking and _keeps_reasoning(request, template, tokenizer):
+        reply_start = forced_reply_start(text, masked_messages, reasoning_tag(template, tokenizer.controls))
     return Prompt(
         tokenizer.unmask(text),
         tuple(ids),
         opened=open_block(text),
-        reply_start=reply_start(text, said, own_tag(template, tokenizer.controls)) if must_think else "",
+        reply_start=reply_start,
         notices=notices,
         time=clock.moment if clock.printed else None,
     )
@@ -107,10 +110,10 @@ def _render_with_reasoning(
     messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
     if any(message.reasoning or message.reasoning_tags for message in messages) and template.takes_reasoning_inline:
-        tag = own_tag(template, tokenizer.controls)
+        tag = reasoning_tag(template, tokenizer.controls)
         inline = [with_reasoning_inline(message, tag) for message in messages]
         text, notices = _render(inline, template, tokenizer, thinking, clock)
-        if wants_reasoning(text, [old for old, new in zip(messages, inline, strict=True) if new is not old]):
+        if kept_reasoning_once(text, [old for old, new in zip(messages, inline, strict=True) if new is not old]):
             return text, notices
     return _render(messages, template, tokenizer, thinking, clock)
 
@@ -118,27 +121,27 @@ def _render_with_reasoning(
 def _render(
     messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
-    def render(shape: Sequence[Message]) -> str:
-        return template.render(shape, tokenizer.named_tokens, thinking, clock)
+    def render(variant: Sequence[Message]) -> str:
+        return template.render(variant, tokenizer.named_tokens, thinking, clock)
 
-    def drops_system(shape: list[Message], text: str) -> bool:
-        if not shape or shape[0].role != "system" or shape[0].content.strip() in text:
+    def drops_system(variant: list[Message], text: str) -> bool:
+        if not variant or variant[0].role != "system" or variant[0].content.strip() in text:
             return False
-        return text == render([Message("system", f"not {shape[0].content}"), *shape[1:]])
+        return text == render([Message("system", f"not {variant[0].content}"), *variant[1:]])
 
     refusals = []
-    for shape, notices in shapes(messages):
+    for variant, notices in role_fallbacks(messages):
         try:
-            text = render(shape)
-            if not drops_system(shape, text):
+            text = render(variant)
+            if not drops_system(variant, text):
                 return text, notices
         except TemplateRefused as refusal:
             refusals.append(refusal)
     raise refusals[0]
 
 
-def shapes(messages: list[Message]) -> Iterator[tuple[list[Message], tuple[str, ...]]]:
-    """The messages as they are, then in the shapes that strict templates demand."""
+def role_fallbacks(messages: list[Message]) -> Iterator[tuple[list[Message], tuple[str, ...]]]:
+    """The messages as they are, then with alternating roles, then with no system role. Each comes with its notices."""
     yield messages, ()
     yield _alternating(messages), ()
     if messages and messages[0].role == "system":

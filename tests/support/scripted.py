@@ -12,7 +12,7 @@ from chatui.engines.core.messages import Control, Message, Request
 from chatui.engines.core.options import Sampling
 from chatui.engines.model import LocalModel
 from chatui.engines.text.template import ChatTemplate, named_template
-from chatui.engines.text.tokenizer import Tokenizer
+from chatui.engines.text.tokenizer import FastTokenizer
 
 # Ids below 256 are bytes.
 START, TURN_START, END = 256, 257, 258
@@ -135,7 +135,7 @@ def scripted_model(
         name=name,
         engine=engine or ScriptedEngine(*scripts, **details),
         engine_reason="A test asked for it.",
-        tokenizer=Tokenizer(backend or byte_backend(), {"bos_token": "<s>", "eos_token": "<|im_end|>"}),
+        tokenizer=FastTokenizer(backend or byte_backend(), {"bos_token": "<s>", "eos_token": "<|im_end|>"}),
         template=ChatTemplate(template, "of the test") if template else named_template("chatml"),
         end_ids=frozenset(end_ids),
         defaults=defaults or Sampling(),

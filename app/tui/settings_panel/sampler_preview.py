@@ -4,7 +4,7 @@ from chatui.app.store.records import DrawnToken
 from chatui.app.tui.chatlog.tokens import percent, token_label
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, bar, paragraph, spread
 from chatui.engines.core.options import Sampling
-from chatui.engines.generation.sampler_preview import kept
+from chatui.engines.generation.sampler_preview import kept_probabilities
 
 SHOWN = 6
 
@@ -14,7 +14,7 @@ def kept_rows(token: DrawnToken | None, sampling: Sampling, width: int) -> list[
     if token is None or not token.candidates:
         rows = paragraph("Once there is a reply, this shows which tokens these settings keep.", width, "muted italic")
     else:
-        chances = kept([(candidate.id, candidate.logprob) for candidate in token.candidates], sampling)
+        chances = kept_probabilities([(candidate.id, candidate.logprob) for candidate in token.candidates], sampling)
         rows = [
             (
                 *spread([Span(token_label(candidate.text), "" if chance else "muted strike")], BLANK, 12),

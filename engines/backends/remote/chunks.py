@@ -15,9 +15,9 @@ from chatui.engines.backends.remote.http import MAX_BODY_CHARACTERS, read_up_to
 from chatui.engines.backends.remote.json_fields import count, field
 from chatui.engines.core.progress import Progress
 
-IMPOSSIBLE = -9999.0  # OpenAI's own stand-in for minus infinity.
+MIN_LOGPROB = -9999.0  # OpenAI's own stand-in for minus infinity.
 _DECODER = json.JSONDecoder(strict=False)
-_ERROR_FIELD = re.compile(r"^error:(.*)", re.MULTILINE)  # Older llama-servers report a fault this way.
+_ERROR_FIELD = re.compile(r"^error:(.*)", re.MULTILINE)  # Older llama-servers report an error this way.
 _KEPT_CHARACTERS = 4000
 
 
@@ -44,7 +44,7 @@ class Chunk:
 
 
 async def read_chunks(pieces: AsyncIterator[str], endpoint: Endpoint) -> AsyncIterator[Chunk]:
-    """Only those that say something. Raises unless the server says that the reply is over."""
+    """The chunks that are not empty. Raises if the stream ends before the reply does."""
     start = ""
     while not start and (piece := await anext(pieces, None)) is not None:
         start = piece.lstrip("\ufeff \t\r\n")
@@ -87,8 +87,10 @@ class _EventStream:
         if error := _ERROR_FIELD.search(self._latest):
             raise errors.reported(self._endpoint, error[1])
         if not is_finished:
-            is_other_text = self._start and not has_chunks and not self._start.startswith((":", "da", "event"))
-            raise errors.malformed(self._endpoint, self._start) if is_other_text else errors.dropped(self._endpoint)
+            looks_like_events = self._start.startswith((":", "da", "event"))
+            if self._start and not (has_chunks or looks_like_events):
+                raise errors.malformed(self._endpoint, self._start)
+            raise errors.dropped(self._endpoint)
 
     def _chunks_in(self, data: str, kind: str) -> Iterator[Chunk]:
         if data.startswith("{") and (kind == "message" or '"choices"' in data):  # Anything else is a ping.
@@ -126,9 +128,9 @@ def _chunk(entries: dict[str, Any]) -> Chunk:
     choice = next(iter(field(entries, "choices", list)), None)
     delta = field(choice, "delta", dict) or field(choice, "message", dict)
     parts = field(delta, "content", list)
-    thoughts = [part for part in parts if field(part, "type", str) in ("thinking", "reasoning")]
-    answer = [part for part in parts if part not in thoughts] if parts else delta.get("content")
-    reasoning = (delta.get("reasoning_content"), delta.get("reasoning"), delta.get("thinking"), thoughts)
+    reasoning_parts = [part for part in parts if field(part, "type", str) in ("thinking", "reasoning")]
+    answer = [part for part in parts if part not in reasoning_parts] if parts else delta.get("content")
+    reasoning = (delta.get("reasoning_content"), delta.get("reasoning"), delta.get("thinking"), reasoning_parts)
     usage, progress = entries.get("usage"), entries.get("prompt_progress")
     total = count(progress, "total")
     return Chunk(
@@ -144,7 +146,7 @@ def _chunk(entries: dict[str, Any]) -> Chunk:
 
 
 def _text_of(value: object) -> str:
-    """Of a text, of a part, or of a list of parts."""
+    """`value` is a string, a content part, or a list of parts."""
     if isinstance(value, list):
         return "".join(map(_text_of, value))
     if isinstance(value, dict):
@@ -162,7 +164,7 @@ def _logprobs(entries: list[object]) -> tuple[TokenLogprob, ...]:
             found.append(
                 TokenLogprob(
                     token.encode("utf-16", "surrogatepass").decode("utf-16", "replace"),
-                    None if logprob is None else min(max(logprob, IMPOSSIBLE), 0),
+                    None if logprob is None else min(max(logprob, MIN_LOGPROB), 0),
                     count(entry, "id") if isinstance(entry.get("id"), int) else None,
                     _logprobs(field(entry, "top_logprobs", list)),
                 )

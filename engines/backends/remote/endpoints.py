@@ -87,13 +87,14 @@ def base_url(address: str) -> str:
         )
     if not re.fullmatch(r"[!-~]+", parts.netloc + parts.path):
         raise ChatuiError(f"A server's address cannot hold spaces or accents. Give one {_EXAMPLE}.")
-    host = parts.netloc.lower().removesuffix(f":{port}" if port == {"http": 80, "https": 443}[parts.scheme] else ":")
+    is_default_port = port == {"http": 80, "https": 443}[parts.scheme]
+    host = parts.netloc.lower().removesuffix(f":{port}" if is_default_port else ":")
     path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/models")
     return f"{parts.scheme}://{host}{path or '/v1'}"
 
 
 def split_name(name: str) -> tuple[Endpoint, str]:
-    """The endpoint and the model of `URL#MODEL`. Only an endpoint with that very URL lends its key."""
+    """The endpoint and the model of `URL#MODEL`. A configured key is used only for exactly that URL."""
     address, _, model = name.partition("#")
     url = base_url(address)
     return next((one for one in read_endpoints() if one.url == url), Endpoint(url)), model.strip()

@@ -1,4 +1,4 @@
-"""What a server's faults mean to the user. None of these messages, and no error's cause, holds a key."""
+"""A server's errors, as messages for the user. None of these messages, and no error's cause, holds a key."""
 
 import json
 import os
@@ -31,27 +31,27 @@ class Malformed(ChatuiError):
 
 
 class Refused(ChatuiError):
-    """The server answered with an error, perhaps over a part of the request. `said` is its whole answer."""
+    """The server answered with an error, perhaps over a part of the request. `body` is its whole response."""
 
-    def __init__(self, text: str, said: str, status: int) -> None:
+    def __init__(self, text: str, body: str, status: int) -> None:
         super().__init__(text)
-        self.said, self.status = said, status
+        self.body, self.status = body, status
 
 
 class TooLong(Refused):
     """`context` and `prompt_tokens` are the server's own figures; 0 where it gives none."""
 
-    def __init__(self, text: str, said: str, status: int) -> None:
-        super().__init__(text, said, status)
-        self.context = int(found[1]) if (found := _CONTEXT.search(said)) else 0
-        self.prompt_tokens = next((int(found[1]) for pattern in _PROMPT if (found := pattern.search(said))), 0)
+    def __init__(self, text: str, body: str, status: int) -> None:
+        super().__init__(text, body, status)
+        self.context = int(found[1]) if (found := _CONTEXT.search(body)) else 0
+        self.prompt_tokens = next((int(found[1]) for pattern in _PROMPT if (found := pattern.search(body))), 0)
 
 
 def refusal(endpoint: Endpoint, status: int, body: str, retry_after: str = "") -> ChatuiError:
-    host, said = endpoint.host, _quoted(body, endpoint)
+    host, detail = endpoint.host, _quoted(body, endpoint)
     if status == 429:
         wait = f"in {retry_after} s" if re.fullmatch(r"\d{1,6}", retry_after) else "in a while"
-        return ChatuiError(f"{host} is busy or your quota is used up (HTTP 429{said}). Try again {wait}.")
+        return ChatuiError(f"{host} is busy or your quota is used up (HTTP 429{detail}). Try again {wait}.")
     if status in (401, 403) and endpoint.key_env:  # Their text is not quoted: servers repeat a part of the key in it.
         text = f"{host} refused the key in {endpoint.key_env} (HTTP {status}). Check that variable."
     elif status in (401, 403):
@@ -61,18 +61,18 @@ def refusal(endpoint: Endpoint, status: int, body: str, retry_after: str = "") -
         )
     elif status == 404:
         text = (
-            f"{endpoint.url} has no such model or path (HTTP 404{said}). Check the name after #, and that the "
+            f"{endpoint.url} has no such model or path (HTTP 404{detail}). Check the name after #, and that the "
             "address ends as the server's API does, usually in /v1."
         )
     elif status == 413 or _TOO_LONG.search(body):
-        text = f"The message is too long for the model on {host} (HTTP {status}{said}). Shorten it."
+        text = f"The message is too long for the model on {host} (HTTP {status}{detail}). Shorten it."
         return TooLong(text, body, status)
     elif 300 <= status < 400:
         text = f"{host} redirects elsewhere (HTTP {status}). Give the address that it leads to."
     elif status in (400, 422):
-        text = f"{host} refused the request (HTTP {status}{said}). Check the settings."
+        text = f"{host} refused the request (HTTP {status}{detail}). Check the settings."
     else:
-        text = f"{host} failed (HTTP {status}{said}). Try again, or look at the server's log."
+        text = f"{host} failed (HTTP {status}{detail}). Try again, or look at the server's log."
     return Refused(text, body, status)
 
 
@@ -119,11 +119,11 @@ def malformed(endpoint: Endpoint, text: str) -> ChatuiError:
 
 def _quoted(body: str, endpoint: Endpoint) -> str:
     try:
-        said = json.loads(body)
+        detail = json.loads(body)
     except (ValueError, RecursionError):
-        said = body
+        detail = body
     for field in ("error", "detail", "message"):
-        said = said.get(field, said) if isinstance(said, dict) else said
-    text = str(said).replace(key, "[key]") if (key := endpoint.key()) else str(said)
+        detail = detail.get(field, detail) if isinstance(detail, dict) else detail
+    text = str(detail).replace(key, "[key]") if (key := endpoint.key()) else str(detail)
     text = " ".join(text.split()).rstrip(".")[:_QUOTED_CHARACTERS]
     return f": {text}" if text else ""

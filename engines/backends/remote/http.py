@@ -33,10 +33,10 @@ class _DaemonExecutor(ThreadPoolExecutor):
         return run_in_background(partial(fn, *args, **kwargs), "chatui-dns")
 
 
-def exchange(
+def stream_request(
     endpoint: Endpoint, path: str, body: object, read: Callable[[AsyncIterator[str]], AsyncIterator[T]], timeout: float
 ) -> Generator[T | None]:
-    """What `read` makes of the answer's text, with `None` for each short wait.
+    """The items that `read` parses from the response, with `None` for each short wait.
 
     The `timeout` is for each of those items, so keep-alive bytes do not reset it.
     """
@@ -49,7 +49,7 @@ def exchange(
     except TimeoutError:
         raise errors.timed_out(endpoint, timeout) from None
     finally:
-        with suppress(RuntimeError):  # The loop is closed once the answer has ended.
+        with suppress(RuntimeError):  # The loop is closed once the response has ended.
             loop.call_soon_threadsafe(task.cancel)
 
 
@@ -59,7 +59,7 @@ def get_json(endpoint: Endpoint, path: str, timeout: float, check: Callable[[], 
     async def whole(pieces: AsyncIterator[str]) -> AsyncIterator[str]:
         yield await read_up_to(pieces, MAX_BODY_CHARACTERS)
 
-    with closing(exchange(endpoint, path, None, whole, timeout)) as waits:
+    with closing(stream_request(endpoint, path, None, whole, timeout)) as waits:
         while (text := next(waits)) is None:
             check()
     try:
@@ -104,8 +104,8 @@ async def _request(
         ):
             response.encoding = "utf-8"
             if not response.is_success:
-                said = await read_up_to(response.aiter_text(), _MAX_ERROR_CHARACTERS)
-                raise errors.refusal(endpoint, response.status_code, said, response.headers.get("Retry-After", ""))
+                detail = await read_up_to(response.aiter_text(), _MAX_ERROR_CHARACTERS)
+                raise errors.refusal(endpoint, response.status_code, detail, response.headers.get("Retry-After", ""))
             async for item in read(response.aiter_text()):
                 items.put(item)
                 while items.qsize() > _MAX_QUEUED_ITEMS:

@@ -33,19 +33,18 @@ def open_remote(name: str, options: LoadOptions, monitor: Monitor) -> Model:
 
     endpoint, wanted = split_name(name)
     monitor.report(Progress(f"Connecting to {endpoint.host}"))
-    served = _served(endpoint, wanted, options.cache_dir, monitor)
+    served = _find_model(endpoint, wanted, options.cache_dir, monitor)
     chosen, defaults = asdict(options), asdict(LoadOptions())
     if unused := [key for key in _LOCAL_ONLY if chosen[key] != defaults[key]]:
         monitor.notice(f"The server decides how its model runs, so these have no effect: {', '.join(unused)}.")
     if endpoint.url.startswith("http:") and not endpoint.is_loopback:
         also = " and your key" if endpoint.key_env else ""
         monitor.notice(f"Your messages{also} go to {endpoint.host} unencrypted.")
-    return RemoteModel(
-        endpoint, served, min(filter(None, (options.context, served.context)), default=0), options.cache_dir
-    )
+    context = min(filter(None, (options.context, served.context)), default=0)
+    return RemoteModel(endpoint, served, context, options.cache_dir)
 
 
-def _served(endpoint: Endpoint, wanted: str, cache_dir: str | None, monitor: Monitor) -> ServedModel:
+def _find_model(endpoint: Endpoint, wanted: str, cache_dir: str | None, monitor: Monitor) -> ServedModel:
     from chatui.engines.backends.remote.errors import Refused, Unreachable
     from chatui.engines.backends.remote.model_list import ServedModel, ask_for_models
 
@@ -56,7 +55,7 @@ def _served(endpoint: Endpoint, wanted: str, cache_dir: str | None, monitor: Mon
         status = error.status if isinstance(error, Refused) else None
         if not wanted or isinstance(error, Unreachable) or status == 401:
             raise
-        if status != 404:  # Listing its models is more than a server must do.
+        if status != 404:  # A server need not list its models.
             monitor.notice(f"The server's list of models could not be read, so {wanted} is taken as it is. {error}")
         models = []
     if found := next((model for model in models if model.id in (wanted, f"{wanted}:latest")), None):

@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 
 from chatui.engines.backends.remote import errors, payload, probes
-from chatui.engines.backends.remote.budget import Budget
+from chatui.engines.backends.remote.budget import ContextBudget
 from chatui.engines.backends.remote.chunks import Chunk, read_chunks
 from chatui.engines.backends.remote.endpoints import Endpoint
-from chatui.engines.backends.remote.http import exchange
+from chatui.engines.backends.remote.http import stream_request
 from chatui.engines.backends.remote.model_list import ServedModel, read_opens_in_reasoning, save_opens_in_reasoning
 from chatui.engines.backends.remote.negotiation import Negotiation
-from chatui.engines.backends.remote.stream import Answer
+from chatui.engines.backends.remote.stream import ChunkStream
 from chatui.engines.backends.remote.tokenizer import ServerVocabulary
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError
@@ -42,9 +42,9 @@ class RemoteModel(Model):
         self.engine_reason = f"The model runs on {endpoint.host}, which decides how."
         self._endpoint, self._served, self._cache_dir = endpoint, served, cache_dir
         self._vocabulary = ServerVocabulary()
-        self._budget = Budget(context)
+        self._budget = ContextBudget(context)
         self._replies = ReplyRunner(self.name)
-        self._has_asked = False
+        self._has_probed = False
         self._inline_tag: str | None = None
         self._refused_fields: set[str] = set()
 
@@ -77,7 +77,7 @@ class RemoteModel(Model):
     def prompt(self, request: Request) -> Prompt:
         """The messages as the server gets them. It applies the template and tokenizes, so there are no ids."""
         expect("request", request, Request, "a Request")
-        messages, left_out = self._budget.fitted(self._as_sent(request).messages)
+        messages, left_out = self._budget.truncate(self._as_sent(request).messages)
         text = json.dumps(payload.wire_messages(messages, self._served.server), indent=2, ensure_ascii=False)
         return Prompt(text, (), left_out, estimated_tokens=self._budget.tokens(messages))
 
@@ -95,57 +95,59 @@ class RemoteModel(Model):
             self._replies.is_closed = True
 
     def _events(self, request: Request, control: Control, is_cancelled: IsCancelled) -> Generator[Event]:
-        if not request.messages:
-            raise ChatuiError("There is no message to answer. Send one first.")
+        request.require_messages()
         if request.resume_ids:
             raise ChatuiError("A server cannot go on from the middle of a reply. Retry it, or ask the model to go on.")
         sampling = control.sampling
         seed = random.SystemRandom().getrandbits(31) if sampling.seed is None else sampling.seed
-        for text in payload.limits(self._served.server, request, sampling):
+        for text in payload.unsupported_notices(self._served.server, request, sampling):
             yield from self._replies.notice_once(text)
         yield Progress(f"Waiting for {self._endpoint.host}")
-        self._ask_server(request, is_cancelled)
-        tries = Negotiation(self._served, self._budget, self._refused_fields, self._as_sent(request), sampling, seed)
+        self._probe_server(request, is_cancelled)
+        negotiation = Negotiation(
+            self._served, self._budget, self._refused_fields, self._as_sent(request), sampling, seed
+        )
         expected = read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir)
-        answer, started = Answer(request, self._vocabulary, sampling.max_tokens, expected), False
+        stream, started = ChunkStream(request, self._vocabulary, sampling.max_tokens, expected), False
         try:
-            for event in self._stream(tries, answer, control, is_cancelled):
+            for event in self._stream_events(negotiation, stream, control, is_cancelled):
                 if not (started or isinstance(event, Notice | Progress)):  # Until now, the server could refuse.
                     started = True
-                    yield Started((), 0, tries.left_out, seed)
+                    yield Started((), 0, negotiation.left_out, seed)
                 yield event
         except ChatuiError as error:
             if not started:
                 raise
-            yield from answer.finish()
-            reply = answer.reply("cancelled", seed, self._budget.tokens(tries.messages))
+            yield from stream.finish()
+            reply = stream.reply("cancelled", seed, self._budget.tokens(negotiation.messages))
             raise BrokenReply(f"{error} The text so far is kept.", reply) from None
         if not started:
-            yield Started((), 0, tries.left_out, seed)
-        yield from answer.finish()
-        self._ask_server(request, is_cancelled)  # The model is loaded now, if it was not before.
-        if self._served.server == "ollama" and 0 < self._budget.context < self._budget.tokens(tries.messages):
+            yield Started((), 0, negotiation.left_out, seed)
+        yield from stream.finish()
+        self._probe_server(request, is_cancelled)  # The model is loaded now, if it was not before.
+        overflows = self._budget.context and self._budget.tokens(negotiation.messages) > self._budget.context
+        if self._served.server == "ollama" and overflows:
             yield Notice(
                 f"Ollama holds {self._budget.context:,} tokens, and has cut this prompt to fit. "
                 "Raise OLLAMA_CONTEXT_LENGTH where it runs."
             )
         else:
-            self._budget.learn(tries.messages, answer.prompt_tokens)
-        if answer.opens_in_reasoning not in (None, expected):
-            save_opens_in_reasoning(self._reasoning_key(request), bool(answer.opens_in_reasoning), self._cache_dir)
-        reason = _reason(answer, is_cancelled())
-        yield from self._remarks(request, answer, reason)
-        yield answer.reply(reason, seed, self._budget.tokens(tries.messages))
+            self._budget.calibrate(negotiation.messages, stream.prompt_tokens)
+        if stream.opens_in_reasoning not in (None, expected):
+            save_opens_in_reasoning(self._reasoning_key(request), bool(stream.opens_in_reasoning), self._cache_dir)
+        reason = _finish_reason(stream, is_cancelled())
+        yield from self._final_notices(request, stream, reason)
+        yield stream.reply(reason, seed, self._budget.tokens(negotiation.messages))
 
-    def _ask_server(self, request: Request, is_cancelled: IsCancelled) -> None:
+    def _probe_server(self, request: Request, is_cancelled: IsCancelled) -> None:
         endpoint, served = self._endpoint, self._served
-        if served.server == "ollama" and not self._has_asked:
+        if served.server == "ollama" and not self._has_probed:
             if context := probes.ollama_context(endpoint, served.id, is_cancelled):
                 self._budget.limit_to(context)
-                self._has_asked = True
-        elif served.server == "llamacpp" and not self._has_asked and any(one.reasoning for one in request.messages):
+                self._has_probed = True
+        elif served.server == "llamacpp" and not self._has_probed and any(one.reasoning for one in request.messages):
             self._inline_tag = probes.llama_server_inline_tag(endpoint, served.id, is_cancelled)
-            self._has_asked = not is_cancelled()
+            self._has_probed = not is_cancelled()
 
     def _as_sent(self, request: Request) -> Request:
         """Reasoning goes inside the reply where the template looks for it there, or where the server sent it so."""
@@ -154,67 +156,74 @@ class RemoteModel(Model):
             return request
         return replace(request, messages=tuple(with_reasoning_inline(message, tag) for message in request.messages))
 
-    def _stream(
-        self, tries: Negotiation, answer: Answer, control: Control, is_cancelled: IsCancelled
+    def _stream_events(
+        self, negotiation: Negotiation, stream: ChunkStream, control: Control, is_cancelled: IsCancelled
     ) -> Iterator[Event]:
-        sampling, told = control.sampling, set()
-        with closing(self._chunks(tries)) as chunks:
-            for chunk in () if is_cancelled() else chunks:
+        if is_cancelled():
+            return
+        sampling, sent = control.sampling, set()
+        with closing(self._chunks(negotiation)) as chunks:
+            for chunk in chunks:
                 if is_cancelled():
                     return
-                for text, applies in (
-                    (LATE_CHANGE, control.sampling != sampling),
-                    (NO_EARLY_ANSWER, control.end_thinking),
-                ):
-                    if applies and text not in told:
-                        told.add(text)
+                for text in _steering_notices(control, sampling):
+                    if text not in sent:
+                        sent.add(text)
                         yield Notice(text)
                 if isinstance(chunk, Notice):
                     yield chunk
                 elif chunk:
                     if chunk.progress:
                         yield chunk.progress
-                    yield from answer.take(chunk)
-                if answer.stopped:
+                    yield from stream.push(chunk)
+                if stream.stopped:
                     return
 
-    def _chunks(self, tries: Negotiation) -> Generator[Chunk | Notice | None]:
+    def _chunks(self, negotiation: Negotiation) -> Generator[Chunk | Notice | None]:
         endpoint, is_accepted = self._endpoint, False
         read = partial(read_chunks, endpoint=endpoint)
         while True:
             try:
-                with closing(exchange(endpoint, "/chat/completions", tries.body(), read, endpoint.timeout)) as chunks:
+                body = negotiation.body()
+                with closing(stream_request(endpoint, "/chat/completions", body, read, endpoint.timeout)) as chunks:
                     for chunk in chunks:
                         if chunk and not chunk.progress and not is_accepted:
                             is_accepted = True
-                            yield from map(Notice, tries.accepted())
+                            yield from map(Notice, negotiation.accepted())
                         yield chunk
                 return
             except errors.Refused as refusal:
-                if is_accepted or not tries.concede(refusal):
+                if is_accepted or not negotiation.adapt_to(refusal):
                     raise
 
-    def _remarks(self, request: Request, answer: Answer, reason: FinishReason) -> Iterator[Notice]:
-        if request.top_logprobs and answer.ids and not answer.has_probabilities:
+    def _final_notices(self, request: Request, stream: ChunkStream, reason: FinishReason) -> Iterator[Notice]:
+        if request.top_logprobs and stream.ids and not stream.has_logprobs:
             yield from self._replies.notice_once(NO_PROBABILITIES)
-        if answer.passed_limit:
+        if stream.passed_limit:
             yield from self._replies.notice_once(
                 "This server goes past the token limit, so chatui ends its replies there."
             )
-        if answer.finish_reason == "content_filter":
+        if stream.finish_reason == "content_filter":
             yield Notice("The server's content filter ended this reply.")
-        elif answer.calls_a_tool:
+        elif stream.calls_a_tool:
             yield Notice("The model called a tool, and chatui has none. Ask it to answer without.")
-        elif answer.is_empty and reason != "cancelled" and not answer.stopped:
+        elif stream.is_empty and reason != "cancelled" and not stream.stopped:
             yield Notice(f"{self._endpoint.host} sent an empty reply. Try again, or look at the server's log.")
 
     def _reasoning_key(self, request: Request) -> str:
         return f"{self.name} opens in reasoning with thinking {request.thinking}"
 
 
-def _reason(answer: Answer, is_cancelled: bool) -> FinishReason:
-    if is_cancelled and not (answer.stopped or answer.finish_reason):
+def _steering_notices(control: Control, sent: Sampling) -> Iterator[str]:
+    if control.sampling != sent:
+        yield LATE_CHANGE
+    if control.end_thinking:
+        yield NO_EARLY_ANSWER
+
+
+def _finish_reason(stream: ChunkStream, is_cancelled: bool) -> FinishReason:
+    if is_cancelled and not (stream.stopped or stream.finish_reason):
         return "cancelled"
-    if answer.passed_limit:
+    if stream.passed_limit:
         return "length"
-    return "length" if answer.finish_reason == "length" and not answer.stopped else "stop"
+    return "length" if stream.finish_reason == "length" and not stream.stopped else "stop"

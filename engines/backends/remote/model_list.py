@@ -1,4 +1,4 @@
-"""The models that a server offers. Its last answer is kept, so that a list of models never waits for it."""
+"""The models that a server offers. Its last response is cached, so that a list of models never waits for it."""
 
 import hashlib
 import re
@@ -41,14 +41,14 @@ def ask_for_models(
         if name := entry if isinstance(entry, str) else field(entry, "id", str) or field(entry, "name", str):
             server = _server_kind(name, field(entry, "owned_by", str))
             models.append(ServedModel(name.encode(errors="replace").decode(), _context(entry, server), server))
-    with suppress(OSError), replacing(_record(endpoint.url, cache_dir)) as file:
+    with suppress(OSError), replacing(_cache_file(endpoint.url, cache_dir)) as file:
         file.write(msgspec.json.encode(models))
     return models
 
 
 def last_known_models(endpoint: Endpoint, cache_dir: str | None = None) -> list[ServedModel] | None:
     try:
-        return msgspec.json.decode(_record(endpoint.url, cache_dir).read_bytes(), type=list[ServedModel])
+        return msgspec.json.decode(_cache_file(endpoint.url, cache_dir).read_bytes(), type=list[ServedModel])
     except (OSError, ValueError):
         return None
 
@@ -56,12 +56,12 @@ def last_known_models(endpoint: Endpoint, cache_dir: str | None = None) -> list[
 def read_opens_in_reasoning(key: str, cache_dir: str | None) -> bool | None:
     """Whether a served model's replies begin inside a reasoning block, if an earlier one showed that."""
     with suppress(OSError, ValueError):
-        return msgspec.json.decode(_record(key, cache_dir).read_bytes(), type=bool)
+        return msgspec.json.decode(_cache_file(key, cache_dir).read_bytes(), type=bool)
     return None
 
 
 def save_opens_in_reasoning(key: str, value: bool, cache_dir: str | None) -> None:
-    with suppress(OSError), replacing(_record(key, cache_dir)) as file:
+    with suppress(OSError), replacing(_cache_file(key, cache_dir)) as file:
         file.write(msgspec.json.encode(value))
 
 
@@ -80,6 +80,6 @@ def _context(entry: object, server: str) -> int:
     return count(entry, "context_length") or count(entry, "context_window")
 
 
-def _record(name: str, cache_dir: str | None) -> Path:
+def _cache_file(name: str, cache_dir: str | None) -> Path:
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
     return cache_folder(cache_dir) / "servers" / f"{digest}.v{VERSION}.json"

@@ -69,7 +69,8 @@ def build_body(
     body |= {key: values[key] for key in ("max_tokens", "presence_penalty", "frequency_penalty") if values[key]}
     for key, name in dialect.settings.items():
         if dialect.sends_off_values or values[key] != _OFF[key]:
-            body[name] = values[key] or -1 if key == "top_k" else values[key]
+            is_top_k_off = key == "top_k" and values[key] == 0
+            body[name] = -1 if is_top_k_off else values[key]
     if dialect is _UNKNOWN and "repetition_penalty" in body:
         body["repeat_penalty"] = body["repetition_penalty"]
     if request.top_logprobs:
@@ -81,7 +82,7 @@ def build_body(
     return body
 
 
-def limits(server: str, request: Request, sampling: Sampling) -> Iterator[str]:
+def unsupported_notices(server: str, request: Request, sampling: Sampling) -> Iterator[str]:
     """What the user asked for that this server cannot do, or may not."""
     dialect, values = DIALECTS.get(server, _UNKNOWN), _values(request, sampling)
     if request.raw or request.template:

@@ -1,4 +1,4 @@
-"""What Ollama and llama-server tell only outside OpenAI's API. Those paths get no key, and any failure is no answer."""
+"""Queries to Ollama's and llama-server's own APIs. They are sent without the key, and a failure is ignored."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,14 +8,14 @@ from chatui.engines.backends.remote.endpoints import Endpoint
 from chatui.engines.backends.remote.http import get_json
 from chatui.engines.backends.remote.json_fields import count, field
 from chatui.engines.core.errors import Cancelled, ChatuiError
-from chatui.engines.text.earlier_reasoning import own_tag
+from chatui.engines.text.earlier_reasoning import reasoning_tag
 from chatui.engines.text.template import ChatTemplate
 
 _TIMEOUT_S = 3.0
 
 
 def ollama_context(endpoint: Endpoint, model: str, is_cancelled: Callable[[], bool]) -> int:
-    """0 unless the model is loaded. Ollama never refuses a long chat: it cuts it without a word."""
+    """0 unless the model is loaded. Ollama never refuses a long chat: it truncates it silently."""
     known, running = (field(_ask(endpoint, f"/api/{path}", is_cancelled), "models", list) for path in ("tags", "ps"))
     # A copy of a model runs under the name that was loaded first.
     digests = [field(entry, "digest", str) for entry in known if field(entry, "name", str) == model]
@@ -30,7 +30,7 @@ def llama_server_inline_tag(endpoint: Endpoint, model: str, is_cancelled: Callab
         template = ChatTemplate(source, "of the server")
     except ChatuiError:
         return None
-    return own_tag(template, {}) if template.takes_reasoning_inline else None
+    return reasoning_tag(template, {}) if template.takes_reasoning_inline else None
 
 
 def _ask(endpoint: Endpoint, path: str, is_cancelled: Callable[[], bool]) -> object:

@@ -4,14 +4,15 @@ import codecs
 import time
 from collections.abc import Iterator
 
-from chatui.engines.backends.remote.chunks import IMPOSSIBLE, Chunk, TokenLogprob
+from chatui.engines.backends.remote.chunks import MIN_LOGPROB, Chunk, TokenLogprob
 from chatui.engines.backends.remote.tokenizer import ServerVocabulary
-from chatui.engines.core.events import Event, FinishReason, Reclassified, Reply, Text, Token, Usage
+from chatui.engines.core.events import Event, FinishReason, Reclassified, Reply, Token, Usage
 from chatui.engines.core.messages import Request
-from chatui.engines.text.reasoning import ReasoningSplitter
-from chatui.engines.text.stops import StopMatcher
+from chatui.engines.text.special_tokens import REASONING_TAGS
+from chatui.engines.text.stream import TextStream
 
-_OPENING, _END = "<think>", "</think>"
+_START_TAG = "<think>"
+_END_TAG = REASONING_TAGS[_START_TAG]
 
 
 class _SurrogateJoiner:
@@ -24,7 +25,7 @@ class _SurrogateJoiner:
         return self._decode(text.encode("utf-16-le", "surrogatepass"))
 
 
-class Answer:
+class ChunkStream:
     """Some templates open the reasoning block themselves, and a server with no parser then sends only its end tag.
 
     `opens_in_reasoning` is what to expect of that, or `None` if it is not known. A wrong guess is corrected by a
@@ -34,120 +35,113 @@ class Answer:
     def __init__(
         self, request: Request, vocabulary: ServerVocabulary, max_tokens: int | None, opens_in_reasoning: bool | None
     ) -> None:
-        self._request, self._vocabulary, self._max_tokens = request, vocabulary, max_tokens
+        self._stops, self._vocabulary, self._max_tokens = request.stop, vocabulary, max_tokens
         self.opens_in_reasoning = opens_in_reasoning
-        self._may_close_unopened = not any(_END in message.content for message in request.messages)
-        self._start_over(is_opened=bool(opens_in_reasoning))
+        # In a chat that mentions the end tag, a reply that holds one is probably quoting it.
+        self._expects_lone_end_tag = not any(_END_TAG in message.content for message in request.messages)
+        self._restart(in_reasoning=bool(opens_in_reasoning))
         self._content = ""
-        self._joiners = _SurrogateJoiner(), _SurrogateJoiner()
+        self._reasoning_joiner, self._content_joiner = _SurrogateJoiner(), _SurrogateJoiner()
         self._began = time.perf_counter()
         self._first_token_at = 0.0
         self.ids: list[int] = []
         self.prompt_tokens = self._completion_tokens = 0
-        self.has_probabilities = self.calls_a_tool = self.passed_limit = False
+        self.has_logprobs = self.calls_a_tool = self.passed_limit = False
         self.finish_reason = ""
+        """The server's own word."""
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped or self.passed_limit
+        """Whether chatui ended the reply, at a stop string or at the token limit."""
+        return self._output.stopped or self.passed_limit
 
     @property
     def is_empty(self) -> bool:
-        return not self._texts
+        return not (self._output.text or self._output.reasoning)
 
-    def take(self, chunk: Chunk) -> Iterator[Event]:
+    def push(self, chunk: Chunk) -> Iterator[Event]:
         self.prompt_tokens = chunk.prompt_tokens or self.prompt_tokens
         self.finish_reason = chunk.finish_reason or self.finish_reason
         self.calls_a_tool |= chunk.calls_a_tool
-        thought, text = self._joiners[0].push(chunk.reasoning), self._joiners[1].push(chunk.text)
-        if (thought or text) and self._max_tokens and max(len(self.ids), self._completion_tokens) >= self._max_tokens:
+        reasoning, content = self._reasoning_joiner.push(chunk.reasoning), self._content_joiner.push(chunk.text)
+        if (reasoning or content) and self._is_at_limit():
             self.passed_limit, self.finish_reason = True, "length"
             return
         self._completion_tokens = chunk.completion_tokens or self._completion_tokens
-        self.has_probabilities |= bool(chunk.logprobs)
+        self.has_logprobs |= bool(chunk.logprobs)
         tokens = chunk.logprobs
-        if not tokens and (thought or text):  # A chunk then stands for one token, as it does on most servers.
-            tokens = (TokenLogprob(thought + text),)
+        if not tokens and (reasoning or content):  # A chunk then stands for one token, as it does on most servers.
+            tokens = (TokenLogprob(reasoning + content),)
         for token in tokens:
             self._first_token_at = self._first_token_at or time.perf_counter()
             yield self._token(token)
-        if thought:
-            yield from self._server_parses()
-            yield from self._kept([Text(thought, is_reasoning=True)])
-        if text:
-            yield from self._more_content(text)
+        if reasoning:
+            yield from self._push_reasoning(reasoning)
+        if content:
+            yield from self._push_content(content)
 
     def finish(self) -> Iterator[Event]:
-        is_whole = self.finish_reason == "stop" and bool(self._content)
-        if is_whole and self._is_opened and self._splitter.end_tag:
-            yield self._read_again(is_opened=False)
-        if is_whole and not self._is_opened:
-            self.opens_in_reasoning = False
-        yield from self._kept(self._splitter.finish())
-        if rest := self._stops.finish():
-            self._texts.append(Text(rest))
-            yield Text(rest)
+        if self.finish_reason == "stop" and self._content:  # Only a whole reply shows that no end tag comes.
+            if self._starts_in_reasoning and self._output.reasoning_end:
+                yield from self._reclassify(in_reasoning=False)
+            self.opens_in_reasoning = self._starts_in_reasoning
+        yield from self._output.finish()
 
-    def reply(self, reason: FinishReason, seed: int, estimated_prompt: int) -> Reply:
-        now, counted, limit = time.perf_counter(), self._completion_tokens, self._max_tokens
+    def reply(self, reason: FinishReason, seed: int, estimated_prompt_tokens: int) -> Reply:
+        now, counted = time.perf_counter(), self._completion_tokens
+        is_short_of_limit = 0 < counted < (self._max_tokens or 0)
         return Reply(
-            text=self._joined(is_reasoning=False),
-            reasoning=self._joined(is_reasoning=True),
+            text=self._output.text,
+            reasoning=self._output.reasoning,
             finish_reason=reason,
-            context_full=reason == "length" and not self.passed_limit and bool(limit and 0 < counted < limit),
+            context_full=reason == "length" and is_short_of_limit and not self.passed_limit,
             seed=seed,
             prompt_token_ids=(),
             token_ids=tuple(self.ids),
             prefill_s=(self._first_token_at or now) - self._began,
             decode_s=max(now - (self._first_token_at or now), 1e-9),
-            usage=Usage(self.prompt_tokens or estimated_prompt, counted or len(self.ids)),
-            reasoning_tags=self._splitter.tags,
+            usage=Usage(self.prompt_tokens or estimated_prompt_tokens, counted or len(self.ids)),
+            reasoning_tags=self._output.reasoning_tags,
         )
 
-    def _more_content(self, text: str) -> Iterator[Event]:
-        searched = max(len(self._content) - len(_END) + 1, 0)
+    def _is_at_limit(self) -> bool:
+        return self._max_tokens is not None and max(len(self.ids), self._completion_tokens) >= self._max_tokens
+
+    def _push_content(self, text: str) -> Iterator[Event]:
+        search_from = max(len(self._content) - len(_END_TAG) + 1, 0)
         self._content += text
-        had_tags = self._splitter.tags
-        if self._may_close_unopened and not self._is_opened and (end := self._content.find(_END, searched)) >= 0:
-            self._may_close_unopened = False
+        end = self._content.find(_END_TAG, search_from)
+        if end >= 0 and self._expects_lone_end_tag and not self._starts_in_reasoning:
+            self._expects_lone_end_tag = False
             before = self._content[:end]
-            is_quoted = _OPENING in before or before.count("`") % 2 == 1
-            if not is_quoted:
-                yield self._read_again(is_opened=True)
-                text = ""
-        yield from self._kept(self._splitter.push(text))
-        if self._splitter.tags and not had_tags:
-            yield self._splitter.tags
+            is_in_code = before.count("`") % 2 == 1
+            if _START_TAG not in before and not is_in_code:
+                yield from self._reclassify(in_reasoning=True)
+                return
+        yield from self._output.push(text)
 
-    def _server_parses(self) -> Iterator[Event]:
-        """It sends reasoning in a field of its own, so its content is all answer."""
-        if self._is_opened:
-            yield self._read_again(is_opened=False)
-        self.opens_in_reasoning = self._may_close_unopened = False
+    def _push_reasoning(self, text: str) -> Iterator[Event]:
+        """A server that sends reasoning in a field of its own has a parser, so its content is all answer."""
+        if self._starts_in_reasoning:
+            yield from self._reclassify(in_reasoning=False)
+        self.opens_in_reasoning = self._expects_lone_end_tag = False
+        yield from self._output.push_reasoning(text)
 
-    def _start_over(self, *, is_opened: bool) -> None:
-        self._is_opened = is_opened
-        self._splitter = ReasoningSplitter(f"{_OPENING}\n" if is_opened else "")
-        self._stops = StopMatcher(self._request.stop)
-        self._texts: list[Text] = []
+    def _restart(self, *, in_reasoning: bool) -> None:
+        self._starts_in_reasoning = in_reasoning
+        self._output = TextStream(self._stops, f"{_START_TAG}\n" if in_reasoning else "")
 
-    def _read_again(self, *, is_opened: bool) -> Reclassified:
-        self.opens_in_reasoning = is_opened
-        self._start_over(is_opened=is_opened)
-        self._kept(self._splitter.push(self._content))
-        return Reclassified(self._joined(is_reasoning=False), self._joined(is_reasoning=True))
-
-    def _joined(self, *, is_reasoning: bool) -> str:
-        return "".join(piece.text for piece in self._texts if piece.is_reasoning == is_reasoning)
+    def _reclassify(self, *, in_reasoning: bool) -> Iterator[Event]:
+        """Parse the content so far again, as starting inside or outside a reasoning block."""
+        self.opens_in_reasoning = in_reasoning
+        self._restart(in_reasoning=in_reasoning)
+        self._output.push(self._content)
+        yield Reclassified(self._output.text, self._output.reasoning)
+        if self._output.reasoning_tags:
+            yield self._output.reasoning_tags
 
     def _token(self, drawn: TokenLogprob) -> Token:
         add = self._vocabulary.add
-        top = [(add(one.token, one.id), IMPOSSIBLE if one.logprob is None else one.logprob) for one in drawn.top]
+        top = [(add(one.token, one.id), MIN_LOGPROB if one.logprob is None else one.logprob) for one in drawn.top]
         self.ids.append(add(drawn.token, drawn.id))
-        return Token(self.ids[-1], drawn.logprob, tuple(sorted(top, key=lambda one: -one[1])))
-
-    def _kept(self, pieces: list[Text]) -> list[Text]:
-        pieces = [piece if piece.is_reasoning else Text(self._stops.push(piece.text)) for piece in pieces]
-        pieces = [piece for piece in pieces if piece.text]
-        self._texts += pieces
-        return pieces
+        return Token(self.ids[-1], drawn.logprob, tuple(sorted(top, key=lambda one: -one[1])), drawn.token)

@@ -4,8 +4,8 @@ import pytest
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import Sampling
 from chatui.engines.generation.penalties import Penalties
-from chatui.engines.generation.sampler import describe, keyed_draw, sample
-from chatui.engines.generation.sampler_preview import kept
+from chatui.engines.generation.sampler import keyed_draw, logprobs_of, sample
+from chatui.engines.generation.sampler_preview import kept_probabilities
 from chatui.engines.text.tokenizer import Tokenizer
 from support.scripted import END, VOCAB_SIZE, byte_backend
 
@@ -58,9 +58,9 @@ def test_draws_follow_transformers_distribution(size, settings):
 @pytest.mark.parametrize("settings", FILTERS)
 def test_the_preview_agrees_with_transformers(settings):
     logits, sampling = random_logits(7), Sampling(**settings)
-    top = describe(0, logits, 7).top_logprobs
+    _, top = logprobs_of(0, logits, 7)
     expected = transformers_distribution(logits, sampling)[[token for token, _ in top]]
-    assert kept(top, sampling) == pytest.approx(expected, abs=1e-5)
+    assert kept_probabilities(top, sampling) == pytest.approx(expected, abs=1e-5)
 
 
 def test_equal_logits_are_all_reachable():
@@ -93,10 +93,10 @@ def test_broken_logits_suggest_another_precision(temperature, fault):
 def test_top_logprobs_are_a_sorted_log_softmax():
     logits = random_logits(50257)
     expected = logits - np.log(np.exp(logits.astype(np.float64)).sum())
-    token = describe(11, logits, 8)
-    assert [index for index, _ in token.top_logprobs] == np.argsort(-logits)[:8].tolist()
-    assert [logprob for _, logprob in token.top_logprobs] == pytest.approx(np.sort(expected)[:-9:-1], abs=1e-5)
-    assert token.logprob == pytest.approx(expected[11], abs=1e-5)
+    own, top = logprobs_of(11, logits, 8)
+    assert [index for index, _ in top] == np.argsort(-logits)[:8].tolist()
+    assert [logprob for _, logprob in top] == pytest.approx(np.sort(expected)[:-9:-1], abs=1e-5)
+    assert own == pytest.approx(expected[11], abs=1e-5)
 
 
 def test_the_repetition_penalty_divides_and_multiplies():

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chatui.engines.core.events import Text
+from chatui.engines.core.events import Text, Token
 from chatui.engines.core.messages import Control, Request
 from chatui.engines.core.options import Sampling
 from support.scripted import TURN_START, byte_backend, chat, generate, pieces, scripted_model
@@ -31,6 +31,12 @@ def test_characters_arrive_whole(kind):
 def test_a_limit_inside_a_character_leaves_one_mark(kind, limit):
     reply = generate(speaking("猫🙂é", kind=kind), sampling=Sampling(max_tokens=limit))[-1]
     assert (reply.text, reply.finish_reason) == ("猫\ufffd", "length")
+
+
+def test_a_token_carries_its_text_and_a_split_character_goes_with_its_last_token():
+    events = generate(scripted_model(["aé", TURN_START, "b"]))
+    assert [event.text for event in events if isinstance(event, Token)] == ["a", "", "é", "<|im_start|>", "b"]
+    assert events[-1].text == "aéb"
 
 
 def test_invalid_bytes_do_not_hold_up_the_text():

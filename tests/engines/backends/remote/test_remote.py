@@ -51,6 +51,7 @@ def test_usage_and_probabilities_are_the_server_s():
     with MockServer([delta("Yes", "length", chances), usage, DONE]) as server, load(server.url) as model:
         events = list(model.generate(Request(messages=HI, top_logprobs=2)))
         (token,) = (event for event in events if isinstance(event, Token))
+        assert token.text == "Yes"
         assert [(model.tokenizer.piece(id), p) for id, p in token.top_logprobs] == [("Yes", -0.2), ("No", -2.0)]
     assert (events[-1].counts, events[-1].finish_reason, model.info.context) == ((31, 2), "length", 4096)
 
