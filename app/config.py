@@ -46,7 +46,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Settings:
+class LayeredSettings:
     """What the user chose, by config key. Whatever is absent is left to the model or to chatui."""
 
     values: Mapping[str, Any]
@@ -68,9 +68,11 @@ class Settings:
         return {key: self.values[key] for key in keys if key in self.values}
 
 
-def layer(config: Config, flags: Mapping[str, object], remembered: Mapping[str, object] | None = None) -> Settings:
+def layer(
+    config: Config, flags: Mapping[str, object], remembered: Mapping[str, object] | None = None
+) -> LayeredSettings:
     """A flag beats what the panel remembers, which beats the config file, which beats the model's defaults."""
-    return Settings({**config.values, **(remembered or {}), **flags})
+    return LayeredSettings({**config.values, **(remembered or {}), **flags})
 
 
 def read_config() -> Config:

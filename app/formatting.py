@@ -1,18 +1,13 @@
 """How figures, settings and endings are put into words, the same on screen and in exports."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 from chatui.app.safe_text import one_line
 from chatui.engines.core.units import size as size
 
-if TYPE_CHECKING:  # `chatui run` words its progress before it needs the store.
-    from chatui.app.store.records import ChatMessage, Ending, Generation, Value
-
-ENDINGS: dict[Ending, str] = {
+ENDINGS = {
     "stop": "",
     "length": "cut short by the token limit",
     "context": "cut short: the context is full",
@@ -36,7 +31,8 @@ def magnitude(number: float) -> str:
 
 def file_format(kind: str, quant: str | None) -> str:
     """`quant` is how the weights turned out to be stored, which a file's name may not tell."""
-    return f"{kind} {quant}" if quant and " " not in kind and quant != kind else kind
+    names_its_quant = " " in kind or kind == quant
+    return f"{kind} {quant}" if quant and not names_its_quant else kind
 
 
 def duration(seconds: float) -> str:
@@ -47,9 +43,11 @@ def duration(seconds: float) -> str:
 
 def age(moment: float) -> str:
     seconds = time.time() - moment
+    if seconds < 60:
+        return "just now"
     for unit, length, limit in (("min", 60, 3600), ("h", 3600, 86400), ("d", 86400, 14 * 86400)):
         if seconds < limit:
-            return f"{seconds // length:.0f} {unit} ago" if seconds >= 60 else "just now"
+            return f"{seconds // length:.0f} {unit} ago"
     return time.strftime("%Y-%m-%d", time.localtime(moment))
 
 
@@ -59,17 +57,12 @@ def speed(tokens_per_s: float) -> str:
 
 def model_label(name: str) -> str:
     """A model's name without its owner or its folders."""
-    name = name.partition("#")[2] or name if name.startswith(("http://", "https://")) else name
+    if name.startswith(("http://", "https://")):
+        name = name.partition("#")[2] or name
     return one_line(name.rstrip("/").rpartition("/")[2] or name)
 
 
-def speaker(message: ChatMessage) -> str:
-    if message.role == "user":
-        return "You"
-    return model_label(message.generation.model) if message.generation else "Assistant"
-
-
-def setting_value(value: Value) -> str:
+def setting_value(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, float):
@@ -79,10 +72,13 @@ def setting_value(value: Value) -> str:
     return "none" if value is None else one_line(str(value), 60)
 
 
-def settings(values: Mapping[str, Value]) -> str:
+def settings(values: Mapping[str, object]) -> str:
     return ", ".join(f"{key.replace('_', ' ')} {setting_value(value)}" for key, value in values.items())
 
 
-def figures(generation: Generation) -> list[str]:
-    known = [count(generation.tokens, "token")] if generation.tokens else []
-    return [*known, speed(generation.tokens_per_s)] if generation.tokens_per_s else known
+def speaker(message: Any) -> str:  # BRIDGE: message.speaker
+    return str(message.speaker)
+
+
+def figures(generation: Any) -> list[str]:  # BRIDGE: generation.figures
+    return list(generation.figures)

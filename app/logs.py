@@ -39,7 +39,7 @@ def log_exception(error: BaseException) -> None:
 
 
 def describe_unexpected(error: BaseException) -> str:
-    """Log the traceback of a fault that chatui has no words for, and return one line for the user."""
+    """Log the traceback of an error that chatui has no message for, and return one line for the user."""
     log_exception(error)
     if isinstance(error, MemoryError):
         return "Out of memory. Try a smaller model, a shorter context or a lower quantization."

@@ -14,15 +14,15 @@ class Transfer:
     """The speed is that of the last few seconds, so that a stall shows."""
 
     def __init__(self) -> None:
-        self._marks: deque[tuple[float, int]] = deque()
+        self._samples: deque[tuple[float, int]] = deque()
 
     def figures(self, progress: Progress) -> str:
-        now, marks = time.monotonic(), self._marks
-        marks.append((now, progress.done))
-        while len(marks) > 2 and now - marks[1][0] > _WINDOW_S:
-            marks.popleft()
+        now, samples = time.monotonic(), self._samples
+        samples.append((now, progress.done))
+        while len(samples) > 2 and now - samples[1][0] > _WINDOW_S:
+            samples.popleft()
         text = formatting.size(progress.done) + (f" of {formatting.size(progress.total)}" if progress.total else "")
-        elapsed, moved = now - marks[0][0], progress.done - marks[0][1]
+        elapsed, moved = now - samples[0][0], progress.done - samples[0][1]
         if elapsed < _SETTLED_S or moved <= 0:
             return f"{text} · stalled" if elapsed > _WINDOW_S else text
         text += f" · {formatting.size(moved / elapsed)}/s"

@@ -55,7 +55,7 @@ class Worker:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._model: Model | None = None
-        self._chat_in_model: str | None = None  # The chat whose KV cache is not saved yet.
+        self._unsaved_chat: str | None = None  # The chat whose KV cache is not saved yet.
         self._jobs: SimpleQueue[tuple[Job, Callable[[Job], None]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="chatui-worker", daemon=True)
         self._thread.start()
@@ -75,7 +75,7 @@ class Worker:
             assert self._model
             for event in self._model.generate(request, control):
                 if type(event) is Started:
-                    self._chat_in_model = chat_id
+                    self._unsaved_chat = chat_id
                 elif type(event) is Token:
                     job.last_token_at = time.perf_counter()
                     job.first_token_at = job.first_token_at or job.last_token_at
@@ -88,7 +88,7 @@ class Worker:
         self._submit(lambda _: self._save_state(self._model) if self._model else None)
 
     def erase_states(self, chat_id: str, cache_dir: str | None) -> None:
-        """A state holds its chat's text, as token ids."""
+        """A saved state holds its chat's text, as token ids."""
         from chatui.engines.generation.saved_states import erase_states, states_folder
 
         folder = states_folder(cache_dir)
@@ -130,7 +130,7 @@ class Worker:
             del job, work  # They may hold the model.
 
     def _save_state(self, model: Model) -> None:
-        chat_id, self._chat_in_model = self._chat_in_model, None
+        chat_id, self._unsaved_chat = self._unsaved_chat, None
         if chat_id:
             model.save_state(chat_id)
 

@@ -1,4 +1,4 @@
-"""Where a command's reply is printed."""
+"""Printing a reply as it streams."""
 
 import sys
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from chatui.engines.core.progress import Notice, Progress
 
 
 class ReplyOutput:
-    """The answer goes to stdout, and all else to stderr. When stdout fails, `on_failure` is called and no more goes."""
+    """The answer goes to stdout, and the rest to stderr. If a write to stdout fails, `on_failure` is called."""
 
     def __init__(self, reporter: Reporter, on_failure: Callable[[], None], *, may_reclassify: bool) -> None:
         """If the model `may_reclassify` its answer as reasoning, a file or a pipe gets none until that is known."""

@@ -1,4 +1,4 @@
-"""What a command tells the user on stderr while its result goes to stdout."""
+"""A command's progress and notices, on stderr."""
 
 import os
 import time
@@ -14,7 +14,7 @@ _REDRAW_S = 0.1
 
 
 def silence(stream: TextIO | SafeStream) -> None:
-    """Send the rest of a stream that has failed nowhere. Otherwise it fails again when it is closed."""
+    """Redirect a stream that has failed to /dev/null. Otherwise it fails again when it is closed."""
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
@@ -73,4 +73,5 @@ class Reporter:
         share = f"{progress.done / progress.total:.0%}" if progress.total else ""
         if progress.unit != "bytes":
             return f"{progress.stage}: {share}" if share else f"{progress.stage}..."
-        return f"{progress.stage}: {share}{' · ' * bool(share)}{self._transfer.figures(progress)}"
+        figures = self._transfer.figures(progress)
+        return f"{progress.stage}: {share} · {figures}" if share else f"{progress.stage}: {figures}"

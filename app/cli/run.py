@@ -19,7 +19,7 @@ from chatui.app.cli import completion
 from chatui.app.cli.options import flag, generating_options, given, loading_options
 from chatui.app.cli.reply_output import ReplyOutput
 from chatui.app.cli.reporter import Reporter
-from chatui.app.config import Settings, layer, read_config
+from chatui.app.config import LayeredSettings, layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError
@@ -60,7 +60,9 @@ def run_command(model: str | None, prompt: str | None, as_json: bool, save: bool
             reporter.wipe()
 
 
-def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, as_json: bool, save: bool) -> None:
+def _answer(
+    name: str, message: str, settings: LayeredSettings, reporter: Reporter, *, as_json: bool, save: bool
+) -> None:
     began = time.perf_counter()
     # Imports make many objects and no garbage: collecting among them only delays the first token.
     gc.disable()
@@ -84,13 +86,15 @@ def _answer(name: str, message: str, settings: Settings, reporter: Reporter, *, 
         output.print(json.dumps(_as_json(reply, tokens, info, load_s)) + "\n")
     if reply.context_full and Ability.LOCAL in model.abilities:
         reporter.notice(f"The reply filled the context of {info.context:,} tokens. Raise it with --context.")
-    ending: Ending = "error" if broken else "context" if reply.context_full else reply.finish_reason
-    reporter.write(f"{_figures(reply, model, load_s, ending)}\n")
+    ending: Ending = "context" if reply.context_full else reply.finish_reason
+    if broken:
+        ending = "error"
+    reporter.write(f"{_summary(reply, model, load_s, ending)}\n")
     chat = _as_chat(settings.system, message, reply, model.name, control.sampling, ending) if save else None
     _remember(model.name, chat, reporter)
     if broken:
         raise broken
-    if isinstance(output.failure, BrokenPipeError):  # Its reader has had enough, as `head` does.
+    if isinstance(output.failure, BrokenPipeError):  # The reader closed the pipe, as `head` does.
         raise click.exceptions.Exit(1)
     if output.failure:
         raise ChatuiError(f"Cannot write the reply: {output.failure.strerror}. Send it to another place.")
@@ -142,7 +146,7 @@ def _cancel_on_signals(control: Control) -> Iterator[list[int]]:
 
 
 def _stream(events: Iterable[Event], output: ReplyOutput, *, with_text: bool) -> tuple[list[Event], BrokenReply | None]:
-    """Show the events as they come, and answer with them and with the fault that cut them short."""
+    """Show the events as they come, and return them with the error that cut them short, if any."""
     seen = []
     try:
         for event in events:
@@ -174,7 +178,7 @@ def _as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float)
     }
 
 
-def _figures(reply: Reply, model: Model, load_s: float, ending: Ending) -> str:
+def _summary(reply: Reply, model: Model, load_s: float, ending: Ending) -> str:
     from chatui.app import formatting
 
     count, info = reply.counts.tokens, model.info
@@ -194,7 +198,7 @@ def _last_model() -> str:
     from chatui.app.store import Store
 
     with Store.open(Reporter(sys.stderr).notice) as store:
-        name = store.memory.last_model
+        name = store.preferences.last_model
     if not name:
         raise click.UsageError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct: none has been used yet.")
     return name
@@ -232,7 +236,7 @@ def _remember(model: str, chat: Chat | None, reporter: Reporter) -> None:
             if chat:
                 store.save(chat)
                 reporter.write(f"Saved as chat {chat.id}.\n")
-            store.memory.last_model = model
+            store.preferences.last_model = model
             if store.backlog:
                 reporter.notice(f"Could not remember the model. {store.backlog.fault}")
     except ChatuiError as error:

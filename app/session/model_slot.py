@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
 from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
-from chatui.app.store.preferences import Memory
+from chatui.app.store.preferences import Preferences
 from chatui.app.store.records import Value
 from chatui.app.transfer import Transfer
 from chatui.engines.core.paths import user_path
@@ -28,8 +28,8 @@ class Load:
 
 
 class ModelSlot:
-    def __init__(self, worker: Worker, settings: ModelSettings, memory: Memory, notes: Notes) -> None:
-        self._worker, self._settings, self._memory, self._notes = worker, settings, memory, notes
+    def __init__(self, worker: Worker, settings: ModelSettings, preferences: Preferences, notes: Notes) -> None:
+        self._worker, self._settings, self._preferences, self._notes = worker, settings, preferences, notes
         self.name: str | None = None
         self.model: Model | None = None
         self.load: Load | None = None
@@ -55,7 +55,7 @@ class ModelSlot:
             self.open(self.name)
 
     def give_up(self) -> None:
-        """End the load. The model that was there before comes back, with the settings that it had."""
+        """Cancel the load, and go back to the previous model with the settings that it had."""
         if self.load:
             self.load.job.monitor.cancel()
         self.load = self.name = None
@@ -84,6 +84,6 @@ class ModelSlot:
                     self.model, self.name, self.load = model, model.name, None
                     self._settings.use(model.name, model.defaults)
                     self._last_working = model.name, {key: self._settings[key] for key in RELOAD_KEYS}
-                    self._memory.last_model = model.name
+                    self._preferences.last_model = model.name
                     return "loaded"
         return None

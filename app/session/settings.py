@@ -1,12 +1,12 @@
-"""The settings in force for one model: flags, then what the panel remembers, then the config file, then its own."""
+"""The settings in force for one model: flags, then what the panel remembers, then config.toml, then its defaults."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from chatui.app.config import LOAD_OPTIONS, OPTIONS, SAMPLING_OPTIONS, Config, Settings, layer
-from chatui.app.store.preferences import Memory
+from chatui.app.config import LOAD_OPTIONS, OPTIONS, SAMPLING_OPTIONS, Config, LayeredSettings, layer
+from chatui.app.store.preferences import Preferences
 from chatui.app.store.records import Value
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Request
@@ -16,17 +16,17 @@ from chatui.engines.core.paths import user_path
 # A request can name its own template, which spares the reload.
 RELOAD_KEYS = tuple(key for key in LOAD_OPTIONS if key != "template")
 PRESET_KEYS = (*SAMPLING_OPTIONS, "system")
-CANDIDATES = 8
+INSPECTOR_LOGPROBS = 8
 # These flags name parts of the model that they came with, so they are remembered for it and reach no other.
-_PARTS = ("code", "tokenizer", "config", "base")
-_FOR_ONE_MODEL = (*_PARTS, "trust_remote_code")
+_MODEL_PARTS = ("code", "tokenizer", "config", "base")
+_FOR_ONE_MODEL = (*_MODEL_PARTS, "trust_remote_code")
 
 
 class ModelSettings:
-    def __init__(self, config: Config, flags: Mapping[str, object], memory: Memory) -> None:
+    def __init__(self, config: Config, flags: Mapping[str, object], preferences: Preferences) -> None:
         self._config = config
         self._flags = dict(flags)
-        self._memory = memory
+        self._preferences = preferences
         self._model: str | None = None
         self._remembered: dict[str, Value] = {}
         self.defaults = Sampling()
@@ -40,9 +40,9 @@ class ModelSettings:
         self._model = model
         self._remembered = self._saved_for(model)
         self._remembered |= chosen_before_any_model
-        self._memory.save_settings(model, chosen_before_any_model)
+        self._preferences.save_settings(model, chosen_before_any_model)
         if defaults:
-            self.change({key: _anchored(str(self._flags[key])) for key in _PARTS if self._flags.get(key)})
+            self.change({key: _absolute(str(self._flags[key])) for key in _MODEL_PARTS if self._flags.get(key)})
 
     def __getitem__(self, key: str) -> Any:
         value = self._layered().values.get(key, self.default(key))
@@ -62,7 +62,7 @@ class ModelSettings:
                 del self._remembered[key]
         if self._model:
             kept = {key: value for key, value in values.items() if key in self._remembered}
-            self._memory.save_settings(self._model, kept, forget=tuple(values.keys() - kept))
+            self._preferences.save_settings(self._model, kept, forget=tuple(values.keys() - kept))
 
     def load_options(self) -> LoadOptions:
         return replace(self._layered().load_options(), template=None)
@@ -74,30 +74,30 @@ class ModelSettings:
         return layer(self._config, flags, self._saved_for(model) | unsaved).load_options()
 
     def prepare(self, model: str, values: Mapping[str, Value]) -> None:
-        """As `change`, for a model that is about to be loaded."""
+        """Like `change`, for a model that is about to be loaded."""
         for key in values:
             self._flags.pop(key, None)
             if self._model is None:
                 self._remembered.pop(key, None)
-        self._memory.save_settings(model, values)
+        self._preferences.save_settings(model, values)
 
     def sampling(self) -> Sampling:
         return self._layered().sampling(self.defaults)
 
     def request(self, messages: tuple[Message, ...]) -> Request:
         request = self._layered().request(messages)
-        return replace(request, template=self["template"], top_logprobs=max(request.top_logprobs, CANDIDATES))
+        return replace(request, template=self["template"], top_logprobs=max(request.top_logprobs, INSPECTOR_LOGPROBS))
 
     def _saved_for(self, model: str) -> dict[str, Value]:
         """Another version of chatui may have saved settings that this one refuses."""
-        return {key: value for key, value in self._memory.settings(model).items() if _is_valid(key, value)}
+        return {key: value for key, value in self._preferences.settings(model).items() if _is_valid(key, value)}
 
-    def _layered(self) -> Settings:
+    def _layered(self) -> LayeredSettings:
         return layer(self._config, self._flags, self._remembered)
 
 
-def _anchored(value: str) -> str:
-    """A path, with or without `:CLASS`, made good for any working folder. Other values stay as they are."""
+def _absolute(value: str) -> str:
+    """A path, with or without `:CLASS`, made absolute. Other values stay as they are."""
     for path, colon, name in ((value, "", ""), value.rpartition(":")):
         if path and os.path.exists(user_path(path)):  # noqa: PTH110 (pathlib raises for odd names)
             return f"{user_path(path).absolute()}{colon}{name}"

@@ -1,4 +1,4 @@
-"""Writes that must not be lost. One that the store refuses waits here, and is tried again."""
+"""The retry queue for writes that must not be lost."""
 
 import sqlite3
 from collections.abc import Callable, Hashable
@@ -29,7 +29,7 @@ class Backlog:
         return list(dict.fromkeys(write.subject for write in self._waiting.values() if write.subject))
 
     def submit(self, key: Hashable, write: Write) -> None:
-        """It takes the place of a waiting write with the same key."""
+        """The write replaces a waiting one with the same key."""
         self._waiting[key] = write
         self.flush()
 

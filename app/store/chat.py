@@ -16,17 +16,17 @@ def new_chat_id() -> str:
     return secrets.token_hex(4)
 
 
-def connected(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
-    """The messages with parents first. One whose parent is lost follows the message before it."""
+def with_parents_first(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Sort the messages topologically. One whose parent is lost becomes a child of the message before it."""
     by_id: dict[str | None, ChatMessage] = {message.id: message for message in messages}
     placed: dict[str | None, ChatMessage] = {}
     for message in messages:
-        line: dict[str | None, ChatMessage] = {}
-        step: str | None = message.id
-        while step in by_id and step not in placed and step not in line:
-            line[step] = by_id[step]
-            step = line[step].parent
-        for one in reversed(line.values()):
+        ancestors: dict[str | None, ChatMessage] = {}
+        ancestor_id: str | None = message.id
+        while ancestor_id in by_id and ancestor_id not in placed and ancestor_id not in ancestors:
+            ancestors[ancestor_id] = by_id[ancestor_id]
+            ancestor_id = ancestors[ancestor_id].parent
+        for one in reversed(ancestors.values()):
             if one.parent is not None and one.parent not in placed:
                 one.parent = next(reversed(placed), None)
             placed[one.id] = one

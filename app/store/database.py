@@ -1,4 +1,4 @@
-"""The SQLite file: opening it safely, replacing it when it is damaged, and turning its faults into messages."""
+"""The SQLite file: opening it safely, replacing it when it is damaged, and turning its errors into messages."""
 
 import sqlite3
 from collections.abc import Callable
@@ -24,8 +24,8 @@ from chatui.engines.core.errors import ChatuiError
 
 T = TypeVar("T")
 LOCK_WAIT_S = 5.0
-_HASTY_WAIT_S = 0.05
-_FAULTS = (OSError, sqlite3.Error, msgspec.DecodeError, UnicodeError)
+_SHORT_LOCK_WAIT_S = 0.05
+_ERRORS = (OSError, sqlite3.Error, msgspec.DecodeError, UnicodeError)
 
 
 class StoreError(ChatuiError):
@@ -45,20 +45,20 @@ class Database:
         self.unwritable = ""
         """Why the file could not be opened for writing."""
         self._inode: int | None = None
-        self._is_hasty = False
+        self._lock_timed_out = False
         try:
             self.connection = self._open()
-        except _FAULTS as error:
-            from chatui.app.store.repair import open_to_read
+        except _ERRORS as error:
+            from chatui.app.store.repair import open_read_only
 
-            self.unwritable = str(self._explained(error))
-            self.connection = open_to_read(path)
+            self.unwritable = str(self._as_store_error(error))
+            self.connection = open_read_only(path)
 
     def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
         if self._was_replaced():
-            with suppress(*_FAULTS):
+            with suppress(*_ERRORS):
                 self._reopen()
-        return self._repairing(lambda: query(self.connection))
+        return self._with_repair(lambda: query(self.connection))
 
     def write(self, change: Callable[[sqlite3.Connection], T]) -> T:
         """One transaction. It takes the lock at its start, so that it waits for another chatui instead of failing."""
@@ -72,31 +72,31 @@ class Database:
                     self.connection.execute("BEGIN IMMEDIATE")
                     result = change(self.connection)
                 if not self._was_replaced():  # Otherwise it went into the file that was set aside.
-                    self._is_hasty = False
+                    self._lock_timed_out = False
                     return result
 
-        return self._repairing(transaction)
+        return self._with_repair(transaction)
 
     @property
     def _lock_wait_s(self) -> float:
-        """After one wait in vain, the next tries must not freeze the screen again."""
-        return _HASTY_WAIT_S if self._is_hasty else LOCK_WAIT_S
+        """After one timeout, the retries must not freeze the screen again."""
+        return _SHORT_LOCK_WAIT_S if self._lock_timed_out else LOCK_WAIT_S
 
-    def _repairing(self, work: Callable[[], T]) -> T:
+    def _with_repair(self, work: Callable[[], T]) -> T:
         try:
             try:
                 return work()
-            except _FAULTS as error:
+            except _ERRORS as error:
                 if not is_damage(error):
                     raise
             self._reopen(is_damaged=True)
             return work()
-        except _FAULTS as error:
-            raise self._explained(error) from error
+        except _ERRORS as error:
+            raise self._as_store_error(error) from error
 
-    def _explained(self, error: Exception) -> StoreError:
+    def _as_store_error(self, error: Exception) -> StoreError:
         if error_code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED) or isinstance(error, TimeoutError):
-            self._is_hasty = True
+            self._lock_timed_out = True
             return Locked(f"Another program keeps {self.path} locked. Close it, or try again in a moment.")
         if isinstance(error, UnicodeEncodeError):
             return StoreError(f"Cannot keep a name that is not UTF-8 in {self.path}. Rename the file or folder.")
@@ -106,11 +106,12 @@ class Database:
         return StoreError(f"Cannot use {self.path}: {cause}. Check the folder, or set CHATUI_HOME to another.")
 
     def _was_replaced(self) -> bool:
-        """By another chatui that found it damaged, or by the user."""
+        """Whether the file was replaced, by the user or by another chatui that repaired it."""
         return not self.unwritable and inode_of(self.path) != self._inode
 
     def _reopen(self, *, is_damaged: bool = False) -> None:
-        connection = self._replace_damaged(self._inode) if is_damaged and not self.unwritable else self._open()
+        can_repair = is_damaged and not self.unwritable
+        connection = self._replace_damaged(self._inode) if can_repair else self._open()
         self.connection.close()
         self.connection, self.unwritable = connection, ""
 
@@ -119,7 +120,7 @@ class Database:
         inode = inode_of(self.path)
         try:
             return self._connect()
-        except _FAULTS as error:
+        except _ERRORS as error:
             if not is_damage(error):
                 raise
         return self._replace_damaged(inode)

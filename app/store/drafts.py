@@ -20,7 +20,7 @@ def joined(*texts: str) -> str:
 
 
 class Draft:
-    """The draft of one open chat: all that was left for it, and that of any chatui that was killed."""
+    """The draft of one open chat: the text that was left for it, including by a chatui that was killed."""
 
     def __init__(self, database: Database, backlog: Backlog, chat_id: str | None) -> None:
         self._backlog = backlog
@@ -65,9 +65,13 @@ class Draft:
 
 
 def _stored_drafts(connection: sqlite3.Connection) -> list[tuple[str, str, str]]:
-    """The key, the chat and the owner of each."""
+    """The key, the chat's id and the owner of each draft."""
     keys = connection.execute("SELECT key FROM memory WHERE key GLOB 'draft:*' ORDER BY rowid").fetchall()
-    return [(key, *key.removeprefix("draft:").partition(":")[::2]) for (key,) in keys]
+    drafts = []
+    for (key,) in keys:
+        chat, _, owner = key.removeprefix("draft:").partition(":")
+        drafts.append((key, chat, owner))
+    return drafts
 
 
 def delete_drafts(connection: sqlite3.Connection, chat_id: str) -> None:
@@ -87,7 +91,7 @@ def _unowned(connection: sqlite3.Connection, chat_id: str | None) -> dict[str, s
 
 
 def _process_name(process: psutil.Process) -> str:
-    return f"{process.pid}@{process.create_time():.2f}"  # Process ids are used again.
+    return f"{process.pid}@{process.create_time():.2f}"  # Process ids are reused.
 
 
 def _is_running(owner: str) -> bool:

@@ -54,7 +54,7 @@ class _File:
         needed = -(-(cell.size - len(cell.local)) // (self._page_bytes - 4))
         chain = self._chain(cell.overflow)[:needed]
         if len(chain) < needed:
-            chain = self._mended(chain, needed)
+            chain = self._skip_lost_page(chain, needed)
         rest = b"".join(self._page(number)[4:] for number in chain)
         return (cell.local + rest)[: cell.size]
 
@@ -82,11 +82,11 @@ class _File:
 
     def _local_bytes(self, size: int) -> int:
         """How much of a row stays on its leaf, by the file format's rule."""
-        most, least = self._page_bytes - 35, (self._page_bytes - 12) * 32 // 255 - 23
-        if size <= most:
+        max_local, min_local = self._page_bytes - 35, (self._page_bytes - 12) * 32 // 255 - 23
+        if size <= max_local:
             return size
-        filling = least + (size - least) % (self._page_bytes - 4)
-        return filling if filling <= most else least
+        local = min_local + (size - min_local) % (self._page_bytes - 4)
+        return local if local <= max_local else min_local
 
     def _next(self, number: int) -> int | None:
         """The overflow page after this one, 0 after the last, and `None` if this is no overflow page."""
@@ -101,15 +101,15 @@ class _File:
             number = following
         return list(chain)
 
-    def _mended(self, start: list[int], needed: int) -> list[int]:
-        """A lost page takes the pointer to the next with it. The rest is the one stray chain of the right length."""
+    def _skip_lost_page(self, start: list[int], needed: int) -> list[int]:
+        """A lost page held the pointer to the next. The rest is the only orphan chain of the right length, if any."""
         if self._orphans is None:
-            self._orphans = self._stray_chains()
+            self._orphans = self._orphan_chains()
         missing = needed - len(start)
         fitting = [chain for chain in self._orphans if len(chain) == missing - 1]
         return [*start, 0, *fitting[0]] if len(fitting) == 1 else start + [0] * missing
 
-    def _stray_chains(self) -> list[list[int]]:
+    def _orphan_chains(self) -> list[list[int]]:
         following = {number: self._next(number) for number in range(2, self._page_count + 1)}
         reached = {*following.values(), *(cell.overflow for cell in self.cells)}
         first_free = int.from_bytes(self._image[32:36])
@@ -127,12 +127,12 @@ def _page_bytes(image: bytes) -> int:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at `at`, and the place after it."""
+    """The number at `at`, and the offset after it."""
     value = 0
-    for place in range(at, at + 8):
-        value = (value << 7) | (data[place] & 0x7F)
-        if data[place] < 0x80:
-            return value, place + 1
+    for offset in range(at, at + 8):
+        value = (value << 7) | (data[offset] & 0x7F)
+        if data[offset] < 0x80:
+            return value, offset + 1
     return (value << 8) | data[at + 8], at + 9
 
 

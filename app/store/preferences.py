@@ -1,4 +1,4 @@
-"""Small things that are remembered between launches: the last model, the theme, settings and presets."""
+"""What is remembered between launches: the last model, the theme, settings and presets."""
 
 import sqlite3
 from collections import defaultdict
@@ -16,7 +16,7 @@ _RECENT_MODELS = 10
 
 
 def read_value(connection: sqlite3.Connection, key: str, kind: type[T]) -> T:
-    """What is absent, or of another type, is empty."""
+    """A value that is absent, or of another type, reads as empty."""
     row = connection.execute("SELECT value FROM memory WHERE key = ?", (key,)).fetchone()
     try:
         return msgspec.json.decode(row[0], type=kind) if row else kind()
@@ -25,15 +25,15 @@ def read_value(connection: sqlite3.Connection, key: str, kind: type[T]) -> T:
 
 
 def write_value(connection: sqlite3.Connection, key: str, value: object) -> None:
-    """An empty value is forgotten."""
+    """An empty value deletes the key."""
     if value:
         connection.execute("INSERT OR REPLACE INTO memory VALUES (?, ?)", (key, msgspec.json.encode(value).decode()))
     else:
         connection.execute("DELETE FROM memory WHERE key = ?", (key,))
 
 
-class Memory:
-    """A change is made to what is stored at that moment, so it never undoes the change of another chatui."""
+class Preferences:
+    """Each change is a read-modify-write in one transaction, so it never undoes that of another chatui."""
 
     def __init__(self, database: Database, backlog: Backlog) -> None:
         self._database = database

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from chatui.app.store import search
-from chatui.app.store.chat import Chat, connected
-from chatui.app.store.drafts import delete_drafts
+from chatui.app.store.chat import Chat, with_parents_first
 from chatui.app.store.records import ChatMessage, DrawnToken, decode_message, decode_tokens
 
 
@@ -35,8 +34,8 @@ def read_chat(connection: Connection, chat_id: str) -> Chat | None:
     chat = Chat(id=chat_id, title=row[0], system=row[1], created=row[2], updated=row[3], current=row[4])
     chat.stored_system = chat.system
     records = connection.execute("SELECT record FROM messages WHERE chat = ? ORDER BY number", (chat_id,)).fetchall()
-    # Another chatui may have taken back a message that this one went on from.
-    chat.extend(connected([decode_message(record) for (record,) in records]))
+    # Another chatui may have removed a message that this one replied to.
+    chat.extend(with_parents_first([decode_message(record) for (record,) in records]))
     if chat.current and chat.current not in chat.messages:
         chat.current = next(reversed(chat.messages), None)
     return chat
@@ -77,11 +76,10 @@ def rename_chat(connection: Connection, chat_id: str, title: str) -> None:
 
 def delete_chat(connection: Connection, chat_id: str) -> None:
     connection.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
-    delete_drafts(connection, chat_id)
 
 
 def take_back(connection: Connection, chat_id: str, message: ChatMessage) -> None:
-    """The chat goes too if no message is left in it, from any chatui."""
+    """Delete a message, and its chat too if that leaves it empty. Another chatui may have added messages to it."""
     connection.execute("DELETE FROM messages WHERE chat = ? AND id = ?", (chat_id, message.id))
     connection.execute(
         "UPDATE chats SET current = ? WHERE id = ? AND current = ?", (message.parent, chat_id, message.id)
@@ -94,7 +92,7 @@ def has_unindexed(connection: Connection) -> bool:
     return connection.execute("SELECT 1 FROM messages WHERE NOT searchable").fetchone() is not None
 
 
-def index_the_rest(connection: Connection) -> None:
+def index_pending(connection: Connection) -> None:
     for number, record in connection.execute("SELECT number, record FROM messages WHERE NOT searchable").fetchall():
         search.index(connection, number, decode_message(record))
     connection.execute("UPDATE messages SET searchable = 1 WHERE NOT searchable")

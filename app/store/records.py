@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType, field, json
 
+from chatui.app import formatting
+
 Value = str | float | int | bool | tuple[str, ...] | None
 Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
 
@@ -28,7 +30,7 @@ class Candidate(NamedTuple):
 
 
 class DrawnToken(NamedTuple):
-    """A token of a reply and the likeliest ones for its place. With their text, no model is needed to show them."""
+    """A token of a reply and the likeliest ones at its position. With their text, no model is needed to show them."""
 
     id: int
     text: str
@@ -63,6 +65,16 @@ class Generation(Struct, kw_only=True):
     prompt_time: datetime | UnsetType = UNSET
     """The local time that a template with a date in it was given."""
 
+    @property
+    def figures(self) -> list[str]:
+        """Its length and its speed in words, where they are known."""
+        figures = []
+        if self.tokens:
+            figures.append(formatting.count(self.tokens, "token"))
+        if self.tokens_per_s:
+            figures.append(formatting.speed(self.tokens_per_s))
+        return figures
+
 
 class ChatMessage(Struct, kw_only=True, eq=False):
     id: str = field(default_factory=new_message_id)
@@ -76,6 +88,12 @@ class ChatMessage(Struct, kw_only=True, eq=False):
     edited: bool = False
     copy_of: str | None = None
     """Set where a branch repeats a message of another branch, whose tokens it shares."""
+
+    @property
+    def speaker(self) -> str:
+        if self.role == "user":
+            return "You"
+        return formatting.model_label(self.generation.model) if self.generation else "Assistant"
 
     @property
     def prompt_text(self) -> str:

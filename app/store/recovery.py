@@ -1,4 +1,4 @@
-"""Filling a new store with all that can be read in a damaged one."""
+"""Recovering the rows of a damaged store into a new one."""
 
 import re
 import sqlite3
@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from chatui.app.store import search
-from chatui.app.store.chat import Chat, connected
+from chatui.app.store.chat import Chat, with_parents_first
 from chatui.app.store.pages import read_rows
 from chatui.app.store.queries import insert_chat
 from chatui.app.store.records import ChatMessage, decode_message, decode_tokens
@@ -21,7 +21,7 @@ LOST = "[…lost in a damaged file…]"
 _HOLE = re.compile(r"[\x00-\x1f](?:.*[\x00-\x1f])?", re.DOTALL)  # JSON that chatui wrote holds no control code.
 _OPEN_ESCAPE = re.compile(r"\\+(u[0-9a-f]{0,3})?$")
 _REST_OF_AN_ESCAPE = re.compile(r'\\*(u?[0-9a-f]{1,4}|["nrt])?')
-_LATEST_TIME = 1e11
+_MAX_TIMESTAMP = 1e11
 
 
 class Recovered(NamedTuple):
@@ -31,14 +31,14 @@ class Recovered(NamedTuple):
     """Those that are known to have lost something."""
 
 
-class _Found:
+class _RecoveredRows:
     """The rows of each table, which are told apart by their columns: the schema may be lost too."""
 
     def __init__(self, image: bytes) -> None:
         self.chats: dict[str, Chat] = {}
         self.messages: defaultdict[str, dict[int, ChatMessage]] = defaultdict(dict)
         self.tokens: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
-        self.memory: dict[str, str] = {}
+        self.preferences: dict[str, str] = {}
         self.incomplete: set[str] = set()
         for rowid, columns in read_rows(image):
             match columns:
@@ -47,8 +47,8 @@ class _Found:
                 case [int(number), int(position), bytes(batch)]:
                     self.tokens[number][position] = batch
                 case [bytes(key), bytes(value)]:
-                    if mended := _mended_json(value, object):
-                        self.memory[_text(key)] = msgspec.json.encode(mended).decode()
+                    if repaired := _repaired_json(value, object):
+                        self.preferences[_text(key)] = msgspec.json.encode(repaired).decode()
                 case [bytes(chat), bytes(title), bytes(system), created, updated, bytes() | None as current]:
                     self.chats[_text(chat)] = Chat(
                         id=_text(chat),
@@ -64,33 +64,36 @@ class _Found:
             self.messages[chat_id][number] = decode_message(record)
         except (msgspec.DecodeError, UnicodeError):
             self.incomplete.add(chat_id)
-            if mended := _mended_json(record, ChatMessage):
-                self.messages[chat_id][number] = mended
+            if repaired := _repaired_json(record, ChatMessage):
+                self.messages[chat_id][number] = repaired
 
 
 def recover(image: bytes, target: sqlite3.Connection) -> Recovered:
-    found = _Found(image)
+    rows = _RecoveredRows(image)
     with target:
         target.execute("BEGIN IMMEDIATE")
-        for chat_id, numbered in found.messages.items():
-            _insert_chat(chat_id, dict(sorted(numbered.items())), found, target)
-        target.executemany("INSERT INTO memory VALUES (?, ?)", found.memory.items())
-        for chat in found.chats.values():
-            if chat.id not in found.messages:  # Its title and system prompt are still worth having.
-                found.incomplete.add(chat.id)
+        for chat_id, numbered in rows.messages.items():
+            _insert_chat(chat_id, dict(sorted(numbered.items())), rows, target)
+        target.executemany("INSERT INTO memory VALUES (?, ?)", rows.preferences.items())
+        for chat in rows.chats.values():
+            if chat.id not in rows.messages:  # Its title and system prompt are still worth having.
+                rows.incomplete.add(chat.id)
                 chat.current = None
                 insert_chat(target, chat)
     chats, messages = (target.execute(f"SELECT count(*) FROM {name}").fetchone()[0] for name in ("chats", "messages"))
-    return Recovered(chats, messages, len(found.incomplete))
+    return Recovered(chats, messages, len(rows.incomplete))
 
 
-def _insert_chat(chat_id: str, numbered: dict[int, ChatMessage], found: _Found, target: sqlite3.Connection) -> None:
+def _insert_chat(
+    chat_id: str, numbered: dict[int, ChatMessage], rows: _RecoveredRows, target: sqlite3.Connection
+) -> None:
     messages = list(numbered.values())
-    chat = found.chats.get(chat_id)
+    chat = rows.chats.get(chat_id)
     ids = {None, *(message.id for message in messages)}
-    if chat is None or chat.current not in ids or any(message.parent not in ids for message in messages):
-        found.incomplete.add(chat_id)
-    linked = connected(messages)
+    has_orphan = any(message.parent not in ids for message in messages)
+    if chat is None or chat.current not in ids or has_orphan:
+        rows.incomplete.add(chat_id)
+    linked = with_parents_first(messages)
     if chat is None:
         chat = Chat(id=chat_id, created=messages[0].created, updated=0)
         for message in linked:
@@ -105,12 +108,12 @@ def _insert_chat(chat_id: str, numbered: dict[int, ChatMessage], found: _Found, 
         row = number, chat_id, message.id, record
         if target.execute("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, 1, ?)", row).rowcount:
             search.index(target, number, message)
-            for position, batch in _whole_batches(found.tokens[number]):
+            for position, batch in _complete_token_batches(rows.tokens[number]):
                 target.execute("INSERT INTO tokens VALUES (?, ?, ?)", (number, position, batch.decode()))
 
 
-def _whole_batches(batches: dict[int, bytes]) -> list[tuple[int, bytes]]:
-    """None at all if one is missing: the reply would be continued from the wrong tokens."""
+def _complete_token_batches(batches: dict[int, bytes]) -> list[tuple[int, bytes]]:
+    """Empty if one is missing: the reply would be continued from the wrong tokens."""
     ordered = sorted(batches.items())
     with suppress(msgspec.DecodeError, UnicodeError):
         lengths = [len(decode_tokens(batch)) for _, batch in ordered]
@@ -119,8 +122,8 @@ def _whole_batches(batches: dict[int, bytes]) -> list[tuple[int, bytes]]:
     return []
 
 
-def _mended_json(record: bytes, kind: type[T]) -> T | None:
-    """A long text may have lost a page. A mark takes its place, and the JSON is closed if its end went too."""
+def _repaired_json(record: bytes, kind: type[T]) -> T | None:
+    """A long text may have lost a page. `LOST` takes its place, and JSON that lost its end is closed."""
     attempts = [text := record.decode(errors="ignore")]
     if hole := _HOLE.search(text):
         start = _OPEN_ESCAPE.sub("", text[: hole.start()]) + LOST
@@ -137,4 +140,4 @@ def _text(data: bytes) -> str:
 
 
 def _time(value: object) -> float:
-    return value if isinstance(value, int | float) and 0 <= value <= _LATEST_TIME else time.time()
+    return value if isinstance(value, int | float) and 0 <= value <= _MAX_TIMESTAMP else time.time()

@@ -1,4 +1,4 @@
-"""Putting a rebuilt file in the place of a damaged one."""
+"""Replacing a damaged store with a rebuilt one."""
 
 import os
 import shutil
@@ -11,11 +11,11 @@ from chatui.app import formatting
 from chatui.app.store.recovery import Recovered, recover
 from chatui.app.store.sqlite_file import create_private, prepare, version_of
 
-_COMPANIONS = ("-wal", "-shm", "-journal")
+_JOURNAL_SUFFIXES = ("-wal", "-shm", "-journal")
 
 
 def repair(path: Path, lock_wait_s: float) -> str:
-    """Answers with a notice. The new file is whole before the old one moves, so a kill in between loses nothing."""
+    """Returns a notice. The new file is complete before the old one moves, so a kill in between loses nothing."""
     if (needed := path.stat().st_size) > shutil.disk_usage(path.parent).free:
         raise OSError(0, f"it is damaged, and its repair needs {formatting.size(needed)} free on that disk")
     with closing(sqlite3.connect(path, timeout=lock_wait_s, isolation_level=None)) as damaged:
@@ -37,7 +37,7 @@ def _recovery_notice(recovered: Recovered, aside: Path) -> str:
 def _image(connection: sqlite3.Connection, path: Path) -> bytes:
     """The file's pages, with those of its write-ahead log if SQLite can still open it."""
     try:
-        connection.execute("PRAGMA writable_schema = ON")  # Makes SQLite bear with a broken schema and a cut file.
+        connection.execute("PRAGMA writable_schema = ON")  # Makes SQLite tolerate a broken schema and a truncated file.
         return connection.serialize()
     except (sqlite3.Error, MemoryError, UnicodeError):
         return path.read_bytes()
@@ -60,19 +60,19 @@ def _set_aside(path: Path) -> Path:
     aside = path.with_name(f"{path.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     while aside.exists():
         aside = aside.with_name(aside.name + "+")
-    for suffix in _COMPANIONS:
+    for suffix in _JOURNAL_SUFFIXES:
         with suppress(FileNotFoundError):
-            companion = Path(f"{path}{suffix}")
-            if suffix == "-shm" or companion.stat().st_size == 0:
-                companion.unlink()
+            journal = Path(f"{path}{suffix}")
+            if suffix == "-shm" or journal.stat().st_size == 0:
+                journal.unlink()
             else:
-                companion.rename(f"{aside}{suffix}")
+                journal.rename(f"{aside}{suffix}")
     path.rename(aside)
     return aside
 
 
-def open_to_read(path: Path) -> sqlite3.Connection:
-    """The file itself if it is sound, and otherwise whatever can be recovered from it, in memory."""
+def open_read_only(path: Path) -> sqlite3.Connection:
+    """The file itself if it is intact, and otherwise whatever can be recovered from it, in memory."""
     for mode in ("mode=ro", "immutable=1"):  # Only the first sees the log; only the second needs no writable folder.
         with suppress(sqlite3.Error):
             connection = sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True, timeout=0)

@@ -34,6 +34,7 @@ STATEMENTS = (
     """CREATE TRIGGER forget_message AFTER DELETE ON messages BEGIN
         DELETE FROM search WHERE rowid = old.number;
     END""",
+    # Preferences and drafts, as JSON.
     "CREATE TABLE memory (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
     f"PRAGMA user_version = {VERSION}",
 )

@@ -1,4 +1,4 @@
-"""Full-text search over all messages and system prompts, blind to case and accents."""
+"""Full-text search over all messages and system prompts, ignoring case and accents."""
 
 import re
 import sqlite3
@@ -18,7 +18,7 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U0
 _UNDECOMPOSED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
 _WORD = re.compile(r"[^\W_]")
 _TOKEN = re.compile(r"[^\W_]+")
-_CONTEXT = 24
+_EXCERPT_MARGIN = 24
 _MESSAGES_SHOWN = 50
 """They are shared out among the chats that match, each of which gets at least one."""
 
@@ -36,7 +36,7 @@ class Hit(NamedTuple):
     after: str
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     hits: list[Hit]
     is_cut: bool
     """Whether more chats match than were asked for."""
@@ -68,7 +68,7 @@ def index(connection: sqlite3.Connection, number: int, message: ChatMessage) -> 
 
 
 class Query:
-    """Each word of it must begin a word. No character is an operator."""
+    """Each of its words must be the prefix of a word. No character is an operator."""
 
     def __init__(self, text: str) -> None:
         self._words = [word for word in text.encode(errors="replace").decode().split() if _WORD.search(word)]
@@ -78,7 +78,7 @@ class Query:
         self.matches = cache(self._matches)
 
     def _matches(self, text: str) -> bool:
-        """The index's own rule, for text that is not in it."""
+        """Match as the index would, for text that is not indexed."""
         indexed = _indexed(text)
         return bool(self._patterns) and all(pattern.search(indexed) for pattern in self._patterns)
 
@@ -86,34 +86,34 @@ class Query:
         return _excerpt(text, fold(self._words[0]))
 
 
-def find(connection: sqlite3.Connection, text: str, most_chats: int | None, unsaved: Sequence[Chat]) -> Found:
+def find(connection: sqlite3.Connection, text: str, max_chats: int | None, unsaved: Sequence[Chat]) -> SearchResult:
     """The chats that match, the latest match first. `unsaved` chats are searched as they are in memory."""
     query = Query(text)
     if not query.expression:
-        return Found([], is_cut=False)
+        return SearchResult([], is_cut=False)
     rows = connection.execute("SELECT id, title, updated, system FROM chats ORDER BY updated DESC")
     chats = {row[0]: row for row in rows} | {
         chat.id: (chat.id, chat.title, chat.updated, chat.system) for chat in unsaved
     }
-    places: defaultdict[str, list[ChatMessage | int]] = defaultdict(list)
-    for chat_id, place in _matches(connection, query, unsaved):
-        places[chat_id].append(place)
-        if most_chats and len(places) > most_chats:
+    matches: defaultdict[str, list[ChatMessage | int]] = defaultdict(list)
+    for chat_id, match in _matches(connection, query, unsaved):
+        matches[chat_id].append(match)
+        if max_chats and len(matches) > max_chats:
             break
     by_system = (chat_id for chat_id, _, _, system in chats.values() if query.matches(system))
-    found = [chat_id for chat_id in dict.fromkeys([*places, *by_system]) if chat_id in chats]
-    each = max(_MESSAGES_SHOWN // max(len(found), 1), 1)
+    found = [chat_id for chat_id in dict.fromkeys([*matches, *by_system]) if chat_id in chats]
+    per_chat = max(_MESSAGES_SHOWN // max(len(found), 1), 1)
     hits = []
-    for chat_id in found[:most_chats]:
+    for chat_id in found[:max_chats]:
         _, title, updated, system = chats[chat_id]
-        messages = _read(connection, places[chat_id][:each])
+        messages = _read(connection, matches[chat_id][:per_chat])
         own: list[tuple[str | None, str]] = [(message.id, _text(message)) for message in messages]
-        if len(own) < each and query.matches(system):
+        if len(own) < per_chat and query.matches(system):
             own.append((None, system))
         for number, (message_id, content) in enumerate(own, 1):
-            has_more = number == each and len(places[chat_id]) > each
+            has_more = number == per_chat and len(matches[chat_id]) > per_chat
             hits.append(Hit(chat_id, title, updated, message_id, has_more, *query.excerpt(content)))
-    return Found(hits, is_cut=most_chats is not None and len(found) > most_chats)
+    return SearchResult(hits, is_cut=max_chats is not None and len(found) > max_chats)
 
 
 def _matches(
@@ -138,11 +138,11 @@ def _matches(
         yield from (row for row in rows if row[0] not in searched)
 
 
-def _read(connection: sqlite3.Connection, places: list[ChatMessage | int]) -> Iterator[ChatMessage]:
-    for place in places:
-        if isinstance(place, ChatMessage):
-            yield place
-        elif row := connection.execute("SELECT record FROM messages WHERE number = ?", (place,)).fetchone():
+def _read(connection: sqlite3.Connection, matches: list[ChatMessage | int]) -> Iterator[ChatMessage]:
+    for match in matches:
+        if isinstance(match, ChatMessage):
+            yield match
+        elif row := connection.execute("SELECT record FROM messages WHERE number = ?", (match,)).fetchone():
             yield decode_message(row[0])
 
 
@@ -150,17 +150,17 @@ def _excerpt(text: str, word: str) -> tuple[str, str, str]:
     folded = fold(text)
     found = re.search(rf"\b{re.escape(word)}", folded) or re.search(re.escape(word), folded)
     start, end = (_unfolded(text, offset) for offset in found.span()) if found else (0, 0)
-    lead = "…" if start > _CONTEXT else ""
-    return lead + text[max(0, start - _CONTEXT) : start], text[start:end], text[end : end + 6 * _CONTEXT]
+    lead = "…" if start > _EXCERPT_MARGIN else ""
+    return lead + text[max(0, start - _EXCERPT_MARGIN) : start], text[start:end], text[end : end + 6 * _EXCERPT_MARGIN]
 
 
 def _unfolded(text: str, offset: int) -> int:
-    """The place in `text` that folding moves to `offset`."""
+    """The index in `text` that folding moves to `offset`."""
     if text.isascii():
         return offset
-    place = offset
+    position = offset
     for _ in range(8):
-        if not (shift := offset - len(fold(text[:place]))):
+        if not (shift := offset - len(fold(text[:position]))):
             break
-        place = max(0, place + shift)
-    return place
+        position = max(0, position + shift)
+    return position

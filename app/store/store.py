@@ -1,16 +1,17 @@
-"""The saved chats. `save` raises if the file refuses; `keep` holds the chat in memory and tries again."""
+"""The saved chats. `save` raises if the write fails; `keep` holds the chat in memory and tries again."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from sqlite3 import Connection
 from typing import NamedTuple, Self
 
 from chatui.app.store import queries, search
 from chatui.app.store.backlog import Backlog, Write
 from chatui.app.store.chat import Chat
 from chatui.app.store.database import Database, StoreError
-from chatui.app.store.drafts import Draft
-from chatui.app.store.preferences import Memory
+from chatui.app.store.drafts import Draft, delete_drafts
+from chatui.app.store.preferences import Preferences
 from chatui.app.store.queries import ChatSummary
 from chatui.app.store.records import ChatMessage, DrawnToken
 from chatui.engines.core.errors import ChatuiError
@@ -26,11 +27,12 @@ class _Unsaved(NamedTuple):
 
 class Store:
     def __init__(self, path: Path, on_notice: Callable[[str], None] | None = None) -> None:
-        """Damage may be found, and repaired, at any moment. Without `on_notice`, that is told in `notices`."""
+        """Damage may be found, and repaired, at any moment. Without `on_notice`, the notice is added to `notices`."""
         self.notices: list[str] = []
         self._database = Database(path, on_notice or self.notices.append)
         self.backlog = Backlog(self._database)
-        self.memory = Memory(self._database, self.backlog)
+        self.preferences = Preferences(self._database, self.backlog)
+        self.memory = self.preferences  # BRIDGE: store.preferences
         self._unsaved: dict[str, _Unsaved] = {}
         self._drafts: list[Draft] = []
 
@@ -73,7 +75,7 @@ class Store:
         chat.stored_system = chat.system
 
     def keep(self, chat: Chat, *messages: ChatMessage, running: bool = False) -> None:
-        """As `save`, by way of the backlog. Until that works, the chat is listed, searched and opened from memory."""
+        """Like `save`, but retried on failure. Meanwhile the chat is listed, searched and opened from memory."""
 
         def on_saved() -> None:
             chat.stored_system = chat.system
@@ -92,7 +94,7 @@ class Store:
         return chat.tokens[owner]
 
     def draft(self, chat_id: str | None) -> Draft:
-        """That of a saved chat, or with `None` that of a new one."""
+        """The draft of a saved chat, or with `None` of a new one."""
         self._drafts = [draft for draft in self._drafts if not draft.is_saved]
         draft = next((unsaved for unsaved in self._drafts if unsaved.chat_id == chat_id), None)
         if draft is None:
@@ -106,8 +108,12 @@ class Store:
             self._unsaved[chat_id].chat.title = title
 
     def delete(self, chat_id: str) -> None:
+        def delete_with_drafts(connection: Connection) -> None:
+            queries.delete_chat(connection, chat_id)
+            delete_drafts(connection, chat_id)
+
         if not self._is_only_in_memory(chat_id):
-            self._database.write(lambda db: queries.delete_chat(db, chat_id))
+            self._database.write(delete_with_drafts)
         self._forget_unsaved(chat_id)
         for draft in self._drafts:
             if draft.chat_id == chat_id:
@@ -126,12 +132,12 @@ class Store:
         messages = self._database.read(lambda db: queries.latest_messages(db, 2 * limit))
         return list(dict.fromkeys(sent.content for sent in messages if sent.role == "user" and not sent.copy_of))
 
-    def search(self, query: str, most_chats: int | None = None) -> search.Found:
+    def search(self, query: str, max_chats: int | None = None) -> search.SearchResult:
         if self._database.read(queries.has_unindexed):
-            with suppress(StoreError):  # They are found all the same, more slowly.
-                self._database.write(queries.index_the_rest)
+            with suppress(StoreError):  # Unindexed messages are still found, more slowly.
+                self._database.write(queries.index_pending)
         unsaved = [chat for chat, _ in self._unsaved.values()]
-        return self._database.read(lambda db: search.find(db, query, most_chats, unsaved))
+        return self._database.read(lambda db: search.find(db, query, max_chats, unsaved))
 
     @property
     def unwritable(self) -> str:

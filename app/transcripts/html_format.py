@@ -59,9 +59,9 @@ def _folded(summary: str, text: str) -> str:
 def _message(message: ChatMessage) -> str:
     notes: Sequence[str] = ()
     if generation := message.generation:
-        notes = [*formatting.figures(generation), formatting.ENDINGS[generation.ending]]
+        notes = [*generation.figures, formatting.ENDINGS[generation.ending]]
     note = _text(" · ".join(filter(None, notes)))
-    parts = [f'<h2 class="speaker">{_text(formatting.speaker(message))} <small>{note}</small></h2>']
+    parts = [f'<h2 class="speaker">{_text(message.speaker)} <small>{note}</small></h2>']
     parts += [_folded(attachment.name, attachment.text) for attachment in message.attachments]
     if message.reasoning:
         parts.append(_folded("Reasoning", message.reasoning))

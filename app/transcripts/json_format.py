@@ -14,8 +14,8 @@ from chatui.engines.core.errors import ChatuiError
 
 VERSION = 1
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "model": "assistant"}
-_LARGEST = 1e11
-_Moment = Annotated[float, Meta(ge=0, le=_LARGEST)]
+_MAX_NUMBER = 1e11
+_Timestamp = Annotated[float, Meta(ge=0, le=_MAX_NUMBER)]
 _ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f]..)|\\.", re.IGNORECASE)
 
 
@@ -30,8 +30,8 @@ class _Transcript(Struct, kw_only=True):
     id: str
     title: str
     system: str
-    created: _Moment
-    updated: _Moment
+    created: _Timestamp
+    updated: _Timestamp
     messages: list[_Turn]
     current: str | None
     tree: list[ChatMessage]
@@ -73,7 +73,7 @@ def read(text: str) -> Chat:
     try:
         document = msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise ChatuiError(_json_fault(text, error)) from error
+        raise ChatuiError(_json_error(text, error)) from error
     try:
         if isinstance(document, dict) and document.get("format") == "chatui":
             return _from_tree(document)
@@ -82,7 +82,7 @@ def read(text: str) -> Chat:
         raise ChatuiError(f"it is not a chat: {error}") from error
 
 
-def _json_fault(text: str, error: Exception) -> str:
+def _json_error(text: str, error: Exception) -> str:
     """msgspec names no line, and takes half of a surrogate pair for a file that is cut short."""
     try:
         json.loads(text)
@@ -96,13 +96,13 @@ def _json_fault(text: str, error: Exception) -> str:
     return f"it is not valid JSON: {error}"
 
 
-def _check_figures(message: ChatMessage) -> None:
-    """The app computes with them."""
-    figures = [message.created]
+def _check_numbers(message: ChatMessage) -> None:
+    """Refuse counts and times that would break the app's arithmetic."""
+    numbers = [message.created]
     if generation := message.generation:
-        figures += [value for value in msgspec.structs.astuple(generation) if isinstance(value, int | float)]
-        figures += [place for change in generation.changes for place in (change.position, change.offset)]
-    if not all(0 <= figure <= _LARGEST for figure in figures):
+        numbers += [value for value in msgspec.structs.astuple(generation) if isinstance(value, int | float)]
+        numbers += [place for change in generation.changes for place in (change.position, change.offset)]
+    if not all(0 <= number <= _MAX_NUMBER for number in numbers):
         raise ChatuiError(f"message {message.id!r} has a count or a time that is negative or far too large")
 
 
@@ -116,7 +116,7 @@ def _from_tree(document: dict[str, Any]) -> Chat:
     for message in saved.tree:
         if message.id in chat.messages or (message.parent is not None and message.parent not in chat.messages):
             raise ChatuiError(f"message {message.id!r} is there twice, or comes before its parent")
-        _check_figures(message)
+        _check_numbers(message)
         chat.extend([message])
     if saved.current is not None and saved.current not in chat.messages:
         raise ChatuiError(f"its current message {saved.current!r} is not in the tree")
@@ -126,10 +126,10 @@ def _from_tree(document: dict[str, Any]) -> Chat:
 
 
 def _from_list(document: object) -> Chat:
-    items = _plain_keys(document).get("messages") if isinstance(document, dict) else document
+    items = _lowercase_keys(document).get("messages") if isinstance(document, dict) else document
     if not isinstance(items, list):
         raise ChatuiError('it holds neither a chatui export nor a list of {"role": …, "content": …} messages')
-    items = [_plain_keys(item) if isinstance(item, dict) else item for item in items]
+    items = [_lowercase_keys(item) if isinstance(item, dict) else item for item in items]
     chat = Chat()
     for number, item in enumerate(msgspec.convert(items, list[_PlainMessage]), 1):
         role = item.role.strip().lower()
@@ -152,5 +152,5 @@ def _from_list(document: object) -> Chat:
     return chat
 
 
-def _plain_keys(mapping: dict[str, object]) -> dict[str, object]:
+def _lowercase_keys(mapping: dict[str, object]) -> dict[str, object]:
     return {key.strip().lower(): value for key, value in mapping.items()}

@@ -10,7 +10,7 @@ def write(chat: Chat) -> str:
     if chat.system:
         parts += ["## System", chat.system]
     for message in chat.branch():
-        parts.append(f"## {formatting.speaker(message)}")
+        parts.append(f"## {message.speaker}")
         if message.reasoning:
             parts.append("\n".join(f"> {line}" for line in ["**Reasoning**", "", *message.reasoning.split("\n")]))
         parts.append(message.prompt_text + _missing_fence(message.content))

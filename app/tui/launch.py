@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 
-from chatui.app.cli.reporter import Reporter
 from chatui.app.config import Config
 from chatui.app.logs import log_path, stderr_to_log
+from chatui.app.safe_text import SafeStream
 from chatui.app.session.session import Session
 from chatui.app.store import Store
 from chatui.app.tui.application import ChatApp
@@ -32,7 +32,7 @@ def launch(model: str | None, flags: Mapping[str, object], config: Config, loade
         if crashes.last_launch_crashed and not model:
             session.notes.fail(f"chatui crashed last time, so no model was loaded. The details are in {log_path()}.")
         else:
-            model = model or config.values.get("model") or store.memory.last_model
+            model = model or config.values.get("model") or store.preferences.last_model
         app = ChatApp(session, config, model)
 
         def hang_up() -> None:
@@ -62,7 +62,10 @@ def launch(model: str | None, flags: Mapping[str, object], config: Config, loade
 
 def _report_lost(subjects: list[str], session: Session) -> None:
     """The terminal's scrollback is the last place where a draft can be kept."""
-    reporter = Reporter(sys.stderr)
-    reporter.notice(f"Not saved: {', '.join(subjects)}. {session.store.backlog.fault}")
+    text = f"chatui: Not saved: {', '.join(subjects)}. {session.store.backlog.fault}\n"
     if session.draft:
-        reporter.write(f"The draft was:\n{session.draft}\n")
+        text += f"The draft was:\n{session.draft}\n"
+    with suppress(OSError):  # The terminal may be gone.
+        stream = SafeStream(sys.stderr)
+        stream.write(text)
+        stream.flush()

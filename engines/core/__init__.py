@@ -1,1 +1,1 @@
-"""What every other package uses: errors, progress, options, messages, the engine contract and files."""
+"""What every other package uses: errors, progress, options, messages, events, the protocols, files and threads."""

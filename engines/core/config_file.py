@@ -17,8 +17,8 @@ def config_file() -> Path:
     return config_folder() / "config.toml"
 
 
-def misconfigured(fault: str) -> ChatuiError:
-    return ChatuiError(f"{config_file()}: {fault}")
+def misconfigured(cause: str) -> ChatuiError:
+    return ChatuiError(f"{config_file()}: {cause}")
 
 
 def read_document() -> dict[str, Any]:
@@ -30,7 +30,7 @@ def read_document() -> dict[str, Any]:
 
 def read_table(name: str) -> dict[str, Any]:
     document = read_document()
-    table = document.get(_spelling(name, document), {})
+    table = document.get(_key_as_written(name, document), {})
     if not isinstance(table, dict):
         raise misconfigured(f"{name} must be a table, under a line such as [{name}].")
     return table
@@ -43,7 +43,7 @@ def editing_table(name: str) -> Iterator[MutableMapping[str, Any]]:
 
     read_table(name)
     document = tomlkit.parse(_text())
-    name = _spelling(name, document)
+    name = _key_as_written(name, document)
     yield document.setdefault(name, tomlkit.table())
     if not document[name]:
         del document[name]
@@ -58,5 +58,5 @@ def _text() -> str:
     return read_text(config_file(), MAX_BYTES) if config_file().exists() else ""
 
 
-def _spelling(name: str, document: MutableMapping[str, Any]) -> str:
+def _key_as_written(name: str, document: MutableMapping[str, Any]) -> str:
     return next((key for key in document if key.strip().lower() == name), name)

@@ -2,7 +2,7 @@
 
 
 class ChatuiError(Exception):
-    """A fault that the user can act on. Its text is plain, and names the cause and what to try."""
+    """An error that the user can act on. Its text is plain, and names the cause and what to try."""
 
 
 class Cancelled(Exception):

@@ -41,7 +41,7 @@ class SettingsPanel(Canvas, can_focus=True):
         return [*fields, *(field.key for field in (*PROMPT, *LOADING)), "presets", "reset"]
 
     def take_key(self, key: str) -> str | None:
-        """Answers with the command that the key asks for, "" if it needs none, or None if it means nothing here."""
+        """Returns the command that the key asks for, "" if it needs none, or None if it means nothing here."""
         field, stops = FIELDS.get(self.cursor), self._stops()
         self._reveal = True
         if key in ("up", "down"):

@@ -24,7 +24,7 @@ def path(chatui_home):
 def fill(count):
     with Store.open() as store:
         chats = [saved_chat(f"Question {number}?", f"Answer {number}. " * 9, store=store) for number in range(count)]
-        store.memory.save_preset("brief", {"system": "Be brief."})
+        store.preferences.save_preset("brief", {"system": "Be brief."})
     return {message.id: (chat.id, message.content) for chat in chats for message in chat.messages.values()}
 
 
@@ -111,11 +111,14 @@ def test_tokens_drafts_and_presets_are_recovered(path):
         draft = store.draft(chat.id)
         draft.keep("unsent", chat.id)
         draft.leave()
-        store.memory.save_preset("brief", {"system": "Be brief."})
+        store.preferences.save_preset("brief", {"system": "Be brief."})
     replace_file(path, with_page(path.read_bytes(), 0, bytes(PAGE)))
     with Store.open() as store:
         assert store.tokens(store.load(chat.id), reply) == tokens
-        assert (store.draft(chat.id).text, store.memory.presets()) == ("unsent", {"brief": {"system": "Be brief."}})
+        assert (store.draft(chat.id).text, store.preferences.presets()) == (
+            "unsent",
+            {"brief": {"system": "Be brief."}},
+        )
 
 
 def test_a_deleted_chat_does_not_come_back(path):

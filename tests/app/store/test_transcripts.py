@@ -2,12 +2,15 @@ import json
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from chatui.app import formatting
 from chatui.app.cli import main
 from chatui.app.markdown import code_blocks
 from chatui.app.store import Store
+from chatui.app.store.records import Ending
 from chatui.app.transcripts import files
 from support.app_driver import saved_chat, stored_chats
 
@@ -37,9 +40,9 @@ def test_a_version_1_store_opens_with_all_that_it_holds(chatui_home, chatui):
     assert [row["id"] for row in json.loads(chatui("chats", "--json", "--search", "cafe"))] == [expected["id"]]
     assert json.loads(chatui("export", expected["id"], "--format", "json")) == expected
     with Store.open() as store:
-        assert store.memory.last_model == "sample/model"
-        assert store.memory.settings("sample/model")["top_k"] == 5
-        assert store.memory.presets()["brief"]["system"] == "Be brief."
+        assert store.preferences.last_model == "sample/model"
+        assert store.preferences.settings("sample/model")["top_k"] == 5
+        assert store.preferences.presets()["brief"]["system"] == "Be brief."
         assert store.draft(expected["id"]).text == "unsent"
 
 
@@ -151,3 +154,7 @@ def test_the_shell_lists_every_chat_that_matches(chatui):
     saved_chat("unrelated")
     found = json.loads(chatui("chats", "--search", "python", "--json"))
     assert [row["id"] for row in found] == [new.id, by_system.id, old.id]
+
+
+def test_every_ending_has_its_words():
+    assert set(formatting.ENDINGS) == set(get_args(Ending))
