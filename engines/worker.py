@@ -151,9 +151,3 @@ def _clear_locals(error: BaseException) -> None:
             seen.add(id(link))
             traceback.clear_frames(link.__traceback__)
             pending.extend(earlier for earlier in (link.__cause__, link.__context__) if earlier is not None)
-
-
-def explain(error: Exception) -> str:  # BRIDGE: use chatui.app.logs.explain (test_layers fails until this goes)
-    from chatui.app import logs
-
-    return logs.explain(error)

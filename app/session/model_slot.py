@@ -1,10 +1,8 @@
 """Which model is in use, and the load that is under way."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
@@ -12,12 +10,10 @@ from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
 from chatui.app.store.preferences import Preferences
 from chatui.app.store.records import Value
 from chatui.app.transfer import Transfer
+from chatui.engines.core.model import Model
 from chatui.engines.core.paths import user_path
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.worker import Failed, Job, Loaded, Worker
-
-if TYPE_CHECKING:
-    from chatui.engines.model import Model  # BRIDGE: becomes core.model.Model once the screen's files use that
 
 
 @dataclass(eq=False)

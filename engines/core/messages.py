@@ -134,5 +134,4 @@ class Prompt:
 
     @property
     def token_count(self) -> int:
-        # BRIDGE: the prompt view must show `token_count`, not `len(ids)`, which is 0 for a server
         return len(self.ids) or self.estimated_tokens

@@ -13,7 +13,6 @@ from chatui.engines.core.options import Sampling
 class Ability(Flag):
     """What not every model can do. Callers test for one of these, never for an engine's name."""
 
-    # BRIDGE: bars.py must ask `Ability.LOCAL in model.abilities`, and /continue for `Ability.CONTINUE`
     LOCAL = auto()
     """It runs on this machine: no text leaves it, the loading options apply, and `info` tells kernels and precision."""
     LIVE_SAMPLING = auto()
@@ -56,10 +55,6 @@ class Model(Protocol):
 
     @property
     def tokenizer(self) -> Vocabulary: ...
-
-    @property
-    def can_switch_thinking(self) -> bool:  # BRIDGE: `Ability.THINKING_SWITCH in model.abilities`
-        return Ability.THINKING_SWITCH in self.abilities
 
     def may_reclassify(self, request: Request) -> bool:
         """Whether text that streams as the answer is likely enough to turn out to be reasoning."""

@@ -10,7 +10,7 @@ from chatui.app.tui.settings_panel.fields import FIELDS, LOADING, MORE, PROMPT, 
 from chatui.app.tui.settings_panel.sampler_preview import kept_rows
 from chatui.app.tui.toolkit.canvas import ActionClicked, Canvas
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, inked, paragraph, spread
-from chatui.engines.core.model import Ability, Model
+from chatui.engines.core.model import Ability
 
 _EDGE = 3
 _LABEL = 13
@@ -90,7 +90,7 @@ class SettingsPanel(Canvas, can_focus=True):
         ]
 
     def _about(self) -> str:
-        model: Model | None = self._session.slot.model
+        model = self._session.slot.model
         waits_for_next_reply = model is not None and Ability.LIVE_SAMPLING not in model.abilities
         if waits_for_next_reply and (self.screen.focused is not self or self._session.reply):
             return "A server takes changes from the next reply on."
@@ -139,7 +139,7 @@ class SettingsPanel(Canvas, can_focus=True):
         return label, *track, Span(field.show(value).rjust(_VALUE)[:_VALUE], ink)
 
     def _described(self, field: Field, value: Value) -> str:
-        model: Model | None = self._session.slot.model
+        model = self._session.slot.model
         if model is None:
             return field.show(value)
         if field.key == "thinking" and Ability.THINKING_SWITCH not in model.abilities:

@@ -33,8 +33,6 @@ NO_PROBABILITIES = "This server gives no token probabilities."
 
 
 class RemoteModel(Model):
-    engine = None  # BRIDGE: tests/support/app_driver.py must use getattr(model, "engine", None)
-
     def __init__(self, endpoint: Endpoint, served: ServedModel, context: int, cache_dir: str | None = None) -> None:
         """`context` is 0 if it is unknown."""
         self.name = f"{endpoint.url}#{served.id}"

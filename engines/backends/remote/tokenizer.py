@@ -17,7 +17,6 @@ class ServerVocabulary:
     """The tokens seen so far. One whose id the server has not told gets a negative id, good only for this object."""
 
     control_ids: frozenset[int] = frozenset()
-    controls: dict[str, int] = {}  # noqa: RUF012  # BRIDGE: use control_ids, and `Vocabulary` as the type
 
     def __init__(self) -> None:
         self._texts: dict[int, str] = {}
