@@ -1,13 +1,17 @@
 """The `Model` protocol: what the app, `chatui run` and the Python API may ask of any model, local or remote."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from enum import Flag, auto
-from typing import Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
 
-from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.events import Event
 from chatui.engines.core.messages import Control, Prompt, Request
 from chatui.engines.core.options import Sampling
+
+if TYPE_CHECKING:  # The first frame does not need it.
+    from chatui.engines.core.contract import EngineInfo
 
 
 class Ability(Flag):
