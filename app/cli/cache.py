@@ -1,7 +1,9 @@
-"""`chatui cache`: what chatui keeps only to be quick, and how to drop it."""
+"""`chatui cache`: lists or clears the disk caches."""
 
 import json
 import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import click
@@ -23,6 +25,17 @@ OTHER_CACHES = {
 }
 
 
+@dataclass(frozen=True)
+class _Item:
+    """One line of the list. Its fields are those of `--json`."""
+
+    kind: str
+    name: str
+    quant: str | None
+    bytes: int
+    path: str
+
+
 @click.command("cache")
 @click.argument("action", type=click.Choice(["list", "clear"]), default="list")
 @click.argument("model", required=False)
@@ -36,30 +49,41 @@ def cache_command(action: str, model: str | None, cache_dir: str | None, as_json
     cache_dir = layer(read_config(), {"cache_dir": cache_dir} if cache_dir else {}).load_options().cache_dir
     root, packed = cache_folder(cache_dir), PackedCache(cache_dir)
     items = [
-        {"kind": "packed", "name": entry.model, "quant": entry.quant, "bytes": entry.size, "path": str(entry.path)}
+        _Item("packed", entry.model, entry.quant, entry.size, str(entry.path))
         for entry in packed.entries()
         if (model or "").lower() in entry.model.lower()
     ]
-    for kind, name in () if model else OTHER_CACHES.items():
-        if size := sum(path.stat().st_size for path in (root / kind).rglob("*") if path.is_file()):
-            items.append({"kind": kind, "name": name, "quant": None, "bytes": size, "path": str(root / kind)})
-    if model and not items:
+    if not model:
+        items += _other_caches(root)
+    elif not items:
         raise ChatuiError(f"No cached model has {model!r} in its name. `chatui cache` lists them.")
-    total = formatting.size(sum(int(str(item["bytes"])) for item in items))
+    total = formatting.size(sum(item.bytes for item in items))
 
     if action == "clear":
-        try:
-            for path in (Path(str(item["path"])) for item in items):
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-            packed.remove_leftovers()
-        except OSError as error:
-            raise ChatuiError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error
+        _clear(items, packed)
         click.echo(f"Freed {total}.")
     elif as_json:
-        click.echo(json.dumps(items))
+        click.echo(json.dumps([asdict(item) for item in items]))
     else:
         for item in items:
-            click.echo(
-                f"{formatting.size(int(str(item['bytes']))):>8}  {item['quant'] or '':<7} {one_line(str(item['name']))}"
-            )
+            click.echo(f"{formatting.size(item.bytes):>8}  {item.quant or '':<7} {one_line(item.name)}")
         click.echo(f"{total:>8}  in {one_line(str(root))}")
+
+
+def _other_caches(root: Path) -> Iterator[_Item]:
+    for kind, name in OTHER_CACHES.items():
+        if size := sum(path.stat().st_size for path in (root / kind).rglob("*") if path.is_file()):
+            yield _Item(kind, name, None, size, str(root / kind))
+
+
+def _clear(items: list[_Item], packed: PackedCache) -> None:
+    try:
+        for item in items:
+            path = Path(item.path)
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        packed.remove_leftovers()
+    except OSError as error:
+        raise ChatuiError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error

@@ -8,7 +8,7 @@ import platformdirs
 
 def user_path(text: str) -> Path:
     """A typed path, with `~` expanded. `Path.expanduser` would raise for an unknown `~name`."""
-    name = text.strip().replace("\0", "␀")  # No file's name holds a NUL, and every call on such a path would raise.
+    name = text.strip().replace("\0", "␀")  # Every call on a path with a NUL would raise ValueError.
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 

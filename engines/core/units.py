@@ -1,4 +1,4 @@
-"""Amounts of memory and disk space in words."""
+"""Formats byte counts."""
 
 
 def size(byte_count: float) -> str:

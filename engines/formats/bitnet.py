@@ -22,13 +22,18 @@ class BitNet:
     divides: bool
     """Whether the stored scale divides the product, or multiplies it together with its bias."""
     online: bool
+    """Whether the file may hold float weights, which are then made ternary at load."""
     input_epsilon: float
-    """That of the norm before each product; 0 without one."""
-    spared: tuple[str, ...]
+    """The epsilon of the RMS norm before each ternary layer; 0 without such norms."""
+    excluded: tuple[str, ...]
 
     def converts(self, module: str) -> bool:
-        spared = (re.match(rf"(?:{key})(?:(?<=\.)|(?=\.|$))", module) or module.endswith(key) for key in self.spared)
-        return not _NOT_LINEAR.search(module) and not any(spared)
+        """Whether the module is ternary. An excluded key matches a name's end or, as a regex, its first parts."""
+        if _NOT_LINEAR.search(module):
+            return False
+        return not any(
+            re.match(rf"(?:{key})(?:(?<=\.)|(?=\.|$))", module) or module.endswith(key) for key in self.excluded
+        )
 
 
 def read_bitnet(settings: dict[str, Any], origin: Path) -> BitNet:
@@ -37,15 +42,15 @@ def read_bitnet(settings: dict[str, Any], origin: Path) -> BitNet:
             raise damaged(origin, f"{key} must be {' or '.join(allowed)}, not {value!r:.60}")
         return value
 
-    spared, epsilon = settings.get("modules_to_not_convert"), settings.get("rms_norm_eps") or 1e-6
+    excluded, epsilon = settings.get("modules_to_not_convert"), settings.get("rms_norm_eps") or 1e-6
     try:
         bitnet = BitNet(
             divides=choice("linear_class", "bitlinear", "autobitlinear") == "bitlinear",
             online=choice("quantization_mode", "offline", "online") == "online",
             input_epsilon=float(epsilon) if settings.get("use_rms_norm") else 0.0,
-            spared=("lm_head",) if spared is None else tuple(spared),
+            excluded=("lm_head",) if excluded is None else tuple(excluded),
         )
-        bitnet.converts("")
+        bitnet.converts("")  # Raises if a key is not a valid regex.
     except (TypeError, ValueError, OverflowError, re.error) as error:
         raise damaged(origin, f"its quantization_config is not valid: {error}") from error
     return bitnet
@@ -56,7 +61,8 @@ def take_ternary_entries(tensors: dict[str, StoredTensor], bitnet: BitNet) -> di
     entries = {}
     for name, weight in list(tensors.items()):
         module = name.removesuffix(".weight")
-        if module == name or len(weight.shape) != 2 or not bitnet.converts(module):
+        is_matrix = name.endswith(".weight") and len(weight.shape) == 2
+        if not is_matrix or not bitnet.converts(module):
             continue
         del tensors[name]
         shape = (weight.shape[0] * (4 if weight.dtype == "U8" else 1), weight.shape[1])
@@ -75,7 +81,7 @@ def _read_offline(weight: StoredTensor, scale: StoredTensor, divides: bool) -> M
     stored, factor = weight.read(), _read_scale(scale)
     levels: Array
     if stored.dtype == np.uint8:  # A byte holds four rows that lie a quarter of the matrix apart.
-        levels = np.concatenate([stored >> shift & 3 for shift in range(0, 8, 2)]).view(np.int8) - 1
+        levels = np.concatenate([(stored >> shift) & 0b11 for shift in range(0, 8, 2)]).view(np.int8) - 1
     else:
         levels = widen(stored)
     if not ((levels == 0) | (np.abs(levels) == 1)).all():

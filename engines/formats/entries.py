@@ -1,4 +1,4 @@
-"""A tensor of a checkpoint, whatever the file format: known by its header, and read when it is asked for."""
+"""A checkpoint's tensors in any file format: described by its header, and read on demand."""
 
 import math
 from collections.abc import Callable
@@ -23,23 +23,27 @@ class LazyTensor:
     packed_bytes: int = 0
     """Its size in memory, if it is quantized."""
     fault: str | None = None
+    """Why it cannot be used. That is an error only if the model needs this tensor."""
     read_rows: Callable[[slice], Dense] | None = None
-    """Where some rows can be read without the rest."""
+    """Reads some rows without the rest, if the format allows that."""
 
 
 def flattened(shape: Shape) -> Shape:
-    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else shape or (1,)
+    """A stack of matrices as one matrix, and a scalar as a vector."""
+    if len(shape) > 1:
+        return math.prod(shape[:-1]), shape[-1]
+    return shape or (1,)
 
 
 def packed_size(shape: Shape, bits: int, group: int, factors: int) -> int:
-    """`factors` counts the scales and offsets of a group."""
+    """In bytes. `factors` counts a group's float16 values: its scale and its offset, if it has them."""
     height, width = round_up(shape[0], ROW_MULTIPLE), round_up(shape[1], max(group, BLOCK))
     return height * width * bits // 8 + height * width // group * factors * 2
 
 
 def pack_in_pieces(shape: Shape, pack: Callable[[slice], Affine | Table]) -> Affine | Table:
     """A few rows at a time, so that a large matrix is held only once, and only packed."""
-    rows, step = shape[0], round_up(-(-WEIGHTS_AT_ONCE // shape[1]), ROW_MULTIPLE)
+    rows, step = shape[0], round_up(math.ceil(WEIGHTS_AT_ONCE / shape[1]), ROW_MULTIPLE)
     first = pack(slice(0, min(step, rows)))
     panels = round_up(rows, ROW_MULTIPLE) // PANEL
     planes = np.empty((panels, *first.planes.shape[1:]), np.uint32)
@@ -53,12 +57,12 @@ def pack_in_pieces(shape: Shape, pack: Callable[[slice], Affine | Table]) -> Aff
 
 def float_entry(tensor: StoredTensor) -> LazyTensor:
     shape = flattened(tensor.shape)
-    rows_lie_in_file = type(tensor) is StoredTensor and shape == tensor.shape
+    is_plain_matrix = type(tensor) is StoredTensor and shape == tensor.shape
     return LazyTensor(
         shape,
         lambda: Dense(tensor.read().reshape(shape)),
         fault=None if tensor.dtype in FLOAT_TYPES else f"holds {tensor.dtype}, not floats",
-        read_rows=(lambda rows: Dense(tensor.rows(rows).read())) if rows_lie_in_file else None,
+        read_rows=(lambda rows: Dense(tensor.rows(rows).read())) if is_plain_matrix else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Folders whose matrices are stored as `N.weight_packed` and `N.scales`: LUT checkpoints, and chatui's own.
 
 Codes are packed along each row, the first column in the high bits of the first byte. A LUT matrix adds `N.centroids`.
-One of ours has evenly spaced levels, may add `N.offsets`, and has its layout listed in the settings file.
+One of chatui's is affine, may add `N.offsets`, and has its layout listed in the settings file.
 """
 
 import math
@@ -15,7 +15,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged, read_json_object
 from chatui.engines.formats.entries import LazyTensor, Shape, pack_in_pieces, packed_size
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
-from chatui.kernels.layouts import GROUPS, TABLE_BITS, Affine, Array, Codes, Matrix, Table, widen
+from chatui.kernels.layouts import GROUPS, TABLE_BITS, Affine, Array, Codes, Matrix, Table, round_up, widen
 
 SETTINGS_FILE = "quantization_config.json"
 OWN_METHOD, OWN_VERSION, OWN_BITS = "chatui", 1, (4, 8)
@@ -28,14 +28,15 @@ def join_codes(codes: Codes, bits: int) -> Codes:
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % per_byte)))
     packed = np.zeros((len(codes), padded.shape[1] // per_byte), np.uint8)
     for place in range(per_byte):
-        packed |= padded[:, place::per_byte] << 8 - bits * (place + 1)
+        shift = 8 - bits * (place + 1)
+        packed |= padded[:, place::per_byte] << shift
     return packed
 
 
 def split_codes(packed: Codes, bits: int) -> Codes:
-    by_byte = (
-        np.arange(256, dtype=np.uint8)[:, None] >> np.arange(8 - bits, -1, -bits, dtype=np.uint8) & (1 << bits) - 1
-    )
+    """By a table of each byte's codes. A row of it is viewed as one integer, so that a byte takes one lookup."""
+    shifts = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+    by_byte = (np.arange(256, dtype=np.uint8)[:, None] >> shifts) & (2**bits - 1)
     codes: Codes = by_byte.view(f"u{8 // bits}").ravel().take(packed).view(np.uint8)
     return codes
 
@@ -53,7 +54,7 @@ def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple
             raise damaged(path, "it lists no matrices")
         entries = {f"{module}.weight": _own_entry(tensors, module, layouts.get(module), path) for module in modules}
         return f"int{min(layouts[module]['bits'] for module in modules)}", entries
-    # Other formats use the same names, and this one's `quant_method` is often wrong.
+    # Only the centroids identify a LUT checkpoint: other formats use the same names, and `quant_method` varies.
     if not any(f"{module}.centroids" in tensors for module in modules):
         return None, {}
     if not path.exists():
@@ -61,7 +62,7 @@ def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple
     bits, block = settings.get("bits"), settings.get("block_size", LUT_BLOCK)
     if type(bits) is not int or bits not in TABLE_BITS:
         raise damaged(path, f"bits must be 1, 2, 4 or 8, not {bits!r:.60}")
-    if type(block) is not int or block < 1 or block % 32:
+    if type(block) is not int or block < 1 or block % 32 != 0:
         raise damaged(path, f"block_size must be a multiple of 32, not {block!r:.60}")
     return f"lut{bits}", {f"{module}.weight": _lut_entry(tensors, module, bits, block) for module in modules}
 
@@ -69,7 +70,7 @@ def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple
 def _lut_entry(tensors: dict[str, StoredTensor], module: str, bits: int, block: int) -> LazyTensor:
     packed = _take_codes(tensors, module)
     shape, group = (packed.shape[0], packed.shape[1] * 8 // bits), math.gcd(block, LUT_BLOCK)
-    if shape[1] % block:
+    if shape[1] % block != 0:
         raise damaged(packed.path, f"{packed.name} does not hold whole blocks of {block} weights of {bits} bits")
     scales = _take_floats(tensors, packed, f"{module}.scales", (shape[0], shape[1] // block))
     centroids = _take_floats(tensors, packed, f"{module}.centroids", (1 << bits,))
@@ -88,18 +89,22 @@ def _own_entry(tensors: dict[str, StoredTensor], module: str, layout: Any, origi
     packed = _take_codes(tensors, module)
     sizes = {key: size for key, size in layout.items() if type(size) is int} if isinstance(layout, dict) else {}
     columns, bits, group = (sizes.get(key, 0) for key in ("columns", "bits", "group"))
-    if bits not in OWN_BITS or group not in GROUPS or -(-columns * bits // 8) != packed.shape[1]:
+    is_known_layout = bits in OWN_BITS and group in GROUPS
+    row_bytes = round_up(columns * bits, 8) // 8
+    if not is_known_layout or row_bytes != packed.shape[1]:
         raise damaged(origin, f"it has no layout that fits {packed.name}")
     shape = packed.shape[0], columns
-    names = [f"{module}.scales", *[f"{module}.offsets"] * (f"{module}.offsets" in tensors)]
-    stored = [_take_floats(tensors, packed, name, (shape[0], -(-columns // group))) for name in names]
+    names = [f"{module}.scales"]
+    if f"{module}.offsets" in tensors:
+        names.append(f"{module}.offsets")
+    stored = [_take_floats(tensors, packed, name, (shape[0], round_up(columns, group) // group)) for name in names]
 
     def read() -> Matrix:
         codes, factors = packed.read(), [_finite(tensor) for tensor in stored]
 
         def pack(rows: slice) -> Affine:
-            own = split_codes(codes[rows], bits)[:, :columns]
-            return Affine.pack(own, *(values[rows] for values in factors), bits=bits, group=group)
+            unpacked = split_codes(codes[rows], bits)[:, :columns]
+            return Affine.pack(unpacked, *(values[rows] for values in factors), bits=bits, group=group)
 
         return pack_in_pieces(shape, pack)
 

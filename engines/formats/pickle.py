@@ -22,7 +22,7 @@ _ALLOW_LIST = threading.Lock()  # torch keeps one list for the whole process.
 
 
 class Record:
-    """Stands for an object of any class that torch does not allow, such as a config. It only holds attributes."""
+    """Stands in for an object of any class that torch does not allow, such as a config. It only holds attributes."""
 
     def __init__(self, *_: object) -> None:
         raise pickle.UnpicklingError("it asks to call a function")
@@ -43,8 +43,8 @@ def read_pickle(path: Path) -> Mapping[str, Any]:
         if is_zip and not zipfile.is_zipfile(path):
             raise damaged(path, "it is cut short, or still being written")
         with _ALLOW_LIST, warnings.catch_warnings(action="ignore"):
-            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-            with torch.serialization.safe_globals(_harmless(foreign)):
+            unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+            with torch.serialization.safe_globals(_safe_globals(unsafe_names)):
                 content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except ChatuiError:
         raise
@@ -74,8 +74,8 @@ def _is_state_dict(entries: Mapping[Any, Any]) -> bool:
     )
 
 
-def _harmless(foreign: list[str]) -> list[Any]:
-    """Trainers store numpy numbers, paths and config objects beside the weights."""
+def _safe_globals(unsafe_names: list[str]) -> list[Any]:
+    """Harmless stand-ins for the numpy numbers, paths and config objects that trainers store beside the weights."""
     numpy_makers: dict[str, Any] = {
         "scalar": np.float64(0).__reduce__()[0],
         "_reconstruct": np.zeros(0).__reduce__()[0],
@@ -85,11 +85,11 @@ def _harmless(foreign: list[str]) -> list[Any]:
         allowed |= {f"{module}.{name}": maker for name, maker in numpy_makers.items()}
     allowed["argparse.Namespace"] = argparse.Namespace
     allowed["types.SimpleNamespace"] = argparse.Namespace
-    for name in foreign:
-        allowed.setdefault(
-            name, _path_text if re.fullmatch(r"pathlib[\w.]*Path", name) else type("Record", (Record,), {})
-        )
-    return [*((value, name) for name, value in allowed.items()), *{type(np.dtype(code)) for code in "?bBhHiIlLefd"}]
+    for name in unsafe_names:
+        is_path = re.fullmatch(r"pathlib[\w.]*Path", name)
+        allowed.setdefault(name, _path_text if is_path else type("Record", (Record,), {}))
+    numeric_dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLefd"}
+    return [*((value, name) for name, value in allowed.items()), *numeric_dtypes]
 
 
 def _refused(path: Path, error: Exception) -> ChatuiError:

@@ -1,4 +1,4 @@
-"""KV caches on disk, keyed by the engine and the token ids. Any of them may be deleted at any time."""
+"""The prefix cache's disk tier: KV caches keyed by the engine and the token ids. Any may be deleted."""
 
 import hashlib
 import logging
@@ -16,7 +16,7 @@ VERSION = 1
 MAX_BYTES = 4_000_000_000
 MAX_FILES = 64
 WORTH_TOKENS = 64
-"""Fewer tokens than this are quicker to process again than to save or to read."""
+"""Fewer tokens than this are quicker to prefill again than to save or to read."""
 _IDS = "token_ids"
 
 

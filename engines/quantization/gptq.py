@@ -1,8 +1,8 @@
-"""Fits 4-bit weights to the inputs that a matrix really sees.
+"""GPTQ: quantizes a matrix to 4 bits, calibrated on the inputs that it really sees.
 
 Each group's scale and offset minimise the error weighted by its columns' importance. The columns are then rounded one
-by one, and each one's error is passed on to those not yet rounded, as far as their inputs are correlated (the method
-of GPTQ). Errors travel only within a segment of columns, which keeps the cost linear in the size of the matrix.
+by one, and each one's error is passed on to those not yet rounded, as far as their inputs are correlated. The
+Hessian is taken to be block-diagonal, which keeps the cost linear in the size of the matrix.
 """
 
 import math
@@ -19,26 +19,26 @@ from chatui.kernels.layouts import Affine, round_up
 BITS = 4
 GROUP = 64
 LOWEST, HIGHEST = -8, 7
-SEGMENT = 1024
-DAMPING = 0.25  # A short text overstates how well one column can stand in for another.
-SHRINKS = (1.0, 0.85)
+BLOCK_COLUMNS = 1024
+DAMPING = 0.25  # High, because a short calibration text overstates how correlated the columns are.
+SHRINKS = (1.0, 0.85)  # The starting ranges, as parts of a group's full range.
 REFITS = 2
 WEIGHTS_AT_ONCE = 1 << 17  # Few enough to stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
 class HessianBlock:
-    """Some neighbouring columns, in the order in which they are rounded: the most important first."""
+    """Neighbouring columns whose rounding errors feed into each other. `order` puts the most important first."""
 
     columns: slice
-    importance: Tensor
+    importance: Tensor  # The Hessian's diagonal
     order: Tensor
     feedback: Tensor  # [i, j]: how much of the i-th rounded column's error the j-th takes on
 
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """The fit is many small operations. torch's threads meet after each, which crawls on a busy machine."""
+    """The fit is many small operations. torch's threads synchronize after each, which is slow on a busy machine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -49,37 +49,37 @@ def _one_thread() -> Iterator[None]:
 
 @_one_thread()
 def study_inputs(inputs: Tensor) -> list[HessianBlock]:
-    """What the fit needs to know of `inputs[tokens, columns]`."""
+    """The diagonal blocks of the Hessian of `inputs[tokens, columns]`, factored for `fit_int4`."""
     width = round_up(inputs.shape[1], GROUP)
     inputs = functional.pad(inputs.float().nan_to_num(0, 0, 0), (0, width - inputs.shape[1]))
-    step = round_up(math.ceil(width / math.ceil(width / SEGMENT)), GROUP)
-    return [_study(inputs, slice(start, start + step)) for start in range(0, width, step)]
+    step = round_up(math.ceil(width / math.ceil(width / BLOCK_COLUMNS)), GROUP)
+    return [_hessian_block(inputs, slice(start, start + step)) for start in range(0, width, step)]
 
 
-def _study(inputs: Tensor, columns: slice) -> HessianBlock:
-    moments = inputs[:, columns].T @ inputs[:, columns]
-    # The floor speaks for the columns that the text happened not to use.
-    moments.diagonal().mul_(1 + DAMPING).add_(0.05 * moments.diagonal().median() + 1e-12)
-    importance = moments.diagonal().clone()
+def _hessian_block(inputs: Tensor, columns: slice) -> HessianBlock:
+    hessian = inputs[:, columns].T @ inputs[:, columns]
+    # The added floor keeps some importance for columns that the calibration text did not use.
+    hessian.diagonal().mul_(1 + DAMPING).add_(0.05 * hessian.diagonal().median() + 1e-12)
+    importance = hessian.diagonal().clone()
     order = importance.argsort(descending=True, stable=True)
-    # With moments = U·Uᵀ and U upper triangular, the best next target is the weight plus the earlier errors times U.
+    # With hessian = U·Uᵀ and U upper triangular, the best next target is the weight plus the earlier errors times U.
     backwards = order.flip(0)
-    upper = torch.linalg.cholesky(moments[backwards][:, backwards]).flip(0, 1)
+    upper = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
     return HessianBlock(columns, importance, order, upper / upper.diagonal())
 
 
 @_one_thread()
-def fit_int4(weights: Tensor, segments: list[HessianBlock]) -> Affine:
+def fit_int4(weights: Tensor, hessians: list[HessianBlock]) -> Affine:
     rows, columns = weights.shape
     width = round_up(columns, GROUP)
     codes = torch.empty((rows, width), dtype=torch.uint8)
     grids = []
-    for segment in segments:
-        block = weights[:, segment.columns].float()
-        block = functional.pad(block, (0, len(segment.order) - block.shape[1])).T.contiguous()  # [columns, rows]
-        groups = zip(block.split(GROUP), segment.importance.split(GROUP), strict=True)
+    for hessian in hessians:
+        block = weights[:, hessian.columns].float()
+        block = functional.pad(block, (0, len(hessian.order) - block.shape[1])).T.contiguous()  # [columns, rows]
+        groups = zip(block.split(GROUP), hessian.importance.split(GROUP), strict=True)
         grid = torch.stack([_fit_group(group, importance) for group, importance in groups], dim=1)
-        codes[:, segment.columns] = (_round_with_feedback(block, grid[0], grid[1], segment) - LOWEST).byte().T
+        codes[:, hessian.columns] = (_round_with_feedback(block, grid[0], grid[1], hessian) - LOWEST).byte().T
         grids.append(grid)
     scales, offsets = torch.cat(grids, dim=1).transpose(1, 2).cpu().numpy()
     return Affine.pack(codes[:, :columns].numpy(), scales, offsets, bits=BITS, group=GROUP)
@@ -108,15 +108,15 @@ def _best_grid(group: Tensor, share: Tensor) -> Tensor:
             variance = share @ levels.square_() - level_mean.square()
             scale = torch.where(variance > 1e-4, covariance / variance, scale).clamp(min=1e-12)
             offset = -scale * level_mean
-        gain = scale * covariance  # What the fit takes off the weights' own variance.
+        gain = scale * covariance  # The part of the weights' variance that the fit explains.
         best = torch.where(gain <= best_gain, best, torch.stack([scale, offset + mean]))
         best_gain = torch.maximum(gain, best_gain)
     return best
 
 
-def _round_with_feedback(block: Tensor, scales: Tensor, offsets: Tensor, segment: HessianBlock) -> Tensor:
+def _round_with_feedback(block: Tensor, scales: Tensor, offsets: Tensor, hessian: HessianBlock) -> Tensor:
     """The levels of `block[columns, rows]`."""
-    order, feedback = segment.order, segment.feedback.T.contiguous()
+    order, feedback = hessian.order, hessian.feedback.T.contiguous()
     groups = (order // GROUP).tolist()
     errors = block[order] - offsets[groups]  # Each row holds a column's weights until it is rounded, then its error.
     levels = torch.empty_like(errors)

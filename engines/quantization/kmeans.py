@@ -1,5 +1,6 @@
 """Quantizes a matrix as LUT checkpoints do: a scale for each block, and centroids from one-dimensional k-means."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from chatui.engines.formats.entries import WEIGHTS_AT_ONCE
 from chatui.engines.formats.packed import LUT_BLOCK, join_codes
 from chatui.kernels.layouts import Array, Codes, Floats, to_bfloat16, widen
 
-# Each measures a block. The last number bounds a weight divided by that measure.
+# For each rule: a block's scale, and the largest magnitude that a weight divided by that scale can have.
 SCALE_RULES: dict[str, tuple[Callable[[Floats], Array], float]] = {
     "absmean": (lambda blocks: np.abs(blocks).mean(axis=-1), LUT_BLOCK),
     "absmax": (lambda blocks: np.abs(blocks).max(axis=-1), 1),
@@ -30,7 +31,7 @@ class LutTensors:
 def fit_lut(values: Array, bits: int, rule: str) -> LutTensors:
     """k-means runs on a fine histogram of all the weights, so that a round costs the same for any size of matrix."""
     measure, bound = SCALE_RULES[rule]
-    step = -(-WEIGHTS_AT_ONCE // values.shape[1])
+    step = math.ceil(WEIGHTS_AT_ONCE / values.shape[1])
     pieces = [slice(start, start + step) for start in range(0, len(values), step)]
     scales = np.empty((len(values), values.shape[1] // LUT_BLOCK), np.uint16)
 
@@ -49,14 +50,15 @@ def fit_lut(values: Array, bits: int, rule: str) -> LutTensors:
         sums += np.bincount(bins, weights, _BINS)
     centroids = _lloyd(counts[counts > 0], sums[counts > 0], 1 << bits)
     midpoints = (centroids[1:] + centroids[:-1]) / 2
-    packed = [join_codes(_count_below(midpoints, scaled(rows)), bits) for rows in pieces]
+    packed = [join_codes(_nearest_centroids(midpoints, scaled(rows)), bits) for rows in pieces]
     return LutTensors(np.concatenate(packed), scales, centroids)
 
 
 def _lloyd(counts: Array, sums: Array, clusters: int) -> Floats:
+    """Lloyd's algorithm on a histogram, given each bin's count and the sum of its values."""
     means = sums / counts
     total_counts, total_sums = (np.concatenate([[0], np.cumsum(values)]) for values in (counts, sums))
-    # The best centroids lie as densely as the cube root of the density, so k-means starts near its end.
+    # Optimal centroids follow the cube root of the density, so starting from that takes few rounds.
     density, edges = np.histogram(means, max(32, clusters), weights=counts)
     shares = np.concatenate([[0], np.cumsum(np.cbrt(density))])
     centroids = np.interp((np.arange(clusters) + 0.5) / clusters * shares[-1], shares, edges)
@@ -72,7 +74,7 @@ def _lloyd(counts: Array, sums: Array, clusters: int) -> Floats:
     return np.sort(centroids).astype(np.float32)
 
 
-def _count_below(midpoints: Floats, weights: Array) -> Codes:
+def _nearest_centroids(midpoints: Floats, weights: Array) -> Codes:
     if len(midpoints) > 15:
         codes: Codes = np.searchsorted(midpoints, weights).astype(np.uint8)
         return codes

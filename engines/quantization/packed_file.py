@@ -19,10 +19,12 @@ LAYOUT_FIELDS = ("rows", "columns", "bits", "group", "multiplier", "rounds_per_t
 
 
 class DamagedEntry(Exception):
-    pass
+    """A checksum does not match, or the file is of another version."""
 
 
 def write_packed(file: BinaryIO, about: dict[str, str], matrices: Iterable[tuple[str, Affine | Table]]) -> None:
+    """`about` is the metadata that `chatui cache` lists."""
+
     def write_array(array: Array) -> dict[str, Any]:
         array = np.ascontiguousarray(array)
         file.write(bytes(-file.tell() % ALIGNMENT))

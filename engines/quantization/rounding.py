@@ -1,4 +1,4 @@
-"""Rounds weights to 8 bits, which needs no calibration."""
+"""Round-to-nearest int8 quantization, which needs no calibration."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ def round_to_int8(matrix: Dense) -> Affine:
     for start in range(0, matrix.rows, step):
         rows = slice(start, start + step)
         weights = np.pad(widen(matrix.values[rows]), ((0, 0), (0, width - matrix.columns)))
-        # A block for each column, since numpy reduces long rows much faster than short ones.
+        # Transposed so that each block is a column, since numpy reduces long rows much faster than short ones.
         blocks = np.ascontiguousarray(weights.reshape(-1, BLOCK).T)
         # A weight that is not finite spoils its scale, and so shows in the logits.
         with np.errstate(invalid="ignore", over="ignore"):

@@ -48,7 +48,8 @@ def render_template(template: jinja2.Template, variables: Mapping[str, object], 
     pieces, length = [], 0
     for piece in template.generate(variables):
         pieces.append(piece)
-        _check_length(length := length + len(piece))
+        length += len(piece)
+        _check_length(length)
     return "".join(pieces)
 
 
@@ -65,7 +66,9 @@ def _check_length(length: int) -> None:
 def _check_call(name: str, subject: object, arguments: Sequence[object]) -> None:
     """A few methods and filters can fill the memory in one step, before their result could be checked."""
     if name in _PADDING:
-        places = 1 + sum(map(str(subject).count, "\n\t,")) if name in ("indent", "expandtabs", "tojson") else 1
+        places = 1
+        if name in ("indent", "expandtabs", "tojson"):  # These pad every line, tab or item.
+            places += sum(map(str(subject).count, "\n\t,"))
         for width in arguments:
             _check_length(places * (width if isinstance(width, int) else len(str(width))))
     elif name == "replace" and len(arguments) >= 2:

@@ -136,7 +136,7 @@ def _attention_keys(config, tensors, architecture):
     else:
         keys["attention.sliding_window"] = None
     if architecture == "lfm2":
-        keys["attention.head_count_kv"] = [config["num_key_value_heads"] * (kind == FULL) for kind in kinds]
+        keys["attention.head_count_kv"] = [config["num_key_value_heads"] if kind == FULL else 0 for kind in kinds]
     if architecture in ("lfm2", "gemma4"):
         keys["feed_forward_length"] = [len(tensors[f"blk.{index}.ffn_up.weight"]) for index in range(len(kinds))]
     if architecture == "qwen35":
@@ -202,7 +202,8 @@ def _tensors(module, config, architecture):
         elif name.endswith(("router.scale", "per_expert_scale")):
             tensors[f"{block}.{'ffn_down_exps' if 'expert' in name else 'ffn_gate_inp'}.scale"] = values
         else:
-            name += ".weight" * name.endswith(("_proj", "layer_scalar"))
+            if name.endswith(("_proj", "layer_scalar")):
+                name += ".weight"
             tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
     return tensors
 

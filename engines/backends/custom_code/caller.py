@@ -1,4 +1,4 @@
-"""Calling a module whose conventions are found out from its signature and its results."""
+"""Calls a user's module, whose calling convention is inferred from its signature and its output."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ class Caller:
             arguments["use_cache"] = self.cache_keyword is not None
         if self.cache_keyword:
             arguments[self.cache_keyword] = cache
-        # Autocast lets 16-bit weights meet the float32 tables that model code tends to make.
+        # Model code tends to make float32 tables, which autocast lets it combine with bfloat16 weights.
         with (
             running(f"Running {self.name}", self._advice),
             torch.autocast(self._device.type, torch.bfloat16, self._bf16),

@@ -1,4 +1,4 @@
-"""A researcher's module behind the engine contract."""
+"""A user's own torch module behind the engine contract."""
 
 import gc
 from collections.abc import Sequence
@@ -14,23 +14,24 @@ from chatui.engines.core.contract import EngineInfo, Wanted
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.hardware.out_of_memory import release
 
-# What a model's cache was seen to do right: take several new tokens at once, only one, or nothing.
+# What a model's cache handled correctly in the probe: several new tokens at once, one at a time, or nothing.
 CacheUse = Literal["chunks", "steps", "none"]
 _PROBE = [1, 5, 2, 7, 3, 4]
 
 
 def probe_cache(caller: Caller, exact: bool) -> CacheUse:
     """A cache that needs positions passed in, or masks a chunk wrongly, gives other logits and no error."""
-    whole, cache = caller([_PROBE])
+    expected, cache = caller([_PROBE])
+    tolerance = 1e-4 if exact else 3e-2
 
     def agrees(*pieces: slice) -> bool:
-        logits, cache = whole, None
+        logits, cache = expected, None
         try:
             for piece in pieces:
                 logits, cache = caller([_PROBE[piece]], cache)
         except ChatuiError:
             return False
-        return bool((logits[-1] - whole[-1]).abs().max() <= whole[-1].abs().max() * (1e-4 if exact else 3e-2))
+        return bool((logits[-1] - expected[-1]).abs().max() <= tolerance * expected[-1].abs().max())
 
     if cache is None or not agrees(slice(0, 4), slice(4, 5), slice(5, 6)):
         return "none"
@@ -62,7 +63,7 @@ class CustomCodeEngine:
         return np.asarray(logits[len(logits) - rows :].float().cpu().numpy(), np.float32)
 
     def rewind(self, length: int) -> int:
-        if length < self._cached:  # A cache of unknown make cannot be cut.
+        if length < self._cached:  # A cache of unknown structure cannot be truncated.
             self._cache, self._cached = None, 0
             length = 0
         del self._ids[length:]
@@ -71,14 +72,14 @@ class CustomCodeEngine:
     def close(self) -> None:
         self._cache = None
         self._caller.forward.close()
-        gc.collect()  # Modules refer to each other.
+        gc.collect()  # Modules form reference cycles.
         release(self.info.device)
 
     def _logits(self, end: int, keep: int) -> Tensor:
         if self._cache_use == "none":
             return self._caller([self._ids[max(0, end - self._window) : end]], keep=keep)[0]
-        fits = end - self._cached == 1 or (self._cache_use == "chunks" and end > self._cached)
-        start, cache = (self._cached, self._cache) if fits else (0, None)
+        can_extend = end - self._cached == 1 or (self._cache_use == "chunks" and end > self._cached)
+        start, cache = (self._cached, self._cache) if can_extend else (0, None)
         self._cache, self._cached = None, 0  # After a failure, nothing that it holds is trusted.
         logits, self._cache = self._caller([self._ids[start:end]], cache, keep)
         self._cached = end

@@ -1,4 +1,4 @@
-"""Making the user's module from its config, and giving it the checkpoint's weights."""
+"""Builds the user's module from its config, and loads the checkpoint's weights into it."""
 
 import difflib
 import inspect
@@ -13,7 +13,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from chatui.engines.backends.custom_code.config import ModelArgs
-from chatui.engines.backends.transformers.state_dict import aligned, notice_unused, refuse_faults
+from chatui.engines.backends.transformers.state_dict import notice_unused, refuse_mismatches, without_outer_prefix
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor
 from chatui.engines.sources.user_code import find_in, own_classes, running
@@ -56,7 +56,7 @@ def stored_vocabulary(weights: Mapping[str, Any]) -> int | None:
 
 
 def build(
-    maker: Callable[..., Any],
+    factory: Callable[..., Any],
     code: ModuleType,
     settings: ModelArgs,
     weights: dict[str, Any],
@@ -64,40 +64,54 @@ def build(
     monitor: Monitor,
 ) -> nn.Module:
     """The module, whose parameters are the checkpoint's own mapped tensors."""
-    construct = partial(_construct, maker, code, settings, stored_vocabulary(weights))
+    construct = partial(_construct, factory, code, settings, stored_vocabulary(weights))
     module = None
-    # Without memory or random numbers for its parameters, unless its constructor computes with them.
+    # On the meta device, which skips allocation and initialization, unless the constructor needs real parameters.
     with suppress(ChatuiError), init_empty_weights(include_buffers=False):
         module = construct()
     if module is None or any(tensor.is_meta for tensor in _derived_tensors(module)):
         module = construct()
-    _notice_near_misses(maker, settings, monitor)
+    _notice_near_misses(factory, settings, monitor)
     expected = module.state_dict(keep_vars=True)
-    weights = aligned(weights, expected.keys())
-    shared: dict[int, list[str]] = {}
-    for name, tensor in expected.items():
-        if isinstance(tensor, Tensor):
-            shared.setdefault(tensor.untyped_storage()._cdata if tensor.is_meta else id(tensor), []).append(name)
-    for names in shared.values():  # A file may hold a tied weight under only one of its names.
-        if present := next((name for name in names if name in weights), None):
-            weights = dict.fromkeys(names, weights[present]) | weights
-    shapes = {name: (_shape(weights[name]), _shape(tensor)) for name, tensor in expected.items() if name in weights}
-    refuse_faults(origin, expected.keys() - weights.keys(), {n: s for n, s in shapes.items() if s[0] != s[1]})
+    weights = without_outer_prefix(weights, expected.keys())
+    weights = _with_tied_weights(weights, expected)
+    wrong_shapes = {
+        name: (_shape(weights[name]), _shape(tensor))
+        for name, tensor in expected.items()
+        if name in weights and _shape(weights[name]) != _shape(tensor)
+    }
+    refuse_mismatches(origin, expected.keys() - weights.keys(), wrong_shapes)
     notice_unused(weights.keys() - expected.keys(), monitor)
     with running(f"Loading the weights into {type(module).__name__}"):
         module.requires_grad_(False).load_state_dict(_as_assigned(weights, expected), assign=True)
     return module.eval()
 
 
-def defaults_of(maker: Callable[..., Any]) -> ModelArgs:
-    return ModelArgs({p.name: p.default for p in _named_parameters(maker) if p.default is not p.empty})
+def defaults_of(factory: Callable[..., Any]) -> ModelArgs:
+    return ModelArgs({p.name: p.default for p in _named_parameters(factory) if p.default is not p.empty})
 
 
-def _notice_near_misses(maker: Callable[..., Any], settings: ModelArgs, monitor: Monitor) -> None:
+def _with_tied_weights(weights: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """A file may hold a tied weight under only one of its names."""
+    tied: dict[int, list[str]] = {}
+    for name, tensor in expected.items():
+        if isinstance(tensor, Tensor):
+            # `init_empty_weights` makes a new parameter for each name, but tied ones still share their storage.
+            identity = tensor.untyped_storage()._cdata if tensor.is_meta else id(tensor)
+            tied.setdefault(identity, []).append(name)
+    for names in tied.values():
+        if present := next((name for name in names if name in weights), None):
+            weights = dict.fromkeys(names, weights[present]) | weights
+    return weights
+
+
+def _notice_near_misses(factory: Callable[..., Any], settings: ModelArgs, monitor: Monitor) -> None:
     """A setting such as the number of heads changes no shape, so a default in its place would go unseen."""
-    unused = [str(key) for key in settings.keys() - {parameter.name for parameter in _named_parameters(maker)}]
-    for name, default in defaults_of(maker).items():
-        near = [] if name in settings else difflib.get_close_matches(name, unused, n=1, cutoff=0.7)
+    unused = [str(key) for key in settings.keys() - {parameter.name for parameter in _named_parameters(factory)}]
+    for name, default in defaults_of(factory).items():
+        if name in settings:
+            continue
+        near = difflib.get_close_matches(name, unused, n=1, cutoff=0.7)
         if near and settings[near[0]] != default:
             monitor.notice(f"{name} keeps its default of {default!r}: the config has only {near[0]}. See --config.")
 
@@ -115,29 +129,29 @@ def _as_assigned(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> dic
     return {name: assigned(weights[name], own) for name, own in expected.items()}
 
 
-def _construct(maker: Callable[..., Any], code: ModuleType, settings: ModelArgs, vocabulary: int | None) -> nn.Module:
-    name = getattr(maker, "__name__", "the model")
+def _construct(factory: Callable[..., Any], code: ModuleType, settings: ModelArgs, vocabulary: int | None) -> nn.Module:
+    name = getattr(factory, "__name__", "the model")
     with running(f"Building {name}", f"Check the code and the config. {_ADVICE}"):
-        if (config := _config_parameter(maker, settings)) is None:
-            module = _call(maker, settings, vocabulary)
-        elif declared := _declared_config_class(maker, config, code):
-            module = _call(maker, {config.name: _call(declared, settings, vocabulary)}, None)
+        if (config := _config_parameter(factory, settings)) is None:
+            module = _call(factory, settings, vocabulary)
+        elif declared := _declared_config_class(factory, config, code):
+            module = _call(factory, {config.name: _call(declared, settings, vocabulary)}, None)
         else:
             try:
-                module = _call(maker, {config.name: ModelArgs(settings)}, None)
+                module = _call(factory, {config.name: ModelArgs(settings)}, None)
             except (AttributeError, KeyError):  # The defaults may be in a config class that is not declared.
                 classes = [kind for kind in own_classes(code) if kind.__name__.endswith(("Config", "Args"))]
                 if len(classes) != 1:
                     raise
-                module = _call(maker, {config.name: _call(classes[0], settings, vocabulary)}, None)
+                module = _call(factory, {config.name: _call(classes[0], settings, vocabulary)}, None)
     if not isinstance(module, nn.Module):
         raise ChatuiError(f"{name} is not a torch module. Name the model's class with --code FILE:CLASS.")
     return module
 
 
-def _config_parameter(maker: Callable[..., Any], settings: ModelArgs) -> inspect.Parameter | None:
+def _config_parameter(factory: Callable[..., Any], settings: ModelArgs) -> inspect.Parameter | None:
     """The parameter that takes the whole config, if the settings are not given as keywords."""
-    first, *others = [*_named_parameters(maker), None]
+    first, *others = [*_named_parameters(factory), None]
     if first is None or any(other and other.default is other.empty for other in others):
         return None
     if re.fullmatch(r"(model_)?(c|cfg|conf|config|args|params|hparams|hp|opts?|options|settings)", first.name):
@@ -146,27 +160,32 @@ def _config_parameter(maker: Callable[..., Any], settings: ModelArgs) -> inspect
     return None if is_a_setting else first
 
 
-def _declared_config_class(maker: Callable[..., Any], config: inspect.Parameter, code: ModuleType) -> type | None:
-    if isinstance(declared := getattr(maker, "config_class", None), type):
+def _declared_config_class(factory: Callable[..., Any], config: inspect.Parameter, code: ModuleType) -> type | None:
+    if isinstance(declared := getattr(factory, "config_class", None), type):
         return declared
     words = re.findall(r"\w+", str(config.annotation))
-    home = inspect.getmodule(maker) or code
+    home = inspect.getmodule(factory) or code
     return next((kind for kind in own_classes(home) if kind.__name__ in words and kind.__name__ != "Any"), None)
 
 
-def _call(maker: Callable[..., Any], settings: Mapping[str, Any], vocabulary: int | None) -> Any:
-    """With the settings that it takes. A config from training also holds a learning rate and the like."""
-    parameters = _named_parameters(maker)
-    values = dict.fromkeys(VOCABULARY_KEYS, vocabulary) if vocabulary else {}
-    keywords = {p.name: value[p.name] for value in (values, settings) for p in parameters if p.name in value}
-    if lacking := [p.name for p in parameters if p.default is p.empty and p.name not in keywords]:
-        raise ChatuiError(f"{maker.__name__} needs {', '.join(lacking)}, which no config gives. {_ADVICE}")
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(maker).parameters.values())
-    return maker(**{**settings, **keywords} if takes_any else keywords)
+def _call(factory: Callable[..., Any], settings: Mapping[str, Any], vocabulary: int | None) -> Any:
+    """Passes only the settings that it takes. A config from training also holds a learning rate and the like."""
+    parameters = _named_parameters(factory)
+    available = dict(settings)
+    if vocabulary:
+        available = dict.fromkeys(VOCABULARY_KEYS, vocabulary) | available
+    keywords = {p.name: available[p.name] for p in parameters if p.name in available}
+    if missing := [p.name for p in parameters if p.default is p.empty and p.name not in keywords]:
+        raise ChatuiError(f"{factory.__name__} needs {', '.join(missing)}, which no config gives. {_ADVICE}")
+    if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values()):
+        keywords = {**settings, **keywords}
+    return factory(**keywords)
 
 
-def _named_parameters(maker: Callable[..., Any]) -> list[inspect.Parameter]:
-    return [p for p in inspect.signature(maker).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+def _named_parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [
+        p for p in inspect.signature(factory).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
 
 
 def _names_used(kind: type) -> set[str]:
@@ -180,7 +199,7 @@ def _names_used(kind: type) -> set[str]:
 
 
 def _derived_tensors(module: nn.Module) -> Iterator[Tensor]:
-    """Those that no checkpoint sets."""
+    """The buffers and tensor attributes, which the constructor may have computed from meta parameters."""
     for part in module.modules():
         yield from part.buffers(recurse=False)
         for value in vars(part).values():

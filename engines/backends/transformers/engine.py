@@ -32,7 +32,7 @@ class TransformersEngine:
         self.info = info
         self.chunk_tokens = 128 if info.device == "cpu" else 1024
         self._forward = forward
-        self._device = info.device.partition(",")[0]  # accelerate moves the ids on from the first card.
+        self._device = info.device.partition(",")[0]  # Across several GPUs, accelerate takes the ids from the first.
         parameters = inspect.signature(forward.module.forward).parameters
         # An unknown keyword would be dropped silently, and its name differs between versions.
         self._cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
@@ -41,17 +41,22 @@ class TransformersEngine:
         self._ids: list[int] = []
         self._can_crop = False
         self._can_add_chunks = True
-        whole = self.feed(_PROBE, "last")
+        self._probe_cache()
+
+    def _probe_cache(self) -> None:
+        """Finds out whether the model's cache can be truncated, and whether it takes several new tokens at once."""
+        expected = self.feed(_PROBE, "last")
         self._can_crop = _holds_only_attention(self._cache)
         self.rewind(0)
-        if not self._can_crop:
-            # Some recurrent models, such as Mamba, silently ignore their state when given several tokens.
-            self.feed(_PROBE[:-2], "none")
-            error = np.abs(self.feed(_PROBE[-2:], "last") - whole).max() / np.abs(whole).max()
-            self._can_add_chunks = self._cache is not None and bool(
-                error < (2e-2 if info.bf16 or info.quant != "none" else 1e-4)
-            )
-            self.rewind(0)
+        if self._can_crop:
+            return
+        # Some recurrent models, such as Mamba, silently ignore their state when given several tokens.
+        self.feed(_PROBE[:-2], "none")
+        error = np.abs(self.feed(_PROBE[-2:], "last") - expected).max() / np.abs(expected).max()
+        is_float32 = not self.info.bf16 and self.info.quant == "none"
+        tolerance = 1e-4 if is_float32 else 2e-2
+        self._can_add_chunks = self._cache is not None and bool(error < tolerance)
+        self.rewind(0)
 
     @torch.inference_mode()
     def feed(self, ids: Sequence[int], wanted: Wanted) -> NDArray[np.float32]:
@@ -79,7 +84,7 @@ class TransformersEngine:
             del self._ids[length:]
         elif length < len(self._ids):
             # A cache made without the model's config keeps every token, also in sliding-window layers, where
-            # the mask hides the old ones: that is what lets it go back. A recurrent state can only start again.
+            # the mask hides the old ones: that is what lets it be cropped. A recurrent state can only start again.
             self._cache = DynamicCache() if self._can_crop else None
             self._ids.clear()
         return len(self._ids)
@@ -87,7 +92,7 @@ class TransformersEngine:
     def close(self) -> None:
         self._cache = None
         self._forward.close()
-        gc.collect()  # Modules refer to each other.
+        gc.collect()  # Modules form reference cycles.
         release(self._device)
 
 

@@ -1,4 +1,4 @@
-"""Calling a torch module, through torch.compile if that was asked for and works."""
+"""Runs a torch module's forward pass, through torch.compile if that was asked for and works."""
 
 import logging
 from typing import Any
@@ -43,12 +43,12 @@ class Forward:
             return self._compiled(ids, **arguments)
 
     def notice_bypassed_layers(self, monitor: Monitor) -> None:
-        """Tells of the packed layers that the calls so far have expanded again."""
+        """Warns about packed layers whose `weight` the model's code read directly, which dequantizes them."""
         if count := sum(isinstance(layer, PackedLayer) and layer.weight.was_made for layer in self.module.modules()):
             monitor.notice(f"The model's code computes with the weights of {count} packed layer(s) itself, as floats.")
 
     def compile(self, engine: Engine, monitor: Monitor, *, steps_only: bool) -> None:
-        """Compiles by taking a few steps. With `steps_only`, a prompt is read without it, which halves the wait."""
+        """Compiles by running a few steps. With `steps_only`, prefill stays eager, which halves the compile time."""
         self._compiled, self._steps_only = torch.compile(self.module, dynamic=True, backend=BACKEND), steps_only
         try:
             for done, ids in enumerate(_WARM_UP):

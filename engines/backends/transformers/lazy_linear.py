@@ -1,4 +1,4 @@
-"""Layers that hold no weights yet, and their fitting to 4 bits while a short text passes through them."""
+"""Linear layers that read their weights on demand, and their int4 calibration during one forward pass."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,11 +13,12 @@ from chatui.engines.quantization.gptq import HessianBlock, fit_int4, study_input
 from chatui.kernels.layouts import Affine, Matrix, stack
 from chatui.kernels.torch_layers import PackedEmbedding, PackedLinear, StandIn, Workspace
 
-FEWEST_INPUTS = 64  # A layer that the text hardly reaches gets 8 bits, which need no calibration.
+MIN_CALIBRATION_TOKENS = 64  # A layer that sees fewer, such as a rare expert, stays int8.
 ROWS_AT_ONCE = 4096
 
 
 def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores [inputs, outputs]."""
     return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
@@ -28,13 +29,13 @@ class LazyLinear(StandIn):
         super().__init__(layer, placement.device, placement.dtype, read)
         self.key, self._read = key, read
         self._original: Callable[[], nn.Module] = lambda: layer  # A plain attribute would register it.
-        self.is_table, self._transposed = isinstance(layer, nn.Embedding), is_transposed(layer)
-        self.rows = self.weight.shape[self._transposed]
+        self.is_embedding, self._transposed = isinstance(layer, nn.Embedding), is_transposed(layer)
+        self.rows = self.weight.shape[1] if self._transposed else self.weight.shape[0]
         self.observe: Callable[[LazyLinear, Tensor], None] = lambda layer, x: None
 
     def forward(self, x: Tensor) -> Tensor:
         matrix = self._matrix()
-        if self.is_table:
+        if self.is_embedding:
             return matrix[x.to(matrix.device)].to(x.device, self.weight.dtype)
         self.observe(self, x)
         return functional.linear(x, matrix.to(x), None if self.bias is None else self.bias.to(x))
@@ -45,7 +46,7 @@ class LazyLinear(StandIn):
         return matrix
 
     def packed(self, matrix: Matrix, workspace: Workspace) -> nn.Module:
-        if self.is_table:
+        if self.is_embedding:
             return PackedEmbedding(self._original(), matrix, workspace)
         return PackedLinear(self._original(), matrix, workspace, self._transposed)
 
@@ -60,25 +61,26 @@ class _ReachedHead(BaseException):
 def calibrate(
     layers: Sequence[LazyLinear], run: Callable[[], object], vocabulary: int | None, monitor: Monitor
 ) -> dict[str, Affine]:
-    """By key, the layers that `run` reaches, except the head."""
-    linears = [layer for layer in layers if not layer.is_table]
-    heads = [layer for layer in linears if vocabulary in (layer.rows, None)][-1:]
+    """The int4 matrices, by key, of the layers that `run` reaches, except the head."""
+    linears = [layer for layer in layers if not layer.is_embedding]
+    head = next((layer for layer in reversed(linears) if vocabulary in (layer.rows, None)), None)
     fitted: dict[str, Affine] = {}
-    studied: Tensor | None = None
-    segments: list[HessianBlock] = []
+    last_input: Tensor | None = None
+    hessians: list[HessianBlock] = []
 
     def fit(layer: LazyLinear, x: Tensor) -> None:
-        nonlocal studied, segments
+        nonlocal last_input, hessians
         monitor.report(Progress("Calibrating to int4 (first load only)", len(fitted), len(linears)))
-        if layer in heads and layer is linears[-1]:
+        if layer is head and layer is linears[-1]:
             raise _ReachedHead
-        if layer in heads or layer.key in fitted or x.numel() < FEWEST_INPUTS * x.shape[-1]:
+        tokens = x.numel() // x.shape[-1]
+        if layer is head or layer.key in fitted or tokens < MIN_CALIBRATION_TOKENS:
             return
         device = x.device if x.is_cuda else torch.device("cpu")
         with torch.autocast(device.type, enabled=False):
-            if studied is not x:  # Queries, keys and values share their input.
-                studied, segments = x, study_inputs(x.reshape(-1, x.shape[-1]).to(device))
-            fitted[layer.key] = layer.quantized(lambda weights: fit_int4(weights.to(device), segments))
+            if last_input is not x:  # Queries, keys and values share their input.
+                last_input, hessians = x, study_inputs(x.reshape(-1, x.shape[-1]).to(device))
+            fitted[layer.key] = layer.quantized(lambda weights: fit_int4(weights.to(device), hessians))
 
     for layer in linears:
         layer.observe = fit

@@ -1,4 +1,4 @@
-"""Getting a module with its weights from transformers."""
+"""Loads a module and its weights with transformers."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from chatui.engines.backends.transformers.placement import Placement
-from chatui.engines.backends.transformers.state_dict import aligned, refuse_faults
+from chatui.engines.backends.transformers.state_dict import refuse_mismatches, without_outer_prefix
 from chatui.engines.core.errors import Cancelled, ChatuiError, summary
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.safetensors import StoredTensor
@@ -35,7 +35,7 @@ class ModuleLoader:
     trust_remote_code: bool
     monitor: Monitor
     readers: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
-    """For each parameter that was left without values, by its `id`."""
+    """Loads each parameter that is only a placeholder, by its `id`."""
 
     def from_folder(self) -> Any:
         with self._reporting():
@@ -49,24 +49,24 @@ class ModuleLoader:
                 skeleton = transformers.AutoModelForCausalLM.from_config(
                     config, trust_remote_code=self.trust_remote_code
                 )
-            own = skeleton.state_dict().keys()
-            tensors = dict(aligned(tensors, own))
+            expected = skeleton.state_dict().keys()
+            tensors = dict(without_outer_prefix(tensors, expected))
             by_inner_name = {inner_name(name): name for name in tensors}
-            stored = {name: found for name in own if (found := by_inner_name.get(inner_name(name)))}
+            stored = {name: found for name in expected if (found := by_inner_name.get(inner_name(name)))}
             packable = self._packable(skeleton) & stored.keys()
-            self._follow_embedding(skeleton, tensors, stored)
-            state: dict[str, Any] = {name: _Unread(tensor) for name, tensor in tensors.items()}
-            # One number stands for each matrix that will be packed. Being NaN, it cannot pass for a weight.
-            hollow = {name: tensors[stored[name]] for name in packable if stored[name] in tensors}
-            for name, tensor in hollow.items():
+            self._match_config_to_embedding(skeleton, tensors, stored)
+            state: dict[str, Any] = {name: _LazySlice(tensor) for name, tensor in tensors.items()}
+            # A matrix that will be packed is one broadcast NaN, which takes no memory and cannot pass for a weight.
+            placeholders = {name: tensors[stored[name]] for name in packable if stored[name] in tensors}
+            for name, tensor in placeholders.items():
                 state[stored[name]] = torch.full((), torch.nan, dtype=self.placement.dtype).expand(tensor.shape)
             device_map = self._device_map() if self.placement.quant == "none" else "cpu"
             module = self._load(type(skeleton), None, skeleton.config, device_map, state_dict=state)
-        self.readers = {id(module.get_parameter(name)): partial(_read, tensor) for name, tensor in hollow.items()}
+        self.readers = {id(module.get_parameter(name)): partial(_read, tensor) for name, tensor in placeholders.items()}
         return module
 
     def settle(self, module: Any) -> None:
-        """Fills the hollow parameters that are still in use, such as an embedding that is tied to a packed head."""
+        """Loads the placeholders that are still in use, such as an embedding that is tied to a packed head."""
         for parameter in module.parameters():
             if id(parameter) in self.readers:
                 parameter.data = self.readers[id(parameter)]().to(parameter.dtype)
@@ -79,7 +79,9 @@ class ModuleLoader:
 
         return {f"{name}.weight" for name in packable_layers(skeleton, skeleton.config.get_text_config().vocab_size)}
 
-    def _follow_embedding(self, skeleton: Any, tensors: dict[str, StoredTensor], stored: Mapping[str, str]) -> None:
+    def _match_config_to_embedding(
+        self, skeleton: Any, tensors: dict[str, StoredTensor], stored: Mapping[str, str]
+    ) -> None:
         """Training can add tokens, and untie the head, without a change to the config."""
         names = {layer: f"{name}.weight" for name, layer in skeleton.named_modules()}
         embedding, head = (
@@ -121,8 +123,8 @@ class ModuleLoader:
             **arguments,
         )
         # transformers fills these with random numbers, and the model would talk nonsense.
-        misshapen = {name: (stored, own) for name, stored, own in report["mismatched_keys"]}
-        refuse_faults(self.name, report["missing_keys"], misshapen)
+        wrong_shapes = {name: (stored, wanted) for name, stored, wanted in report["mismatched_keys"]}
+        refuse_mismatches(self.name, report["missing_keys"], wrong_shapes)
         return module.eval().requires_grad_(False)
 
     @contextmanager
@@ -155,7 +157,7 @@ class ModuleLoader:
 
 
 @dataclass(frozen=True)
-class _Unread:
+class _LazySlice:
     """Like a slice of a safetensors file, which transformers reads only when its turn comes."""
 
     tensor: StoredTensor

@@ -30,16 +30,19 @@ Run = Callable[[list[list[int]]], object]
 
 
 def packable_layers(module: nn.Module, vocabulary: int | None) -> dict[str, nn.Module]:
-    """Not subclasses, which compute something else; nor tiny layers and routers, which are sensitive."""
+    """Plain linear layers and the token embedding. A subclass may compute anything; routers lose too much."""
 
     def is_packable(name: str, layer: nn.Module) -> bool:
-        is_table = type(layer) is nn.Embedding and layer.num_embeddings == vocabulary and layer.max_norm is None
-        if not (is_table or type(layer) is nn.Linear or is_transposed(layer)):
+        is_embedding = type(layer) is nn.Embedding and layer.num_embeddings == vocabulary and layer.max_norm is None
+        if not (is_embedding or type(layer) is nn.Linear or is_transposed(layer)):
             return False
         weight = layer._parameters.get("weight")
-        if weight is None or layer._forward_hooks or layer._forward_pre_hooks or not weight.is_floating_point():
+        if weight is None or not weight.is_floating_point():
             return False
-        return min(weight.shape) >= BLOCK and not (_ROUTER.search(name) and weight.shape[0] < weight.shape[1])
+        has_hooks = layer._forward_hooks or layer._forward_pre_hooks
+        is_tiny = min(weight.shape) < BLOCK
+        is_router = _ROUTER.search(name) and weight.shape[0] < weight.shape[1]
+        return not (has_hooks or is_tiny or is_router)
 
     layers = module.named_modules(remove_duplicate=False)
     return {name: layer for name, layer in layers if name and is_packable(name, layer)}
@@ -47,7 +50,7 @@ def packable_layers(module: nn.Module, vocabulary: int | None) -> dict[str, nn.M
 
 @dataclass(frozen=True)
 class Packing:
-    """`files` and `settings` are all that the weights depend on."""
+    """Quantizes a module's layers through the packed cache. `files` and `settings` make up the cache key."""
 
     source: ModelSource
     options: LoadOptions
@@ -61,33 +64,37 @@ class Packing:
     def apply(
         self, forward: Forward, readers: Mapping[int, Callable[[], Tensor]], settle: Callable[[], None], run: Run
     ) -> None:
-        """`readers` give the values of parameters that have none, by their `id`.
+        """`readers` load the parameters that are only placeholders, by their `id`.
 
-        `settle` makes the other parameters ready, once these are out of the module; `run` passes ids through it.
+        `settle` moves the remaining parameters to the device, once the packed ones are out. `run` is a forward pass.
         """
-        torch.backends.mha.set_fastpath_enabled(False)  # There, TransformerEncoderLayer goes around its own layers.
+        torch.backends.mha.set_fastpath_enabled(False)  # TransformerEncoderLayer's fast path bypasses its layers.
         module = forward.module
         layers = packable_layers(module, self.vocabulary)
         keys: dict[tuple[int, bool], str] = {}
-        waiting: dict[nn.Module, LazyLinear] = {}
+        lazy_layers: dict[nn.Module, LazyLinear] = {}
         for name, layer in layers.items():
             weight = layer.get_parameter("weight")
             key = keys.setdefault((id(weight), is_transposed(layer)), name)
-            waiting.setdefault(layer, LazyLinear(layer, key, readers.get(id(weight), weight.detach), self.placement))
-            module.set_submodule(name, waiting[layer])
+            lazy_layers.setdefault(
+                layer, LazyLinear(layer, key, readers.get(id(weight), weight.detach), self.placement)
+            )
+            module.set_submodule(name, lazy_layers[layer])
         settle()
-        matrices = self._matrices(list(waiting.values()), run)
+        matrices = self._matrices(list(lazy_layers.values()), run)
         forward.ops = self.placement.home.open(CAPACITY, self.monitor)
         if self.placement.home.runs_c_kernels:
             # torch's idle threads spin, on the cores that ours need. On two busy cores that cost a factor of 6 or more.
             torch.set_num_threads(max(1, self.placement.home.threads // 4))
         workspace = Workspace(forward.ops, self.placement.dtype)
-        packed = {layer: stand_in.packed(matrices[stand_in.key], workspace) for layer, stand_in in waiting.items()}
+        packed = {layer: lazy.packed(matrices[lazy.key], workspace) for layer, lazy in lazy_layers.items()}
         for name, layer in layers.items():
             module.set_submodule(name, packed[layer])
         forward.packed_bytes = sum(matrix.nbytes for matrix in matrices.values())
         floats = sum(weight.numel() for weight in module.parameters())
-        if (share := floats / (floats + sum(matrix.rows * matrix.columns for matrix in matrices.values()))) > 0.25:
+        quantized = sum(matrix.rows * matrix.columns for matrix in matrices.values())
+        share = floats / (floats + quantized)
+        if share > 0.25:
             self.monitor.notice(f"{share:.0%} of the weights are not in plain linear layers, so they stay floats.")
 
     def _matrices(self, layers: list[LazyLinear], run: Run) -> dict[str, Matrix]:
@@ -108,7 +115,9 @@ class Packing:
 
     def _calibration_rows(self) -> list[list[int]]:
         source = self.source if self.source.path.is_dir() else replace(self.source, path=self.source.path.parent)
-        ids = [token for token in calibration_tokens(source, self.options) if token < (self.vocabulary or token + 1)]
+        ids = calibration_tokens(source, self.options)
+        if self.vocabulary:
+            ids = [token for token in ids if token < self.vocabulary]
         width = min(CALIBRATION_ROW, self.context, len(ids))
         return [ids[start : start + width] for start in range(0, min(len(ids), CALIBRATION_TOKENS) - width + 1, width)]
 

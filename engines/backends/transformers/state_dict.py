@@ -13,19 +13,25 @@ Shape = Iterable[int] | None
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 
 
-def aligned(weights: dict[str, Value], expected: Collection[str]) -> dict[str, Value]:
-    """Without the name under which a training wrapper, such as Lightning's, holds the model."""
+def without_outer_prefix(weights: dict[str, Value], expected: Collection[str]) -> dict[str, Value]:
+    """Drops the attribute name under which a training wrapper, such as Lightning's, holds the model."""
     for prefix in ("", *sorted({name.partition(".")[0] + "." for name in weights})):
         if sum(prefix + name in weights for name in expected) > len(expected) / 2:
             return {name.removeprefix(prefix): value for name, value in weights.items()}
     return weights
 
 
-def refuse_faults(origin: str, missing: Collection[str], misshapen: Mapping[str, tuple[Shape, Shape]]) -> None:
-    """`misshapen` has the stored shape, then the expected one."""
-    faults = [f"Missing: {_listed(dict.fromkeys(missing, ''))}."] if missing else []
-    shapes = {name: f" is {list(stored or ())}, not {list(own or ())}" for name, (stored, own) in misshapen.items()}
-    faults += [f"Wrong shape: {_listed(shapes)}."] if shapes else []
+def refuse_mismatches(origin: str, missing: Collection[str], wrong_shapes: Mapping[str, tuple[Shape, Shape]]) -> None:
+    """`wrong_shapes` has the stored shape, then the expected one."""
+    faults = []
+    if missing:
+        faults.append(f"Missing: {_listed(dict.fromkeys(missing, ''))}.")
+    if wrong_shapes:
+        remarks = {
+            name: f" is {list(stored or ())}, not {list(expected or ())}"
+            for name, (stored, expected) in wrong_shapes.items()
+        }
+        faults.append(f"Wrong shape: {_listed(remarks)}.")
     if faults:
         raise ChatuiError(
             f"The weights of {origin} do not fit its model. {' '.join(faults)} "
@@ -48,7 +54,8 @@ def _listed(remarks: Mapping[str, str]) -> str:
     entries = []
     for (pattern, remark), names in groups.items():
         numbers = sorted(int(match[0]) for name in names if (match := _LAYER_NUMBER.search(name)))
-        if len(numbers) > 3 and numbers[-1] - numbers[0] + 1 == len(numbers):
+        is_long_range = len(numbers) > 3 and numbers[-1] - numbers[0] + 1 == len(numbers)
+        if is_long_range:
             names = [pattern.replace("\0", f"{{{numbers[0]}-{numbers[-1]}}}")]
         entries += [name + remark for name in names]
     return "; ".join(entries)

@@ -1,4 +1,7 @@
-"""GGUF's common block types. Each moves into a packed layout with its codes unchanged."""
+"""GGUF's common block types. Each is repacked into a kernel layout with its codes unchanged.
+
+The byte offsets follow the `block_*` structs in ggml-common.h.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from chatui.kernels.layouts import Affine, Array, Codes, Floats, Table
 FLOAT_TYPES = {0: "F32", 1: "F16", 30: "BF16"}
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-# From `[blocks, bytes]`: the codes, the scales, and what code 0 stands for if the type stores that.
+# What `[blocks, bytes]` decode to: the codes, the scales and, for types with offsets, the value of code 0.
 Decoded = tuple[Array, ...]
 
 
@@ -29,7 +32,7 @@ class BlockType:
     levels: tuple[int, ...] = ()
 
     def packed_bytes(self, shape: Shape) -> int:
-        return packed_size(shape, self.bits, self.group, 1 + self.has_offsets)
+        return packed_size(shape, self.bits, self.group, 2 if self.has_offsets else 1)
 
     def repack(self, rows: Codes) -> Affine | Table:
         """From the bytes of whole rows."""
@@ -39,59 +42,92 @@ class BlockType:
             if self.levels:
                 centroids = np.array(self.levels, np.float32)
                 return Table.pack(codes, scales, bits=self.bits, group=self.group, centroids=centroids)
-            middles = lowest[0] + scales * (1 << self.bits - 1) if lowest else None
-            return Affine.pack(codes, scales, middles, bits=self.bits, group=self.group)
+            # The layout's offset is the value of the middle code.
+            offsets = lowest[0] + scales * 2 ** (self.bits - 1) if lowest else None
+            return Affine.pack(codes, scales, offsets, bits=self.bits, group=self.group)
 
 
-def half(blocks: Codes, at: int) -> Floats:
-    return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
+def float16_at(blocks: Codes, offset: int) -> Floats:
+    return blocks[:, offset : offset + 2].view(np.float16).astype(np.float32)
 
 
-def fields(packed: Codes, bits: int, run: int) -> Codes:
-    """Each `run` bytes hold 8 / `bits` runs of values, the first in the low bits."""
+def unpack_bits(packed: Codes, bits: int, run: int) -> Codes:
+    """Values of `bits` bits. Each `run` bytes hold 8 / `bits` runs of them, the first run in the low bits."""
     # Whole words are shifted where the run allows, which is several times faster than bytes.
     word = np.dtype(np.uint64 if run % 8 == 0 else np.uint8)
     runs = np.ascontiguousarray(packed).view(word).reshape(-1, run // word.itemsize)
-    mask = np.full(word.itemsize, (1 << bits) - 1, np.uint8).view(word)[0]
-    parts = np.stack([runs >> shift & mask for shift in range(0, 8, bits)], axis=1)
+    mask = np.full(word.itemsize, 2**bits - 1, np.uint8).view(word)[0]
+    parts = np.stack([(runs >> shift) & mask for shift in range(0, 8, bits)], axis=1)
     return parts.view(np.uint8).reshape(len(packed), -1)
 
 
+def _q4_0(blocks: Codes) -> Decoded:
+    return unpack_bits(blocks[:, 2:], 4, 16), float16_at(blocks, 0)
+
+
+def _q4_1(blocks: Codes) -> Decoded:
+    return unpack_bits(blocks[:, 4:], 4, 16), float16_at(blocks, 0), float16_at(blocks, 2)
+
+
 def _five_bits(packed: Codes) -> Array:
-    return fields(packed[:, 4:], 4, 16) | np.unpackbits(packed[:, :4], axis=1, bitorder="little") << 4
+    """Four bytes of fifth bits, then the low nibbles."""
+    high = np.unpackbits(packed[:, :4], axis=1, bitorder="little")
+    return unpack_bits(packed[:, 4:], 4, 16) | (high << 4)
 
 
-def _k_factors(blocks: Codes) -> tuple[Array, Array]:
-    scales, minimums, shared = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+def _q5_0(blocks: Codes) -> Decoded:
+    return _five_bits(blocks[:, 2:]), float16_at(blocks, 0)
+
+
+def _q5_1(blocks: Codes) -> Decoded:
+    return _five_bits(blocks[:, 4:]), float16_at(blocks, 0), float16_at(blocks, 2)
+
+
+def _q8_0(blocks: Codes) -> Decoded:
+    return blocks[:, 2:] ^ 128, float16_at(blocks, 0)  # From signed bytes to codes whose zero is 128.
+
+
+def _k_scales(blocks: Codes) -> tuple[Array, Array]:
+    """The eight 6-bit scales and minimums of Q4_K and Q5_K.
+
+    The first four of each fill the low bits of a byte. The last four take that byte's top two bits and a shared nibble.
+    """
+    scales, minimums, nibbles = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     return (
-        half(blocks, 0) * np.hstack([scales & 63, shared & 15 | scales >> 6 << 4]),
-        -half(blocks, 2) * np.hstack([minimums & 63, shared >> 4 | minimums >> 6 << 4]),
+        float16_at(blocks, 0) * np.hstack([scales & 0b111111, (nibbles & 0b1111) | ((scales >> 6) << 4)]),
+        -float16_at(blocks, 2) * np.hstack([minimums & 0b111111, (nibbles >> 4) | ((minimums >> 6) << 4)]),
     )
 
 
+def _q4_k(blocks: Codes) -> Decoded:
+    return unpack_bits(blocks[:, 16:], 4, 32), *_k_scales(blocks)
+
+
 def _q5_k(blocks: Codes) -> Decoded:
-    return fields(blocks[:, 48:], 4, 32) | fields(blocks[:, 16:48], 1, 32) << 4, *_k_factors(blocks)
+    codes = unpack_bits(blocks[:, 48:], 4, 32) | (unpack_bits(blocks[:, 16:48], 1, 32) << 4)
+    return codes, *_k_scales(blocks)
 
 
 def _q6_k(blocks: Codes) -> Decoded:
-    codes = fields(blocks[:, :128], 4, 64) | fields(blocks[:, 128:192], 2, 32) << 4
-    return codes, half(blocks, 208) * blocks[:, 192:208].view(np.int8)
+    codes = unpack_bits(blocks[:, :128], 4, 64) | (unpack_bits(blocks[:, 128:192], 2, 32) << 4)
+    return codes, float16_at(blocks, 208) * blocks[:, 192:208].view(np.int8)
 
 
 def _iq4_xs(blocks: Codes) -> Decoded:
-    scales = fields(blocks[:, 4:8], 4, 1) | fields(blocks[:, 2:4], 2, 1) << 4
-    return fields(blocks[:, 8:], 4, 16), half(blocks, 0) * (scales.view(np.int8) - 32)
+    scales = unpack_bits(blocks[:, 4:8], 4, 1) | (unpack_bits(blocks[:, 2:4], 2, 1) << 4)
+    return unpack_bits(blocks[:, 8:], 4, 16), float16_at(blocks, 0) * (scales.view(np.int8) - 32)
 
 
+# By `ggml_type`.
 COMMON_TYPES = {
-    2: BlockType("Q4_0", 32, 18, lambda b: (fields(b[:, 2:], 4, 16), half(b, 0)), 4),
-    3: BlockType("Q4_1", 32, 20, lambda b: (fields(b[:, 4:], 4, 16), half(b, 0), half(b, 2)), 4, has_offsets=True),
-    6: BlockType("Q5_0", 32, 22, lambda b: (_five_bits(b[:, 2:]), half(b, 0)), 5),
-    7: BlockType("Q5_1", 32, 24, lambda b: (_five_bits(b[:, 4:]), half(b, 0), half(b, 2)), 5, has_offsets=True),
-    8: BlockType("Q8_0", 32, 34, lambda b: (b[:, 2:] ^ 128, half(b, 0)), 8),
-    12: BlockType("Q4_K", 256, 144, lambda b: (fields(b[:, 16:], 4, 32), *_k_factors(b)), 4, has_offsets=True),
-    13: BlockType("Q5_K", 256, 176, _q5_k, 5, has_offsets=True),
-    14: BlockType("Q6_K", 256, 210, _q6_k, 6, group=16),
-    20: BlockType("IQ4_NL", 32, 18, lambda b: (fields(b[:, 2:], 4, 16), half(b, 0)), 4, levels=_IQ4_LEVELS),
-    23: BlockType("IQ4_XS", 256, 136, _iq4_xs, 4, levels=_IQ4_LEVELS),
+    2: BlockType("Q4_0", 32, 18, _q4_0, bits=4),
+    3: BlockType("Q4_1", 32, 20, _q4_1, bits=4, has_offsets=True),
+    6: BlockType("Q5_0", 32, 22, _q5_0, bits=5),
+    7: BlockType("Q5_1", 32, 24, _q5_1, bits=5, has_offsets=True),
+    8: BlockType("Q8_0", 32, 34, _q8_0, bits=8),
+    12: BlockType("Q4_K", 256, 144, _q4_k, bits=4, has_offsets=True),
+    13: BlockType("Q5_K", 256, 176, _q5_k, bits=5, has_offsets=True),
+    14: BlockType("Q6_K", 256, 210, _q6_k, bits=6, group=16),
+    20: BlockType("IQ4_NL", 32, 18, _q4_0, bits=4, levels=_IQ4_LEVELS),  # Stored like Q4_0.
+    23: BlockType("IQ4_XS", 256, 136, _iq4_xs, bits=4, levels=_IQ4_LEVELS),
 }

@@ -1,11 +1,11 @@
-"""GGUF files by their names: their shards, and which of a repository's files to take."""
+"""GGUF files by their names: their shards, and which of a repository's files to load."""
 
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-# Good quality for the size first, then the larger, then whatever there is.
+# The best quality for the size comes first, then the larger ones. Any other tag comes last.
 PREFERRED = (
     "Q4_K_M",
     "Q4_K_S",

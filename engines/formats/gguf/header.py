@@ -15,6 +15,7 @@ from chatui.engines.formats.gguf.files import shards
 from chatui.engines.formats.gguf.metadata import Cursor
 from chatui.engines.formats.gguf.rare_blocks import ALL_TYPES
 from chatui.engines.formats.safetensors import StoredTensor, unreadable
+from chatui.kernels.layouts import round_up
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def read_gguf(path: Path) -> Header:
     if missing := [file.name for file in files if not file.exists()]:
         raise ChatuiError(f"{path} is split in {len(files)} and lacks {', '.join(missing[:3])}. Download every part.")
     headers = [_read_file(file) for file in files]
-    metadata, tensors = headers[0].metadata, {name: tensor for own in headers for name, tensor in own.tensors.items()}
+    metadata = headers[0].metadata
+    tensors = {name: tensor for shard in headers for name, tensor in shard.tensors.items()}
     if isinstance(count := metadata.get("split.count"), int) and count not in (0, len(files)):
         raise ChatuiError(
             f"{path} is one of {count} parts. Keep them together, named NAME-00001-of-{count:05}.gguf on."
@@ -64,7 +66,7 @@ def _parse_file(path: Path, size: int, *_stamp: int) -> Header:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise damaged(path, "its alignment is not a positive number")
-    start, tensors = cursor.at + -cursor.at % alignment, {}
+    start, tensors = round_up(cursor.at, alignment), {}
     for tensor in listed:
         stored = replace(tensor.stored, offset=start + tensor.stored.offset)
         if (end := stored.offset + stored.nbytes) > size:
@@ -88,7 +90,7 @@ def _read_tensor(cursor: Cursor) -> Tensor:
             f"{cursor.path} stores {name:.60} in GGUF type {kind}, which chatui does not read. "
             "Choose another file of this model, such as Q4_K_M, or its safetensors."
         )
-    if shape[-1] % blocks.weights:
+    if shape[-1] % blocks.weights != 0:
         raise damaged(cursor.path, f"the rows of {name:.60} are not whole {blocks.name} blocks")
     rows = math.prod(shape[:-1]), shape[-1] // blocks.weights * blocks.size
     return Tensor(shape, blocks, StoredTensor(cursor.path, name, "U8", rows, offset))

@@ -14,6 +14,7 @@ MAX_HEADER_BYTES = 1 << 28
 MAX_ITEMS = 1 << 16
 """Keys, or tensors, in one file."""
 MAX_ARRAY_LENGTH = 1 << 22
+# By `gguf_type`, the `struct` format of a number.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -37,7 +38,7 @@ class Strings:
 
 
 class Cursor:
-    """Starts at the first key."""
+    """Reads a header from front to back. After construction it is at the first key."""
 
     def __init__(self, data: bytes | mmap.mmap, path: Path) -> None:
         self.path, self.at = path, 0

@@ -1,15 +1,16 @@
-"""What Ollama keeps beside a model's GGUF file: a system prompt and parameters."""
+"""Ollama's manifests, and the system prompt and parameters that they attach to a GGUF file."""
 
-from contextlib import suppress
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import read_json_object, read_text
+from chatui.engines.core.files import damaged, read_json_object, read_text
 
-_MEDIA_TYPE = "application/vnd.ollama.image."
+_MEDIA_TYPES = {f"application/vnd.ollama.image.{kind}": kind for kind in ("model", "adapter", "params", "system")}
+_DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")}
 _SAMPLING |= {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_tokens"}
 
@@ -30,29 +31,51 @@ def read_preset(source: ModelSource) -> Preset:
         raise ChatuiError(f"Ollama's {source.name} has an adapter, which chatui does not apply. Choose its base model.")
     values = read_json_object(blobs["params"]) if "params" in blobs else {}
     stops, context = values.get("stop"), values.get("num_ctx")
+    if not isinstance(stops, list):
+        stops = [stops]
     return Preset(
         system=read_text(blobs["system"]).strip() if "system" in blobs else "",
         sampling={name: values[key] for key, name in _SAMPLING.items() if key in values},
-        stops=tuple(stop for stop in (stops if isinstance(stops, list) else [stops]) if stop and isinstance(stop, str)),
+        stops=tuple(stop for stop in stops if stop and isinstance(stop, str)),
         context=context if type(context) is int and context >= 16 else None,
     )
 
 
+# BRIDGE: `sources.ollama.weights_of(manifest)` is `manifest_blobs(manifest).get("model")`.
+def manifest_blobs(manifest: Path) -> dict[str, Path]:
+    """The files that a manifest names, which may be missing, by their kind: model, adapter, params or system."""
+    layers = read_json_object(manifest).get("layers") or []
+    if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
+        raise damaged(manifest, "its layers are not a list of objects")
+    blobs: dict[str, Path] = {}
+    for layer in layers:
+        kind = _MEDIA_TYPES.get(str(layer.get("mediaType")))
+        if kind is None:
+            continue
+        digest = _DIGEST.fullmatch(str(layer.get("digest")))
+        if digest is None:
+            raise damaged(manifest, f"its {kind} has no digest")
+        blobs.setdefault(kind, manifest.parents[4] / "blobs" / f"sha256-{digest[1]}")
+    return blobs
+
+
 def _blobs_of_model(source: ModelSource) -> dict[str, Path]:
-    folder, found = source.path.parent, []
-    if folder.name != "blobs":
+    """Several models may share one weights file. The name decides; without a match, they must all agree."""
+    if source.path.parent.name != "blobs":
         return {}
-    for manifest in sorted(folder.parent.glob("manifests/*/*/*/*"), key=lambda path: path.parts[-3] != "library"):
-        with suppress(ChatuiError, TypeError, KeyError):  # It may be another model's.
-            blobs = {
-                str(layer["mediaType"]).removeprefix(_MEDIA_TYPE): folder
-                / Path(str(layer["digest"]).replace(":", "-")).name
-                for layer in read_json_object(manifest)["layers"]
-            }
-            if blobs["model"] == source.path:
-                full_name = "/".join(manifest.parts[-4:-1]) + f":{manifest.name}"
-                name = source.name.removeprefix("ollama:")
-                if f"/{full_name}".endswith((f"/{name}", f"/{name}:latest")):
-                    return blobs
-                found.append(blobs)
-    return found[0] if found and all(blobs == found[0] for blobs in found) else {}
+    name, candidates = source.name.removeprefix("ollama:"), []
+    manifests = source.path.parent.parent.glob("manifests/*/*/*/*")  # registry/namespace/model/tag
+    for manifest in sorted(manifests, key=lambda path: path.parts[-3] != "library"):
+        try:
+            blobs = manifest_blobs(manifest)
+        except ChatuiError:  # It may be another model's.
+            continue
+        if blobs.get("model") != source.path:
+            continue
+        full_name = "/".join(manifest.parts[-4:-1]) + f":{manifest.name}"
+        if f"/{full_name}".endswith((f"/{name}", f"/{name}:latest")):
+            return blobs
+        candidates.append(blobs)
+    if candidates and all(blobs == candidates[0] for blobs in candidates):
+        return candidates[0]
+    return {}

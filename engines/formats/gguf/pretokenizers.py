@@ -1,6 +1,6 @@
-"""How byte-level tokenizers cut text before merging, by the name that a GGUF file gives in `tokenizer.ggml.pre`."""
+"""The regexes that split text before byte-level BPE, by their name in `tokenizer.ggml.pre`."""
 
-_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -8,11 +8,11 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 
 
 def _by_words(digits: int, letters: str = r"\p{L}") -> str:
-    return rf"{_ENDING}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACE}"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACE}"
 
 
-def _by_case(digits: int, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+def _by_case(digits: int, contraction: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{contraction}|{_LEAD}{_UPPER}+{_LOWER}*{contraction}"
     return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACE}"
 
 
@@ -23,7 +23,7 @@ _RULES = {
     ("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "kormo"): (_by_words(1),),
     ("qwen35",): (_by_words(1, r"\p{L}\p{M}"),),
     TEKKEN_KINDS: (_by_case(1),),
-    ("gpt-4o", "llama4"): (_by_case(3, f"{_ENDING}?"),),
+    ("gpt-4o", "llama4"): (_by_case(3, f"{_CONTRACTION}?"),),
     ("gpt-2", "phi-2", "mpt", "olmo", "granite-docling"): (_GPT2,),
     ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"): (r"\p{N}", _GPT2),
     ("deepseek-coder",): (

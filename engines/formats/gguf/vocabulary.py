@@ -14,47 +14,58 @@ from chatui.engines.formats.gguf.pretokenizers import LLAMA3_KINDS, SPLITS, TEKK
 
 def build_tokenizer(header: Header) -> tokenizers.Tokenizer:
     path, metadata = header.files[0], header.metadata
-    kind, pre = (str(metadata.get(f"tokenizer.ggml.{key}", "default")) for key in ("model", "pre"))
+    kind, pre = _kind_and_pretokenizer(header)
     if kind not in ("gpt2", "llama", "gemma4"):
-        raise ChatuiError(
-            f"{path} has a tokenizer of the kind {kind!r:.40}, which chatui does not read. Try another model."
-        )
+        raise ChatuiError(f"{path} has an unsupported kind of tokenizer: {kind!r:.40}. Try another model.")
     tokens, types = token_list(header), token_types(header)
     ids = {token: index for index, token in enumerate(tokens)}
     try:
-        backend = _byte_level(metadata, ids, pre) if kind == "gpt2" else _sentence_pieces(metadata, tokens, ids, kind)
+        backend = _byte_level(metadata, ids, pre) if kind == "gpt2" else _sentencepiece(metadata, tokens, ids, kind)
     except Exception as error:  # The library raises nothing narrower.
         raise damaged(path, f"its vocabulary is not valid: {summary(error)}") from error
     # Phi-3 was trained without the white space that its template puts after control tokens.
-    trims = metadata.get("general.architecture") == "phi3" and kind == "llama"
+    strips_space = metadata.get("general.architecture") == "phi3" and kind == "llama"
     backend.add_tokens(
         [
             tokenizers.AddedToken(
                 token,
-                special=role != USER_DEFINED,
+                special=token_type != USER_DEFINED,
                 normalized=False,
-                rstrip=trims and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                rstrip=strips_space and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
-            for token, role in zip(tokens, types, strict=True)
-            if role in (UNKNOWN, CONTROL, USER_DEFINED)
+            for token, token_type in zip(tokens, types, strict=True)
+            if token_type in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
-    start = token_id(header, "bos")
-    by_default = kind != "gpt2" or pre in (*LLAMA3_KINDS, *TEKKEN_KINDS)
-    if start is not None and (kind == "gemma4" or bool(metadata.get("tokenizer.ggml.add_bos_token", by_default))):
-        special = {"id": "start", "ids": [start], "tokens": [tokens[start]]}
+    bos = token_id(header, "bos")
+    if bos is not None and _adds_bos(metadata, kind, pre):
+        special = {"id": "start", "ids": [bos], "tokens": [tokens[bos]]}
         backend.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[special])
     return backend
 
 
 def split_notice(header: Header) -> str | None:
-    kind, pre = (str(header.metadata.get(f"tokenizer.ggml.{key}", "default")) for key in ("model", "pre"))
-    if kind != "gpt2" or (pre in SPLITS and pre != "default"):
+    """A warning if the file needs a pre-tokenizer and names none that is known."""
+    kind, pre = _kind_and_pretokenizer(header)
+    is_known = pre in SPLITS and pre != "default"
+    if kind != "gpt2" or is_known:
         return None
     return (
-        f"This file names no way of splitting text that chatui knows ({pre:.40}), so a generic one is used. "
+        f"This file's pre-tokenizer is missing or unknown ({pre:.40}), so a generic one is used. "
         "Replies may be worse, above all with numbers; a newer file of the model may do better."
     )
+
+
+def _kind_and_pretokenizer(header: Header) -> tuple[str, str]:
+    metadata = header.metadata
+    return str(metadata.get("tokenizer.ggml.model", "default")), str(metadata.get("tokenizer.ggml.pre", "default"))
+
+
+def _adds_bos(metadata: dict[str, Any], kind: str, pre: str) -> bool:
+    if kind == "gemma4":
+        return True
+    by_default = kind != "gpt2" or pre in (*LLAMA3_KINDS, *TEKKEN_KINDS)
+    return bool(metadata.get("tokenizer.ggml.add_bos_token", by_default))
 
 
 def _byte_level(metadata: dict[str, Any], ids: dict[str, int], pre: str) -> tokenizers.Tokenizer:
@@ -66,17 +77,18 @@ def _byte_level(metadata: dict[str, Any], ids: dict[str, int], pre: str) -> toke
     return backend
 
 
-def _sentence_pieces(
-    metadata: dict[str, Any], tokens: list[str], ids: dict[str, int], kind: str
-) -> tokenizers.Tokenizer:
+def _sentencepiece(metadata: dict[str, Any], tokens: list[str], ids: dict[str, int], kind: str) -> tokenizers.Tokenizer:
     merges = _merges(metadata, ids) if kind == "gemma4" else _merges_by_score(metadata, tokens, ids)
     unknown = "<unk>" if "<unk>" in ids else None
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     is_gemma = str(metadata.get("general.architecture")).startswith("gemma")
-    prefixed = bool(metadata.get("tokenizer.ggml.add_space_prefix", kind == "llama" and not is_gemma))
-    backend.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * prefixed, normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * prefixed)
+    adds_space = bool(metadata.get("tokenizer.ggml.add_space_prefix", kind == "llama" and not is_gemma))
+    normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if adds_space:
+        normalizing.insert(0, normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    backend.normalizer, backend.decoder = normalizers.Sequence(normalizing), decoders.Sequence(decoding)
     return backend
 
 

@@ -164,7 +164,7 @@ def test_a_file_stays_as_it_is_unless_asked_and_any_change_is_told(stored, asked
     with load(str(path), LoadOptions(quant=asked, device="cpu"), Monitor(events.append)) as model:
         assert model.info.quant == runs_as
         assert np.corrcoef(model.engine.feed(IDS, "all").ravel(), true_logits(module, IDS).ravel())[0, 1] > 0.9
-    assert [told in event.text for event in events if isinstance(event, Notice)] == [True] * bool(told)
+    assert [told in event.text for event in events if isinstance(event, Notice)] == ([True] if told else [])
 
 
 @pytest.mark.parametrize(
