@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 
+from chatui.app.benchmark.terminal import CHATUI
 from chatui.engines.bench.rounds import Spread
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 
 REPLY_TOKENS = 32
-CHATUI_COMMAND = (sys.executable, "-P", "-c", "from chatui.app.cli import main; main()")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def peak_memory(process: psutil.Process) -> int:
 
 
 def measure_startup(model: str, options: LoadOptions, rounds: int, monitor: Monitor) -> Startup:
-    command = [*CHATUI_COMMAND, "run", model, *as_flags(options)]
+    command = [*CHATUI, "run", model, *as_flags(options)]
     command += ["-p", "Tell me a story.", "--max-tokens", str(REPLY_TOKENS), "--ignore-eos", "--temperature", "0"]
     waits, peak = [], 0
     for number in range(rounds):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from chatui.app.cli.bench_startup import CHATUI_COMMAND
+from chatui.app.benchmark.terminal import CHATUI
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor, Progress
 
@@ -66,7 +66,7 @@ def write_report(path: Path, parts: list[Part], monitor: Monitor) -> list[Part]:
 
 
 def _chatui(*arguments: str) -> Part:
-    return Part(" ".join(("chatui", *arguments)), [*CHATUI_COMMAND, *arguments])
+    return Part(" ".join(("chatui", *arguments)), [*CHATUI, *arguments])
 
 
 def _run(part: Part, limit_s: float) -> Result:
