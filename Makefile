@@ -24,6 +24,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@include=$$($(BIN)/python -P -c 'import sysconfig; print(sysconfig.get_path("include"))'); \
 	for file in $(C_FILES); do \
 		echo "$(CC) -Werror $$file"; \

@@ -31,7 +31,9 @@ EFFECTS = {
     "expert_linear": Effects(reads=("x", "choice"), writes=("out",)),
     "combine": Effects(reads=("x", "choice"), writes=("out",)),
     "convolve": Effects(reads=("x", "taps", "history"), writes=("out", "history")),
-    "delta_rule": Effects(reads=("qkv", "decay", "strength", "rate", "decay_bias", "state"), writes=("out", "state")),
+    "delta_rule": Effects(
+        reads=("qkv", "decay", "beta_logits", "rate", "decay_bias", "state"), writes=("out", "state")
+    ),
 }
 
 

@@ -130,7 +130,7 @@ class Ops(Protocol):
         out: Buffer,
         qkv: tuple[Buffer, Buffer, Buffer],
         decay: Buffer,
-        strength: Buffer,
+        beta_logits: Buffer,
         *,
         rate: Constant,
         decay_bias: Constant,
@@ -139,5 +139,5 @@ class Ops(Protocol):
     ) -> None:
         """Gated DeltaNet, with q and k normalised here. `state` is `[value heads * key size, value size]`.
 
-        Per value head, the state fades by exp(rate * softplus(decay + decay_bias)) and learns by sigmoid(strength).
+        Per value head, the decay is exp(rate * softplus(decay + decay_bias)), and beta is sigmoid(beta_logits).
         """

@@ -1,10 +1,12 @@
 """Imports run app -> engines -> kernels, and the quick paths stay clear of the slow libraries."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 import chatui.engines
@@ -38,6 +40,14 @@ def test_imports_run_one_way(layer, forbidden):
     found = [(path, name) for path in (ROOT / layer).rglob("*.py") for name in imports_of(path)]
     assert found
     assert [(path, name) for path, name in found if name.startswith(forbidden)] == []
+
+
+def test_no_module_imports_itself_through_others():
+    """import-linter compares siblings, and so misses a cycle between a package's `__init__` and its own modules."""
+    graph = grimp.build_graph("chatui.app", "chatui.engines", "chatui.kernels", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # Raises CycleError, which names the cycle.
+    assert order.index("chatui.kernels.ops") < order.index("chatui.engines.loader")
 
 
 def test_the_command_line_and_the_model_list_import_nothing_heavy(tmp_path, monkeypatch):

@@ -56,8 +56,11 @@ class Terminal:
             pass
 
     def _read(self, timeout: float) -> bool:
+        if self._master < 0:  # Hung up.
+            time.sleep(timeout)
+            return False
         with suppress(OSError):  # On Linux, reading fails once the other side has closed.
-            if select.select([self._master] * (self._master >= 0), [], [], timeout)[0]:
+            if select.select([self._master], [], [], timeout)[0]:
                 self.output += (data := os.read(self._master, 1 << 16))
                 return bool(data)
         return False

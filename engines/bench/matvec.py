@@ -28,7 +28,7 @@ class Product:
     run: Action
 
 
-def products(size: int, device: str, dtype: torch.dtype, processors: int) -> Iterator[Product]:
+def products(size: int, device: str, dtype: torch.dtype, sm_count: int) -> Iterator[Product]:
     x = torch.randn((1, size), device=device).to(dtype)
     out = torch.empty_like(x)
     for layout in LAYOUTS:
@@ -36,7 +36,7 @@ def products(size: int, device: str, dtype: torch.dtype, processors: int) -> Ite
         placed = place_matrix(matrix, device, dtype)
         if layout == "dense":
             yield Product(PEER, matrix.nbytes, partial(torch.mm, x, placed.parts[0].T, out=out))
-        yield Product(layout, matrix.nbytes, matvec(x, [(out, placed)], processors))
+        yield Product(layout, matrix.nbytes, matvec(x, [(out, placed)], sm_count))
 
 
 def card_timer() -> Callable[[Action], float]:

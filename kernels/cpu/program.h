@@ -78,7 +78,7 @@ typedef struct { Rows out, x, choice; Matrix matrix; int64_t experts; } ExpertLi
 typedef struct { Rows out, x, choice; } Combine;
 typedef struct { Rows out, x, taps, history; int64_t tap_count, activation; } Convolve;
 typedef struct {
-  Rows out, queries, keys, values, decay, strength;
+  Rows out, queries, keys, values, decay, beta_logits;
   const float *rate, *decay_bias;
   float *state;
   int64_t key_heads;

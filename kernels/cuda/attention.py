@@ -11,13 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from chatui.kernels.cuda import SHORT_STEP
 from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
 
-MOST_SPLITS = 64
-# Not cuDNN's, which builds a plan for every new length.
+MAX_SPLITS = 64
+# Not cuDNN attention, which builds a plan for every new length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
-class Shape:
+class AttentionShape:
     """The padded sizes are powers of two that the tensor cores take."""
 
     group: int  # The query heads that share a KV head, and so one pass over its entries.
@@ -51,25 +51,25 @@ def attend_kernel(
     inside = is_head[:, None] & (index < SHAPE.size)
     query = tl.load(queries + token * strides[0] + head[:, None] * SHAPE.size + index, inside, 0)
     cache += kv_head.to(tl.int64) * strides[2]
-    peak = tl.full(member.shape, float("-inf"), tl.float32)
-    total = tl.zeros(member.shape, tl.float32)
-    mixed = tl.zeros(query.shape, tl.float32)
+    row_max = tl.full(member.shape, float("-inf"), tl.float32)
+    exp_sum = tl.zeros(member.shape, tl.float32)
+    output = tl.zeros(query.shape, tl.float32)
     for start in range(begin, end, SHAPE.positions):
         at = start + tl.arange(0, SHAPE.positions)
         entries, visible = cache + at[:, None] * SHAPE.size + index, (at < end)[:, None] & (index < SHAPE.size)
         keys, values = tl.load(entries, visible, 0), tl.load(entries + strides[1], visible, 0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where((at < end)[None, :], scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-        total, peak = total * fade + tl.sum(weights, 1), higher
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+        output = tl.dot(weights.to(values.dtype), values, output * rescale[:, None], input_precision="ieee")
+        exp_sum, row_max = exp_sum * rescale + tl.sum(weights, 1), new_max
     record = partials + ((token * tl.num_programs(1) * SHAPE.group + head) * SHAPE.splits + split) * (
         SHAPE.padded_size + 4
     )
-    tl.store(record[:, None] + index, mixed, is_head[:, None])
-    tl.store(record + SHAPE.padded_size, peak, is_head)
-    tl.store(record + SHAPE.padded_size + 1, total, is_head)
+    tl.store(record[:, None] + index, output, is_head[:, None])
+    tl.store(record + SHAPE.padded_size, row_max, is_head)
+    tl.store(record + SHAPE.padded_size + 1, exp_sum, is_head)
 
 
 @jit
@@ -79,22 +79,22 @@ def merge_kernel(
     head, token = tl.program_id(0), tl.program_id(1)
     split, index = tl.arange(0, SHAPE.splits), tl.program_id(2) * TILE + tl.arange(0, TILE)
     record = partials + ((token * tl.num_programs(0) + head) * SHAPE.splits + split) * (SHAPE.padded_size + 4)
-    parts, totals = tl.load(record[:, None] + index[None, :]), tl.load(record + SHAPE.padded_size + 1)
-    peaks = tl.load(record + SHAPE.padded_size)
-    weights = tl.exp(peaks - tl.max(peaks, 0))
-    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(totals * weights, 0)
-    tl.store(out + token * out_stride + head * SHAPE.size + index, mixed, index < SHAPE.size)
+    parts, exp_sums = tl.load(record[:, None] + index[None, :]), tl.load(record + SHAPE.padded_size + 1)
+    split_maxes = tl.load(record + SHAPE.padded_size)
+    weights = tl.exp(split_maxes - tl.max(split_maxes, 0))
+    output = tl.sum(parts * weights[:, None], 0) / tl.sum(exp_sums * weights, 0)
+    tl.store(out + token * out_stride + head * SHAPE.size + index, output, index < SHAPE.size)
 
 
-def split_shape(queries: Tensor, cache: Tensor, window: int, processors: int) -> Shape:
+def split_shape(queries: Tensor, cache: Tensor, window: int, sm_count: int) -> AttentionShape:
     _, kv_heads, context, size = cache.shape
     group, padded_size = queries.shape[1] // (kv_heads * size), power_of_two(size, least=16)
     positions = power_of_two(16384 // (padded_size * cache.element_size()), least=16, most=64)
-    splits = power_of_two(min(tiles(processors, kv_heads), tiles(window or context, positions)), most=MOST_SPLITS)
-    return Shape(group, power_of_two(group, least=16), size, padded_size, positions, splits, window)
+    splits = power_of_two(min(tiles(sm_count, kv_heads), tiles(window or context, positions)), most=MAX_SPLITS)
+    return AttentionShape(group, power_of_two(group, least=16), size, padded_size, positions, splits, window)
 
 
-def partial_values(queries: Tensor, shape: Shape) -> int:
+def partial_values(queries: Tensor, shape: AttentionShape) -> int:
     """Each split of a head leaves its sum of values, its highest score and its sum of weights, padded to 16 bytes."""
     return SHORT_STEP * (queries.shape[1] // shape.size) * shape.splits * (shape.padded_size + 4)
 
@@ -104,7 +104,7 @@ def attend(
     queries: Tensor,
     cache: Tensor,
     scale: float,
-    shape: Shape,
+    shape: AttentionShape,
     partials: Tensor,
     position: Tensor,
     count: int,
@@ -137,5 +137,5 @@ def attend_prefill(out: Tensor, queries: Tensor, cache: Tensor, scale: float, wi
     else:
         visible = causal_lower_right(count, end)  # Not a real mask, which would rule out flash attention.
     with sdpa_kernel(BACKENDS):
-        mixed = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale)
-    out.view(count, kv_heads, -1, size).copy_(mixed.permute(2, 0, 1, 3))
+        output = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale)
+    out.view(count, kv_heads, -1, size).copy_(output.permute(2, 0, 1, 3))

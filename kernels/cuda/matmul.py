@@ -87,10 +87,10 @@ def expert_matmul_kernel(
         _multiply_tile(outs, inputs, place < length, matrix, expert * height, height, FORMAT, TILING)
 
 
-def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, processors: int, count: int) -> Launch:
+def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, sm_count: int, count: int) -> Launch:
     form = matrix.format
     if count <= SHORT_STEP:  # Bound by memory: many small programs, each with much in flight.
-        tiling = _fitted(x, form, Tiling(64 if matrix.rows >= 128 * processors else 32, SHORT_STEP, 256, 4))
+        tiling = _fitted(x, form, Tiling(64 if matrix.rows >= 128 * sm_count else 32, SHORT_STEP, 256, 4))
     else:
         tiling = _fitted(x, form, Tiling(64, 64, 64, 4) if count <= MEDIUM_STEP else Tiling(128, 128, 64, 8))
     grid = tiles(count, tiling.tokens), tiles(matrix.rows, tiling.rows)

@@ -19,7 +19,7 @@ from chatui.kernels.layouts import BLOCK, PANEL
 # those at full speed, so a weight costs one AND and one FMA, with no shift or conversion. The activations are scaled
 # by 2^LIFT, which makes the products normal numbers and so loses nothing.
 LIFT = tl.constexpr(80)
-WARPS_PER_PROCESSOR = 24  # Enough loads in flight to cover the latency of memory.
+WARPS_PER_SM = 24  # Enough loads in flight to cover the latency of memory.
 # Left to itself, the assembler saves registers by loading each plane just before its use, so the waits add up.
 PACKED_REGISTERS = 64
 
@@ -185,21 +185,21 @@ def expert_matvec_kernel(
     _multiply_rows(out + first, x, matrix, expert * HEIGHT + first, HEIGHT - first, FORMAT, TILING)
 
 
-def matvec(x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]], processors: int) -> Launch:
+def matvec(x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]], sm_count: int) -> Launch:
     """The first row of `x` times matrices of one format."""
     outs, matrices = zip(*projections, strict=True)
     form, heights = matrices[0].format, tuple(matrix.rows for matrix in matrices)
-    tiling = _tiling(x, form, sum(heights), processors)
+    tiling = _tiling(x, form, sum(heights), sm_count)
     grid = (sum(tiles(height, tiling.rows) for height in heights),)
     parts = tuple(matrix.parts for matrix in matrices)
     return Launch(matvec_kernel, grid, x, outs, parts, heights, form, tiling, **_options(form, tiling))
 
 
 def expert_matvec(
-    out: Tensor, x: Tensor, matrix: CudaMatrix, choice: Tensor, experts: int, processors: int, count: int
+    out: Tensor, x: Tensor, matrix: CudaMatrix, choice: Tensor, experts: int, sm_count: int, count: int
 ) -> Launch:
     height, chosen, form = matrix.rows // experts, choice.shape[1] // 2, matrix.format
-    tiling = _tiling(x, form, height * chosen, processors)
+    tiling = _tiling(x, form, height * chosen, sm_count)
     buffers = out, x, choice, (out.stride(0), x.stride(0), choice.stride(0))
     constants = height, 0 if x.shape[1] == form.columns else form.columns, form, tiling
     grid = tiles(height, tiling.rows), chosen, count
@@ -210,14 +210,19 @@ def _options(form: Format, tiling: Tiling) -> dict[str, int | None]:
     return {"num_warps": tiling.warps, "maxnreg": PACKED_REGISTERS if form.bits else None}
 
 
-def _tiling(x: Tensor, form: Format, height: int, processors: int) -> Tiling:
+def _tiling(x: Tensor, form: Format, height: int, sm_count: int) -> Tiling:
     """The fewer the rows, the more warps share each."""
     if form.bits:
         rows, columns_per_warp = PANEL, 8 * BLOCK
     else:
-        rows, columns_per_warp = 4 if height >= 16 * processors else 2, 512 // x.element_size()
-    to_fill_card = power_of_two(tiles(processors * WARPS_PER_PROCESSOR, tiles(height, rows)), least=4, most=16)
+        rows = 4 if height >= 16 * sm_count else 2
+        columns_per_warp = 512 // x.element_size()
+    to_fill_card = power_of_two(tiles(sm_count * WARPS_PER_SM, tiles(height, rows)), least=4, most=16)
     warps = min(to_fill_card, power_of_two(tiles(form.columns, columns_per_warp)))
-    is_aligned = x.data_ptr() % 8 == 0 == x.stride(0) % 4
-    loads_quads = bool(form.bits) and x.element_size() == 2 and is_aligned and form.columns % BLOCK == 0
-    return Tiling(rows, warps * columns_per_warp, warps, loads_quads)
+    return Tiling(rows, warps * columns_per_warp, warps, _can_load_quads(x, form))
+
+
+def _can_load_quads(x: Tensor, form: Format) -> bool:
+    is_packed, has_16_bits = form.bits > 0, x.element_size() == 2
+    rows_are_aligned = x.data_ptr() % 8 == 0 and x.stride(0) % 4 == 0
+    return is_packed and has_16_bits and rows_are_aligned and form.columns % BLOCK == 0

@@ -18,7 +18,7 @@ from chatui.kernels.ops import Activation, KvCache, Step
 from chatui.kernels.reference.matrices import to_tensor
 from chatui.kernels.reference.ops import TorchCache
 
-INTERPRETER_PROCESSORS = 8
+INTERPRETER_SM_COUNT = 8
 
 
 class TritonOps:
@@ -32,9 +32,9 @@ class TritonOps:
         self.capacity, self.device, self.dtype, self._notice = capacity, device, dtype, notice
         self._on_card = device != "cpu"
         self.capture: Capture | None = capture_graph if self._on_card else None
-        self.processors = INTERPRETER_PROCESSORS
+        self.sm_count = INTERPRETER_SM_COUNT
         if self._on_card:
-            self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+            self.sm_count = torch.cuda.get_device_properties(device).multi_processor_count
         # All that changes from one step to the next: the position, then the tokens.
         self._inputs = torch.zeros(4 + capacity, dtype=torch.int32, device=device)
         self._position, self._ids = self._inputs[:1], self._inputs[4:]
@@ -43,7 +43,7 @@ class TritonOps:
         self._context = self._vocabulary = sys.maxsize
         self._stages: list[Stage] = []
         self._scratch: dict[tuple[object, ...], Tensor] = {}
-        self._landing = torch.empty(0)
+        self._pinned = torch.empty(0)
 
     def close(self) -> None:
         self._scratch.clear()
@@ -78,8 +78,10 @@ class TritonOps:
     @contextlib.contextmanager
     def running(self, count: int, position: int) -> Iterator[None]:
         self._end = position + count
-        if not 1 <= count <= self.capacity or position < 0 or self._end > self._context:
-            raise ValueError(f"{count} tokens at position {position} do not fit the buffers or the context")
+        if not 1 <= count <= self.capacity:
+            raise ValueError(f"{count} tokens do not fit buffers of {self.capacity} rows")
+        if position < 0 or self._end > self._context:
+            raise ValueError(f"{count} tokens at position {position} do not fit a context of {self._context}")
         if not all(0 <= token < self._vocabulary for token in self._tokens):
             raise ValueError("the kernels need token ids within the vocabulary")
         inputs = torch.tensor([position, 0, 0, 0, *self._tokens], dtype=torch.int32)
@@ -103,12 +105,12 @@ class TritonOps:
     def read(self, buffer: Tensor, rows: int) -> Floats:
         """The one place where the host waits for the card."""
         wanted = buffer[:rows]
-        if self._landing.numel() < wanted.numel():
-            self._landing = torch.empty(buffer.numel(), dtype=torch.float32, pin_memory=self._on_card)
-        landed = self._landing[: wanted.numel()].view(wanted.shape).copy_(wanted.float(), non_blocking=True)
+        if self._pinned.numel() < wanted.numel():
+            self._pinned = torch.empty(buffer.numel(), dtype=torch.float32, pin_memory=self._on_card)
+        copied = self._pinned[: wanted.numel()].view(wanted.shape).copy_(wanted.float(), non_blocking=True)
         if self._on_card:
             torch.cuda.current_stream(self.device).synchronize()
-        return landed.numpy()
+        return copied.numpy()
 
     def write(self, buffer: Tensor, values: Floats) -> None:
         buffer[: len(values)] = to_tensor(values).to(self.device)
@@ -118,7 +120,7 @@ class TritonOps:
         self._add_stage(unpack.embed, out, self._ids, table)
 
     def norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> None:
-        added = self._take_back(rowwise.elementwise, lambda formula, target, *_: formula == "add" and target is x)
+        added = self._pop_stage_if(rowwise.elementwise, lambda formula, target, *_: formula == "add" and target is x)
         addend, factor = added[3:] if added else (None, 0.0)
         self._add_stage(rowwise.norm, out, x, weight, epsilon, addend, factor)
 
@@ -127,7 +129,7 @@ class TritonOps:
             alike = [(out, matrix) for out, matrix in projections if (matrix.format, out.dtype) == kind]
             needs_slab = kind[0].bits and self.capacity >= products.slabs_from(x)
             slab = self._shared("slab", (products.SLAB_WEIGHTS if needs_slab else 0,), self.dtype)
-            self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.processors)
+            self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.sm_count)
 
     def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> None:
         self._context = min(self._context, len(angles))
@@ -137,22 +139,22 @@ class TritonOps:
         entries = cast(TorchCache, cache).entries
         queries = angles = None
 
-        def is_apart(x: Tensor) -> bool:
-            return not any(_overlap(x, other) for other in (keys, values))
+        def rotates_keys(x: Tensor, _table: Tensor, head_size: int, _position: Tensor) -> bool:
+            return x is keys and head_size == entries.shape[3] and not _overlap(keys, values)
 
-        if not _overlap(keys, values) and (
-            rotated := self._take_back(rotary.rotate, lambda x, _, size, *__: x is keys and size == entries.shape[3])
-        ):
-            _, angles, head_size, _ = rotated
-            same = self._take_back(
-                rotary.rotate, lambda x, a, size, _: a is angles and size == head_size and is_apart(x)
-            )
-            queries = same[0] if same else None
+        def rotates_queries(x: Tensor, table: Tensor, head_size: int, _position: Tensor) -> bool:
+            is_apart = not _overlap(x, keys) and not _overlap(x, values)
+            return table is angles and head_size == entries.shape[3] and is_apart
+
+        if key_rotation := self._pop_stage_if(rotary.rotate, rotates_keys):
+            angles = key_rotation[1]
+            if query_rotation := self._pop_stage_if(rotary.rotate, rotates_queries):
+                queries = query_rotation[0]
         self._add_stage(rotary.store, entries, keys, values, queries, angles, self._position)
 
     def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float, window: int = 0) -> None:
         entries = cast(TorchCache, cache).entries
-        shape = attention.split_shape(queries, entries, window, self.processors)
+        shape = attention.split_shape(queries, entries, window, self.sm_count)
         partials = self._shared("partials", (attention.partial_values(queries, shape),), torch.float32)
 
         def stage(count: int) -> Action | Sequence[Action]:
@@ -184,7 +186,7 @@ class TritonOps:
         if matrix.format.bits and matrix.rows % (experts * PANEL):
             raise ValueError(f"the kernels need packed experts in {PANEL}s of rows")
         queues = self._shared("queues", (experts, 1 + self.capacity), torch.int32)
-        self._add_stage(products.expert_linear, out, self._input(x, matrix), matrix, choice, queues, self.processors)
+        self._add_stage(products.expert_linear, out, self._input(x, matrix), matrix, choice, queues, self.sm_count)
 
     def combine(self, out: Tensor, x: Tensor, choice: Tensor) -> None:
         self._add_stage(experts.combine, out, x, choice)
@@ -197,20 +199,20 @@ class TritonOps:
         out: Tensor,
         qkv: tuple[Tensor, Tensor, Tensor],
         decay: Tensor,
-        strength: Tensor,
+        beta_logits: Tensor,
         *,
         rate: Tensor,
         decay_bias: Tensor,
         state: Tensor,
         key_heads: int,
     ) -> None:
-        self._add_stage(recurrent.delta_rule, (out, *qkv, decay, strength), rate, decay_bias, state, key_heads)
+        self._add_stage(recurrent.delta_rule, (out, *qkv, decay, beta_logits), rate, decay_bias, state, key_heads)
 
     def _add_stage(self, plan: Callable[..., Action | Sequence[Action]], *arguments: object) -> None:
         self._stages.append(partial(plan, *arguments))
 
-    def _take_back(self, plan: object, fits: Callable[..., bool]) -> tuple[Any, ...] | None:
-        """Removes the last stage if it is of this kind and its arguments fit, and answers with them."""
+    def _pop_stage_if(self, plan: object, fits: Callable[..., bool]) -> tuple[Any, ...] | None:
+        """Removes the last stage if it is of this kind and its arguments fit, and returns them."""
         last = self._stages[-1] if self._stages else None
         if not (isinstance(last, partial) and last.func is plan and fits(*last.args)):
             return None

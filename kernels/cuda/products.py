@@ -28,15 +28,15 @@ def _slab_rows(matrix: CudaMatrix) -> int:
 
 
 def linear(
-    x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]], slab: Tensor, processors: int, count: int
+    x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]], slab: Tensor, sm_count: int, count: int
 ) -> list[Action]:
     """The matrices have one format."""
     if count == 1:
-        return [matvec(x, projections, processors)]
+        return [matvec(x, projections, sm_count)]
     actions: list[Action] = []
     for out, matrix in projections:
         if count <= SHORT_STEP or out.dtype != x.dtype or (matrix.format.bits and count < slabs_from(x)):
-            actions.append(matmul(out, x, matrix, processors, count))
+            actions.append(matmul(out, x, matrix, sm_count, count))
         elif matrix.format.bits:
             actions += _by_slabs(out[:count], x[:count], matrix, slab)
         else:
@@ -45,10 +45,10 @@ def linear(
 
 
 def expert_linear(
-    out: Tensor, x: Tensor, matrix: CudaMatrix, choice: Tensor, queues: Tensor, processors: int, count: int
+    out: Tensor, x: Tensor, matrix: CudaMatrix, choice: Tensor, queues: Tensor, sm_count: int, count: int
 ) -> list[Action]:
     if count <= SHORT_STEP:  # A few tokens seldom share an expert.
-        return [expert_matvec(out, x, matrix, choice, len(queues), processors, count)]
+        return [expert_matvec(out, x, matrix, choice, len(queues), sm_count, count)]
     return [experts.enqueue(queues, choice, count), expert_matmul(out, x, matrix, queues, count)]
 
 

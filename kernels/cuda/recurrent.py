@@ -60,27 +60,27 @@ def delta_rule_kernel(
     count: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    out, queries, keys, values, decay, strength = buffers
+    out, queries, keys, values, decay, beta_logits = buffers
     head, row = tl.program_id(0), tl.arange(0, SHAPE.padded_key_size)[:, None]
     column = tl.program_id(1) * SHAPE.value_tile + tl.arange(0, SHAPE.value_tile)[None, :]
     is_row, is_column = row < SHAPE.key_size, column < SHAPE.value_size
     key_at, value_at = head // SHAPE.group * SHAPE.key_size + row, head * SHAPE.value_size + column
     cells = state + (head * SHAPE.key_size + row) * SHAPE.value_size + column
-    memory = tl.load(cells, is_row & is_column, 0)
+    recurrent_state = tl.load(cells, is_row & is_column, 0)
     head_rate, head_bias = tl.load(rate + head), tl.load(decay_bias + head)
     for token in range(count):
         query = tl.load(queries + token * strides[1] + key_at, is_row, 0).to(tl.float32)
         key = tl.load(keys + token * strides[2] + key_at, is_row, 0).to(tl.float32)
         value = tl.load(values + token * strides[3] + value_at, is_column, 0).to(tl.float32)
         step = tl.load(decay + token * strides[4] + head).to(tl.float32) + head_bias
-        learning = tl.sigmoid(tl.load(strength + token * strides[5] + head).to(tl.float32))
+        beta = tl.sigmoid(tl.load(beta_logits + token * strides[5] + head).to(tl.float32))
         query *= tl.rsqrt(tl.sum(query * query, 0, keep_dims=True) + 1e-6) * SHAPE.key_size**-0.5
         key *= tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + 1e-6)
         softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
-        memory *= tl.exp(head_rate * softplus)
-        memory += key * ((value - tl.sum(memory * key, 0, keep_dims=True)) * learning)
-        tl.store(out + token * strides[0] + value_at, tl.sum(memory * query, 0, keep_dims=True), is_column)
-    tl.store(cells, memory, is_row & is_column)
+        recurrent_state *= tl.exp(head_rate * softplus)
+        recurrent_state += key * ((value - tl.sum(recurrent_state * key, 0, keep_dims=True)) * beta)
+        tl.store(out + token * strides[0] + value_at, tl.sum(recurrent_state * query, 0, keep_dims=True), is_column)
+    tl.store(cells, recurrent_state, is_row & is_column)
 
 
 def convolve(out: Tensor, x: Tensor, taps: Tensor, history: Tensor, activation: Activation, count: int) -> Launch:
@@ -94,7 +94,7 @@ def convolve(out: Tensor, x: Tensor, taps: Tensor, history: Tensor, activation: 
 def delta_rule(
     buffers: tuple[Tensor, ...], rate: Tensor, decay_bias: Tensor, state: Tensor, key_heads: int, count: int
 ) -> Launch:
-    """`buffers` are the output, the queries, keys and values, the decay and the strength."""
+    """`buffers` are the output, the queries, keys and values, the decay and beta's logits."""
     heads, value_size = len(rate), state.shape[1]
     key_size = len(state) // heads
     # A warp has a narrow tile to itself: its sums need no barrier, and there are programs enough to fill the card.

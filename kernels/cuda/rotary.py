@@ -73,11 +73,11 @@ def store(
 ) -> Launch:
     """With `angles`, the keys are rotated first, and the queries too if they are given."""
     _, heads, _, size = cache.shape
-    query_heads, half = (
-        0 if queries is None else queries.shape[1] // size,
-        0 if angles is None else angles.shape[1] // 2,
-    )
-    queries, angles = keys if queries is None else queries, keys if angles is None else angles
+    query_heads = 0 if queries is None else queries.shape[1] // size
+    half = 0 if angles is None else angles.shape[1] // 2
+    # The kernel takes a pointer for what is absent too, and never reads it.
+    queries = keys if queries is None else queries
+    angles = keys if angles is None else angles
     strides = queries.stride(0), keys.stride(0), values.stride(0), cache.stride(0), cache.stride(1)
     buffers = queries, keys, values, cache, strides, angles, position
     constants = query_heads, size, half, power_of_two(size, least=2)

@@ -24,21 +24,21 @@ def stays_packed(matrix: Matrix) -> bool:
 
 
 @dataclass(frozen=True)
-class Floating:
+class DenseTerm:
     values: Tensor
 
     def multiply(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.values)
 
-    def take(self, first: int, end: int) -> "Floating":
-        return Floating(self.values[first:end])
+    def take(self, first: int, end: int) -> "DenseTerm":
+        return DenseTerm(self.values[first:end])
 
-    def pick(self, number: Tensor, among: int) -> "Floating":
-        return Floating(torch.unflatten(self.values, 0, (among, -1)).index_select(0, number)[0])
+    def pick(self, number: Tensor, among: int) -> "DenseTerm":
+        return DenseTerm(torch.unflatten(self.values, 0, (among, -1)).index_select(0, number)[0])
 
 
 @dataclass(frozen=True)
-class Nibbles:
+class Int4Term:
     """weight = (nibble - 8) * scale + zero"""
 
     packed: Tensor
@@ -50,14 +50,14 @@ class Nibbles:
             x = functional.pad(x, (0, missing))
         return torch._weight_int4pack_mm(x.contiguous(), self.packed, self.group, self.factors)
 
-    def take(self, first: int, end: int) -> "Nibbles":
+    def take(self, first: int, end: int) -> "Int4Term":
         tiles = self.packed[first // TILE_ROWS : end // TILE_ROWS]
-        return Nibbles(tiles, self.group, self.factors[:, first:end].contiguous())
+        return Int4Term(tiles, self.group, self.factors[:, first:end].contiguous())
 
-    def pick(self, number: Tensor, among: int) -> "Nibbles":
+    def pick(self, number: Tensor, among: int) -> "Int4Term":
         tiles = torch.unflatten(self.packed, 0, (among, -1)).index_select(0, number)[0]
         factors = torch.unflatten(self.factors, 1, (among, -1)).index_select(1, number)[:, 0]
-        return Nibbles(tiles, self.group, factors.contiguous())
+        return Int4Term(tiles, self.group, factors.contiguous())
 
 
 class MpsMatrix:
@@ -66,13 +66,13 @@ class MpsMatrix:
     def __init__(self, matrix: Matrix, device: str, dtype: torch.dtype) -> None:
         self.rows, self.columns, self._device = matrix.rows, matrix.columns, device
         self._rounds_per_token = isinstance(matrix, Packed) and matrix.rounds_per_token
-        self._terms: list[Floating] | list[Nibbles]
+        self._terms: list[DenseTerm] | list[Int4Term]
         self._table: Tensor | Matrix = matrix  # Mapped from its file, so only the rows that are looked up take memory.
         if isinstance(matrix, Affine) and stays_packed(matrix):
             self._terms = _as_nibbles(matrix, device, dtype)
         else:
             self._table = _expanded(matrix, device, dtype)
-            self._terms = [Floating(self._table)]
+            self._terms = [DenseTerm(self._table)]
 
     def look_up(self, ids: Tensor) -> Tensor:
         """`ids` are on the host."""
@@ -89,7 +89,7 @@ class MpsMatrix:
         """Copies that expert's rows, as they are stored, so that the host need not learn its number."""
         return self._product(x, *(term.pick(number, experts) for term in self._terms))
 
-    def _product(self, x: Tensor, first: Floating | Nibbles, second: Floating | Nibbles | None = None) -> Tensor:
+    def _product(self, x: Tensor, first: DenseTerm | Int4Term, second: DenseTerm | Int4Term | None = None) -> Tensor:
         if self._rounds_per_token:
             x = round_to_int8(x, per_token=True)
         return first.multiply(x) if second is None else first.multiply(x) + second.multiply(x)
@@ -106,7 +106,7 @@ def _expanded(matrix: Matrix, device: str, dtype: torch.dtype) -> Tensor:
     return values
 
 
-def _as_nibbles(matrix: Affine, device: str, dtype: torch.dtype) -> list[Nibbles]:
+def _as_nibbles(matrix: Affine, device: str, dtype: torch.dtype) -> list[Int4Term]:
     height, groups = round_up(matrix.rows, ROW_MULTIPLE), matrix.width // matrix.group
 
     def padded(stored: NDArray[np.float16] | None, otherwise: float) -> Floats:
@@ -115,11 +115,11 @@ def _as_nibbles(matrix: Affine, device: str, dtype: torch.dtype) -> list[Nibbles
             values[: stored.shape[0], : stored.shape[1]] = stored
         return values * np.float32(matrix.multiplier)
 
-    def term(nibbles: Codes, scale: Floats, zero: Floats) -> Nibbles:
+    def term(nibbles: Codes, scale: Floats, zero: Floats) -> Int4Term:
         pairs = to_tensor(nibbles[:, ::2] << 4 | nibbles[:, 1::2]).contiguous().to(device)
         inner_tiles = next(count for count in (8, 4, 2) if matrix.width % (16 * count) == 0)
         factors = to_tensor(np.stack([scale.T, zero.T], axis=-1)).to(dtype).contiguous().to(device)
-        return Nibbles(torch._convert_weight_to_int4pack(pairs, inner_tiles), matrix.group, factors)
+        return Int4Term(torch._convert_weight_to_int4pack(pairs, inner_tiles), matrix.group, factors)
 
     codes = np.pad(matrix.codes(), ((0, height - matrix.rows), (0, matrix.width - matrix.columns)))
     scales, offsets = padded(matrix.scales(), 1), padded(matrix.offsets(), 0)

@@ -132,8 +132,8 @@ class TorchOps:
             positions = torch.arange(start, end, device=self.device)
             distance = positions[-self.count :, None] - positions
             visible = (distance >= 0) & (distance < (window or end))
-        mixed = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale, enable_gqa=True)
-        out[: self.count] = mixed[0].transpose(0, 1).flatten(1)
+        output = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale, enable_gqa=True)
+        out[: self.count] = output[0].transpose(0, 1).flatten(1)
 
     def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         out[: self.count] = ACTIVATIONS[activation](gate[: self.count]) * up[: self.count]
@@ -179,7 +179,7 @@ class TorchOps:
         out: Tensor,
         qkv: tuple[Tensor, Tensor, Tensor],
         decay: Tensor,
-        strength: Tensor,
+        beta_logits: Tensor,
         *,
         rate: Tensor,
         decay_bias: Tensor,
@@ -194,12 +194,12 @@ class TorchOps:
 
         queries, keys = unit_heads(qkv[0]), unit_heads(qkv[1])
         values = qkv[2][: self.count].float().unflatten(1, (heads, -1))
-        fades = torch.exp(rate * functional.softplus(decay[: self.count].float() + decay_bias))
-        strengths = strength[: self.count].float().sigmoid()
-        memory = state.unflatten(0, (heads, -1))  # [heads, key size, value size]
+        decays = torch.exp(rate * functional.softplus(decay[: self.count].float() + decay_bias))
+        betas = beta_logits[: self.count].float().sigmoid()
+        states = state.unflatten(0, (heads, -1))  # [heads, key size, value size]
         for token in range(self.count):
-            memory *= fades[token, :, None, None]
+            states *= decays[token, :, None, None]
             key = keys[token, :, :, None]
-            change = (values[token] - (memory * key).sum(1)) * strengths[token, :, None]
-            memory += key * change[:, None]
-            out[token] = (memory * queries[token, :, :, None]).sum(1).flatten() * keys.shape[-1] ** -0.5
+            change = (values[token] - (states * key).sum(1)) * betas[token, :, None]
+            states += key * change[:, None]
+            out[token] = (states * queries[token, :, :, None]).sum(1).flatten() * keys.shape[-1] ** -0.5

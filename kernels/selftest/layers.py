@@ -133,13 +133,13 @@ def delta_rule(builder: CaseBuilder) -> None:
     key_heads, key_size, size = builder.size(1, 3), builder.size(2, 40), builder.pick(builder.size(1, 80), 128)
     heads = key_heads * builder.size(1, 3)
     qkv = builder.buffer(key_heads * key_size), builder.buffer(key_heads * key_size), builder.buffer(heads * size)
-    out, decay, strength = builder.buffer(heads * size), builder.buffer(heads, 8), builder.buffer(heads)
+    out, decay, beta_logits = builder.buffer(heads * size), builder.buffer(heads, 8), builder.buffer(heads)
     fixed = {
         "rate": builder.ops.constant((np.exp(normal(builder.rng, heads)) / -8).astype(np.float32)),
         "decay_bias": builder.constant(heads),
         "state": builder.float_buffer(normal(builder.rng, heads * key_size, size)),
     }
-    builder.run(partial(builder.ops.delta_rule, out, qkv, decay, strength, key_heads=key_heads, **fixed))
+    builder.run(partial(builder.ops.delta_rule, out, qkv, decay, beta_logits, key_heads=key_heads, **fixed))
 
 
 LAYER_CASES = (

@@ -38,7 +38,7 @@ def launches_by_kernel(dtype):
     Launch.__call__ = lambda launch: launches.setdefault(launch.kernel.fn.__name__, []).append(launch)
     for trial in every_kernel():
         ops = TritonOps(trial.capacity, "cpu", getattr(torch, dtype))
-        ops.processors = 132
+        ops.sm_count = 132
         trial.run(ops)
     return launches
 

@@ -29,7 +29,7 @@ enum { DELTA_VECTORS = 4 };
 
 typedef struct {
   const float *query, *key;
-  float query_scale, key_scale, decay, strength;
+  float query_scale, key_scale, decay, beta;
   int64_t key_size, value_size;
 } DeltaToken;
 
@@ -42,7 +42,7 @@ INLINE void delta_columns(const DeltaToken *token, float *state, const float *va
     }
   UNROLL for (int v = 0; v < DELTA_VECTORS; v++) {
     vf recalled = change[v] * (token->decay * token->key_scale);
-    change[v] = (vf_load_some(value + v * LANES, left - v * LANES) - recalled) * (token->strength * token->key_scale);
+    change[v] = (vf_load_some(value + v * LANES, left - v * LANES) - recalled) * (token->beta * token->key_scale);
   }
   for (int64_t k = 0; k < token->key_size; k++)
     UNROLL for (int v = 0; v < DELTA_VECTORS; v++) {
@@ -69,7 +69,7 @@ KERNEL void delta_head(const void *record, const Runtime *runtime, int64_t head)
         .query_scale = 1.0f / sqrtf((sum_of_squares(query, key_size) + 1e-6f) * (float)key_size),
         .key_scale = 1.0f / sqrtf(sum_of_squares(key, key_size) + 1e-6f),
         .decay = expf(op->rate[head] * (step > 20 ? step : log1pf(expf(step)))),
-        .strength = 1.0f / (1.0f + expf(-row_of(op->strength, t)[head])),
+        .beta = 1.0f / (1.0f + expf(-row_of(op->beta_logits, t)[head])),
         .key_size = key_size,
         .value_size = size,
     };

@@ -47,7 +47,7 @@ def test_the_matrix_vector_benchmark_runs_every_layout_beside_torch():
     pytest.importorskip("triton", reason="Triton installs on Linux only")
     from chatui.engines.bench.matvec import compare, products
 
-    rivals = list(products(32, TRITON_DEVICE, torch.float16, processors=8))
+    rivals = list(products(32, TRITON_DEVICE, torch.float16, sm_count=8))
     lines = list(compare(rivals, lambda run: 6e-6 if run is rivals[0].run else 2e-6, rounds=1))
     assert [(line.split()[0], line.split()[-1]) for line in lines] == [
         ("torch", "1.00×"),

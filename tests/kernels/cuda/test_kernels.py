@@ -54,7 +54,7 @@ def test_attention_merges_as_many_splits_as_a_large_card_gets():
         builder.run(lambda: (ops.store(cache, keys, keys), ops.attend(out, queries, cache, 1.0)), length - 1)
 
     ops = triton_ops(1)
-    ops.processors = 132
+    ops.sm_count = 132
     assert Trial(deep, 1, 1).error(ops, TorchOps(1)) <= TOLERANCES["float32"]
 
 
