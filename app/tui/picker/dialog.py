@@ -19,7 +19,7 @@ from chatui.app.tui.picker.actions import RowActions
 from chatui.app.tui.picker.details import Details
 from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.model_info import Knowledge
-from chatui.app.tui.picker.rows import ModelList
+from chatui.app.tui.picker.model_list import ModelList
 from chatui.app.tui.picker.views.folder import browse
 from chatui.app.tui.picker.views.home import HomeView
 from chatui.app.tui.picker.views.servers import add_server
