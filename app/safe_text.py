@@ -1,7 +1,7 @@
 """Keeps text from users and models from acting on the terminal.
 
 Text is stored and sent as it was written. It is made harmless where it leaves chatui: `SafeStream` for a command's
-output, and `drawing.safe_filter` for the app's screen.
+output, and `tui.toolkit.safe_filter` for the app's screen.
 """
 
 import io
@@ -32,7 +32,7 @@ def one_line(text: str, limit: int = 200) -> str:
 
 
 class SafeStream:
-    """A text stream that shows control codes as symbols. `raw` is the stream beneath, for chatui's own codes."""
+    """A text stream that shows control codes as symbols. `raw` is the wrapped stream, for chatui's own codes."""
 
     def __init__(self, stream: "TextIO | SafeStream") -> None:
         self.raw: TextIO = stream.raw if isinstance(stream, SafeStream) else stream

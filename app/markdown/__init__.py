@@ -1,4 +1,4 @@
-"""The one reading of Markdown that the screen and the exports share.
+"""The Markdown parser that the screen and the exports share.
 
 Models write sums, names, paths and formulas without escaping them. So this is CommonMark, except that whatever may be
 part of such a text is left as it was written.

@@ -1,4 +1,4 @@
-"""markdown-it's block rules, held back where they would drop a table's cells, deep text or a sign."""
+"""markdown-it's block rules, restricted so that they never drop a table's cells, deep text or a sign."""
 
 import re
 from collections.abc import Callable
@@ -69,7 +69,7 @@ def _heading(state: StateBlock, line: int, end: int, silent: bool) -> bool:
 
 
 def _underlined_heading(state: StateBlock, line: int, end: int, silent: bool) -> bool:
-    """One line of words over a real rule. A lone `=` is part of a formula, and a rule under numbers part of a sum."""
+    """Only words over three or more `=` or `-`. A lone `=` is part of a formula, and a rule under numbers of a sum."""
     is_underlined = line + 1 < end and re.fullmatch(r"={3,}|-{3,}", line_text(state, line + 1))
     if not is_underlined or not any(map(str.isalpha, line_text(state, line))):
         return False
@@ -94,7 +94,7 @@ def _table(state: StateBlock, line: int, end: int, silent: bool) -> bool:
 
 
 def _cells(row: str, columns: int) -> list[str]:
-    """A pipe in code or in a formula parts no cells, unless the row needs it. Surplus cells join the last."""
+    """A pipe in code or in a formula does not split cells, unless the row needs it. Surplus cells join the last."""
     cells = _split(row, _FREE_PIPE)
     if len(cells) < columns:
         cells = _split(row, _PLAIN_PIPE)
@@ -105,7 +105,9 @@ def _cells(row: str, columns: int) -> list[str]:
 def _split(row: str, pattern: re.Pattern[str]) -> list[str]:
     cuts = [found.start() for found in pattern.finditer(row) if found["pipe"]]
     cells = [row[start + 1 : end] for start, end in zip([-1, *cuts], [*cuts, len(row)], strict=True)]
-    return cells[(0 if cells[0] else 1) : (None if cells[-1] else -1)]
+    first = 0 if cells[0] else 1  # The pipes at a row's ends are optional.
+    stop = None if cells[-1] else -1
+    return cells[first:stop]
 
 
 def _in_cell(found: re.Match[str]) -> str:

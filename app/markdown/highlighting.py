@@ -7,15 +7,15 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Text, _TokenType, is_token_subtype
 from pygments.util import ClassNotFound
 
-Line = list[tuple[_TokenType, str]]
+TokenLine = list[tuple[_TokenType, str]]
 _LONGEST_LINE = 1000
 _LINES_AT_ONCE = 150
 
 
-def highlight(code: str, language: str) -> tuple[list[Line], int]:
+def highlight(code: str, language: str) -> tuple[list[TokenLine], int]:
     """The lines, and how many of them come before a place where no string or comment is open."""
     plain = code.removesuffix("\n").split("\n") if code else []
-    lines: list[Line] = []
+    lines: list[TokenLine] = []
     while len(plain) - len(lines) > _LINES_AT_ONCE:
         part, safe = _lexed(plain[len(lines) : len(lines) + _LINES_AT_ONCE], language)
         lines += part[: safe if safe > _LINES_AT_ONCE // 10 else None]
@@ -31,12 +31,12 @@ def _lexer(language: str) -> Lexer | None:
         return None
 
 
-def _lexed(plain: list[str], language: str) -> tuple[list[Line], int]:
+def _lexed(plain: list[str], language: str) -> tuple[list[TokenLine], int]:
     lexer = _lexer(language)
-    colourless: list[Line] = [[(Text, line)] for line in plain]
+    colourless: list[TokenLine] = [[(Text, line)] for line in plain]
     if lexer is None or not any(plain) or max(map(len, plain)) > _LONGEST_LINE:
         return colourless, len(plain)
-    lines: list[Line] = [[]]
+    lines: list[TokenLine] = [[]]
     safe = 0
     for kind, text in lexer.get_tokens("\n".join(plain) + "\n"):
         for number, piece in enumerate(text.split("\n")):

@@ -1,4 +1,4 @@
-"""markdown-it's inline rules, held back where they would eat a part of a sum, a name or a path."""
+"""markdown-it's inline rules, restricted so that they never drop a part of a sum, a name or a path."""
 
 import re
 import unicodedata
@@ -50,7 +50,7 @@ def _line_break(state: StateInline, silent: bool) -> bool:
 
 
 def _escape(state: StateInline, silent: bool) -> bool:
-    """A backslash still switches markup off. It goes only where it cannot be part of a path or a pattern."""
+    """A backslash still switches markup off. It is removed only where it cannot be part of a path or a pattern."""
     text, at = state.src, state.pos
     pair = text[at : min(at + 2, state.posMax)]
     if len(pair) < 2 or pair[0] != "\\" or pair[1] not in _ESCAPABLE + "\\[]":

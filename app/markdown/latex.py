@@ -1,7 +1,7 @@
 """A LaTeX formula as one-dimensional Unicode. pylatexenc parses it and knows its symbols.
 
 Its own conversion drops unknown macros and the grouping of fractions and exponents, which changes a formula's meaning.
-So the structure is set here, and a formula with anything else in it is not set at all.
+So the structure is converted here, and a formula with any unsupported part is not converted at all.
 """
 
 import re
@@ -100,7 +100,7 @@ def _text(nodes: Sequence[Node]) -> str:
 
 
 def _placed(atom: _Atom, before: str, following: str, *, is_spaced: bool) -> str:
-    """With the brackets or spaces that keep its neighbours out of it."""
+    """The atom's text, with brackets or spaces wherever its neighbours would seem to be part of it."""
     last, first = before.rstrip()[-1:], following[:1]
     binds_next = first.isalnum() or (first != "" and first in "([√^_!")
     if atom.kind == "fraction":
@@ -123,7 +123,8 @@ def _script(mark: str, atoms: list[_Atom]) -> str:
         raise _Unsupported
     argument = atoms.pop(0)
     text, after = argument.text.strip(), atoms[0] if atoms else _Atom("")
-    if argument.kind == after.kind == "character" and (text + after.text).isdecimal():
+    are_both_characters = argument.kind == "character" and after.kind == "character"
+    if are_both_characters and (text + after.text).isdecimal():
         return mark + text  # LaTeX would raise one digit of `x^10`, where both were meant.
     if set(bare := text.replace(" ", "")) <= _SCRIPTS[mark].keys():
         return "".join(_SCRIPTS[mark][character] for character in bare)

@@ -31,7 +31,7 @@ def install(parser: MarkdownIt) -> None:
 
 
 def _formula(state: StateInline, silent: bool) -> bool:
-    """A `maths` token holds Unicode; where LaTeX cannot be set as that, a `maths_source` token holds it as written."""
+    """A `maths` token holds Unicode; a `maths_source` token holds LaTeX that could not be converted."""
     found = _FORMULA.match(state.src, state.pos, state.posMax)
     if not found or not _is_formula(found):
         return False

@@ -10,7 +10,7 @@ from chatui.app.session import branching
 from chatui.app.session.attachments import Outgoing, prepare
 from chatui.app.session.model_slot import ModelSlot
 from chatui.app.session.notes import Note, Notes
-from chatui.app.session.running_reply import Recording, request_for
+from chatui.app.session.running_reply import RunningReply, request_for
 from chatui.app.session.settings import PRESET_KEYS, RELOAD_KEYS, ModelSettings
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
@@ -30,10 +30,10 @@ class Session:
         self.store = store
         self.notes = Notes()
         self.worker = Worker(loader)
-        self.settings = ModelSettings(config, flags, store.memory)
-        self.slot = ModelSlot(self.worker, self.settings, store.memory, self.notes)
+        self.settings = ModelSettings(config, flags, store.preferences)
+        self.slot = ModelSlot(self.worker, self.settings, store.preferences, self.notes)
         self.chat = Chat(system=self.settings["system"])
-        self.reply: Recording | None = None
+        self.reply: RunningReply | None = None
         self.queue: list[Outgoing] = []
         self._stored_draft = store.draft(None)
         self.draft = self._stored_draft.text
@@ -197,13 +197,13 @@ class Session:
         return self.chat.system if key == "system" else self.settings[key]
 
     def apply_preset(self, name: str) -> None:
-        presets = self.store.memory.presets()
+        presets = self.store.preferences.presets()
         if name not in presets:
             raise ChatuiError(f"There is no preset {name!r}. /presets lists them.")
         self.change_settings({key: value for key, value in presets[name].items() if key in PRESET_KEYS})
 
     def save_preset(self, name: str) -> None:
-        self.store.memory.save_preset(name, {key: self.setting(key) for key in PRESET_KEYS})
+        self.store.preferences.save_preset(name, {key: self.setting(key) for key in PRESET_KEYS})
 
     def open_chat(self, chat_id: str | None) -> None:
         """Open a saved chat, or with `None` a new one."""
@@ -310,9 +310,9 @@ class Session:
     def _generate(self, start: Sequence[DrawnToken]) -> None:
         assert self.slot.model
         self._just_sent = None
-        self.reply = Recording(self.worker, self.slot.model, self.settings, self.chat, start)
+        self.reply = RunningReply(self.worker, self.slot.model, self.settings, self.chat, start)
 
-    def _finish(self, reply: Recording) -> None:
+    def _finish(self, reply: RunningReply) -> None:
         self.reply = None
         failed = reply.generation.ending == "error"
         if failed:

@@ -1,4 +1,4 @@
-"""The Textual app: themes, and the way of each key, paste and click to the screen that is in front."""
+"""The Textual app: themes, and the dispatch of each key, paste and click to the screen in front."""
 
 import asyncio
 import gc
@@ -11,6 +11,7 @@ from textual import events
 from textual.app import App
 from textual.filter import LineFilter
 from textual.screen import Screen
+from textual.widget import AwaitMount
 
 from chatui.app.config import Config
 from chatui.app.session.session import Session
@@ -49,7 +50,7 @@ class ChatApp(App[None], inherit_bindings=False):
         self.animation_level = "none"
         self.register_theme(DARK)
         self.register_theme(LIGHT)
-        theme = session.store.memory.theme or config.values.get("theme", DARK.name)
+        theme = session.store.preferences.theme or config.values.get("theme", DARK.name)
         if theme not in self.available_themes:
             session.notes.fail(f"There is no theme {theme!r}. /theme lists them.")
             theme = DARK.name
@@ -81,7 +82,7 @@ class ChatApp(App[None], inherit_bindings=False):
 
     def _begin(self) -> None:
         if not self.is_headless:
-            # A collection holds the GIL, and so the engine: make them rare, and spare them all that was imported.
+            # Garbage collection holds the GIL and stalls the engine: make it rare, and exempt what was imported.
             gc.freeze()
             gc.set_threshold(20_000)
         with self.chat_screen.guard():
@@ -113,12 +114,16 @@ class ChatApp(App[None], inherit_bindings=False):
 
     async def _front_screen(self) -> ChatScreen | Dialog:
         screen: Screen[Any] = self.screen
-        await screen._mounted_event.wait()  # Keys that were typed ahead belong to the dialog that is opening.
+        if not screen.is_mounted:  # Keys that were typed ahead belong to the dialog that is opening.
+            await AwaitMount(screen, [screen])
         return screen if isinstance(screen, Dialog) else self.chat_screen
 
     def on_input_failed(self, event: InputFailed) -> None:
         self.failure = ChatuiError(f"The terminal can no longer be read ({summary(event.error)}). Start chatui again.")
         self.exit()
+
+    # These two override private API, pinned by test_textual_internals.py. Textual has no public hook for a crash, and
+    # would print a traceback with local variables, which hold the chat's text.
 
     def _handle_exception(self, error: Exception) -> None:
         self.failure = self.failure or error

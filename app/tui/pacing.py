@@ -15,7 +15,7 @@ class Pacer:
         self._cost = 0.0
 
     def pause(self, *, eager: bool) -> float:
-        """Call once a frame, on the screen's thread. Be `eager` for the first token, which the user is waiting for."""
+        """Call once a frame, on the screen's thread. `eager` polls fast, for the first token."""
         before, self._cpu = self._cpu, time.thread_time()
         # One costly frame, such as the first that needs a lexer, must not slow the many after it.
         self._cost += 0.25 * (min(self._cpu - before, LONGEST_S * CORE_SHARE * 2) - self._cost)

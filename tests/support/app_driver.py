@@ -43,6 +43,7 @@ class Driver:
 
     @property
     def strips(self):
+        """Textual's public screenshot is an SVG, so this reads its private compositor."""
         with self.app._context():
             return self.app.screen._compositor.render_strips()
 

@@ -1,4 +1,4 @@
-"""What the log shows around the messages: a welcome, the system prompt, the edge of the context, and notes."""
+"""What the log shows around the messages: a welcome, the system prompt, the start of the context, and notes."""
 
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
@@ -15,7 +15,7 @@ _TIPS = (
 )
 
 
-def opening(session: Session, keymap: Keymap, width: int, height: int) -> list[Row]:
+def before_messages(session: Session, keymap: Keymap, width: int, height: int) -> list[Row]:
     rows: list[Row] = [BLANK]
     if system := session.chat.system:
         line = [Span("System  ", "muted bold", "system"), Span(one_line(system), "muted italic", "system")]
@@ -26,7 +26,7 @@ def opening(session: Session, keymap: Keymap, width: int, height: int) -> list[R
         (Span(keymap.label(name).rjust(8), "accent", name), Span(f"  {text:32}", "muted", name)) for name, text in _TIPS
     ]
     welcome = [(Span("chatui", "accent bold"),), (Span(_readiness(session), "muted"),), BLANK, *tips]
-    gap = max((height - len(welcome)) // 2 - len(rows) - len(closing(session, width)) // 2, 0)
+    gap = max((height - len(welcome)) // 2 - len(rows) - len(after_messages(session, width)) // 2, 0)
     return [*rows, *[BLANK] * gap, *(centred(row, width) for row in welcome), BLANK]
 
 
@@ -39,22 +39,22 @@ def _readiness(session: Session) -> str:
     return f"{label} is ready." if session.slot.model else f"{label} loads with your next message."
 
 
-def memory_edge(left_out: int, width: int) -> list[Row]:
-    text = f" The model's memory begins here · {formatting.count(left_out, 'earlier message')} left out "
+def context_start(left_out: int, width: int) -> list[Row]:
+    text = f" The context begins here · {formatting.count(left_out, 'earlier message')} left out "
     side = Span("╌" * max((width - len(text)) // 2, 0), "faint")
     return [clipped((side, Span(text, "warn"), side), width), BLANK]
 
 
-def closing(session: Session, width: int) -> list[Row]:
+def after_messages(session: Session, width: int) -> list[Row]:
     rows: list[Row] = []
     chat = session.chat
     if chat.children(chat.current):
         rows += [joined([Span("Deleted messages follow in another branch", "muted"), Span("undo", "accent", "undo")])]
         rows.append(BLANK)
     for note in session.shown_notes:
-        symbol, ink = ("✗ ", "bad") if note.is_error else ("• ", "muted")
-        lines = paragraph(note.text, width - 2, ink)
-        rows += [(Span("  " if number else symbol, ink), *line) for number, line in enumerate(lines)]
+        symbol, style = ("✗ ", "bad") if note.is_error else ("• ", "muted")
+        lines = paragraph(note.text, width - 2, style)
+        rows += [(Span("  " if number else symbol, style), *line) for number, line in enumerate(lines)]
         rows.append(BLANK)
     for outgoing in session.queue:
         waits = "waits for the reply" if session.reply else "waits for the model"

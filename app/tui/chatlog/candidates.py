@@ -3,13 +3,13 @@
 from itertools import pairwise
 
 from chatui.app.store.records import Candidate, DrawnToken
-from chatui.app.tui.chatlog.tokens import HEATS, Inspection, chance, percent, token_label
+from chatui.app.tui.chatlog.tokens import HEAT_STYLES, Inspection, percent, probability, token_label
 from chatui.app.tui.toolkit.canvas import Canvas
-from chatui.app.tui.toolkit.rows import BLANK, Row, Span, bar, inked, joined, spread
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, bar, joined, spread, styled
 
 
 def candidates_of(token: DrawnToken) -> list[Candidate]:
-    """The likeliest tokens, and the drawn one if it is not among them."""
+    """The likeliest tokens, and the sampled one if it is not among them."""
     candidates = list(token.candidates)
     if token.logprob is not None and all(candidate.id != token.id for candidate in candidates):
         candidates.append(Candidate(token.id, token.text, token.logprob))
@@ -17,7 +17,7 @@ def candidates_of(token: DrawnToken) -> list[Candidate]:
 
 
 class CandidateList(Canvas):
-    """Stands in the composer's place while a reply is inspected."""
+    """Replaces the composer while a reply is inspected."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,17 +53,17 @@ class CandidateList(Canvas):
             return []
         token, candidates = inspection.token, self._candidates()
         place = Span(f"Token {inspection.position + 1:,} of {len(inspection.tokens):,}", "bold")
-        legend = [Span(f" <{below:.0%} ", ink) for (below, _), (_, ink) in pairwise(HEATS)]
+        legend = [Span(f" <{below:.0%} ", style) for (below, _), (_, style) in pairwise(HEAT_STYLES)]
         rows = [spread(joined([place, Span(f"id {token.id}", "muted")]), legend, width)]
         first = max(self._index - (height - 2), 0)
         for index, candidate in enumerate(candidates[first:], first):
-            chosen, drawn, share = index == self._index, candidate.id == token.id, chance(candidate.logprob)
+            chosen, sampled, share = index == self._index, candidate.id == token.id, probability(candidate.logprob)
             row = (
                 Span("❯ " if chosen else "  ", "accent bold"),
                 *spread([Span(token_label(candidate.text), "bold" if chosen else "")], BLANK, 18),
                 Span(f"{percent(share):>6} ", "muted"),
-                Span(bar(share, max(width - 34, 1)), "accent" if chosen else "muted"),
-                Span(" drawn" if drawn else "", "muted"),
+                Span(bar(share, max(width - 36, 1)), "accent" if chosen else "muted"),
+                Span(" sampled" if sampled else "", "muted"),
             )
-            rows.append(inked(row, "", f"candidate {index}"))
+            rows.append(styled(row, "", f"candidate {index}"))
         return rows

@@ -12,15 +12,15 @@ _PLACEHOLDER = "\ufdd0"
 # After a word, a mark cannot split a piece of Markdown's syntax.
 _END_OF_WORD = re.compile(r"(?<=[^\W\d_])(?=[ ,.;:!?\n])|(?<=[\u3040-\u9fff])(?=[\u3000-\u9fff])")
 _FENCE = re.compile(r"[ >]*(```|~~~)")
-_SAME_GESTURE_TOKENS = 40
+_SAME_DRAG_TOKENS = 40
 
 
-def gestures(changes: Sequence[SettingChange]) -> list[SettingChange]:
-    """The many steps of one slider's move, as one change to the value that it came to rest on."""
+def merge_slider_steps(changes: Sequence[SettingChange]) -> list[SettingChange]:
+    """Merges the many steps of one slider drag into one change, which has the final value."""
     merged: list[SettingChange] = []
     position = 0
     for change in changes:
-        near = change.position - position <= _SAME_GESTURE_TOKENS
+        near = change.position - position <= _SAME_DRAG_TOKENS
         if merged and near and merged[-1].values.keys() == change.values.keys():
             merged[-1] = SettingChange(merged[-1].position, merged[-1].offset, change.values)
         else:
@@ -49,6 +49,6 @@ def with_symbols(row: Row) -> Row:
     for span in row:
         for number, piece in enumerate(span.text.split(_PLACEHOLDER)):
             if number:
-                spans.append(Span(SYMBOL, f"{span.ink} second"))
+                spans.append(Span(SYMBOL, f"{span.style} second"))
             spans.append(span._replace(text=piece))
     return tuple(spans)

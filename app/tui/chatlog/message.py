@@ -7,14 +7,14 @@ from chatui.app.safe_text import one_line
 from chatui.app.store.records import ChatMessage
 from chatui.app.tui.chatlog import marks
 from chatui.app.tui.toolkit.markdown.stream import MarkdownRows, PlainRows
-from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, inked, joined, paragraph, spread, wrap
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, joined, paragraph, spread, styled, wrap
 
 _FOLD_ABOVE_LINES = 24
 _FOLDED_LINES = 12
 _INDENT = Span("  ")
 
 
-class Look(NamedTuple):
+class MessageState(NamedTuple):
     """All that decides a message's rows, besides its text and the width."""
 
     branch: int = 1
@@ -33,79 +33,83 @@ class MessageRows:
         self._key: object = None
         self._rows: list[Row] = []
 
-    def rows(self, look: Look) -> list[Row]:
+    def rows(self, state: MessageState) -> list[Row]:
         message, generation = self._message, self._message.generation
-        key = look, len(message.content), len(message.reasoning), generation and len(generation.changes)
+        key = state, len(message.content), len(message.reasoning), generation and len(generation.changes)
         if key != self._key:
             self._key = key
-            self._rows = self._prompt(look) if message.role == "user" else self._reply(look)
+            self._rows = self._prompt(state) if message.role == "user" else self._reply(state)
         return self._rows
 
-    def heading(self, look: Look) -> Row:
+    def heading(self, state: MessageState) -> Row:
         message = self._message
-        figures = formatting.figures(message.generation) if message.generation and not look.running else []
-        notes = [Span(text, "muted") for text in (*figures, "edited" * message.edited)]
-        name = Span(formatting.speaker(message), "accent bold")
-        return spread(joined([name, *notes]), _stepper(look), self._width)
+        figures = message.generation.figures if message.generation and not state.running else []
+        notes = [Span(text, "muted") for text in figures]
+        if message.edited:
+            notes.append(Span("edited", "muted"))
+        name = Span(message.speaker, "accent bold")
+        return spread(joined([name, *notes]), _branch_switcher(state), self._width)
 
-    def _prompt(self, look: Look) -> list[Row]:
+    def _prompt(self, state: MessageState) -> list[Row]:
         message, width = self._message, self._width
         lines = message.content.strip("\n").split("\n")
         folds = len(lines) > _FOLD_ABOVE_LINES
-        stepper = _stepper(look)
-        shown = lines[:_FOLDED_LINES] if folds and not look.unfolded else lines
-        rows = paragraph("\n".join(shown), width - 3 - sum(len(span.text) for span in stepper))
+        switcher = _branch_switcher(state)
+        shown = lines[:_FOLDED_LINES] if folds and not state.unfolded else lines
+        rows = paragraph("\n".join(shown), width - 3 - sum(len(span.text) for span in switcher))
         if folds:
-            label = "▴ show less" if look.unfolded else f"▸ {len(lines) - _FOLDED_LINES:,} more lines"
+            label = "▴ show less" if state.unfolded else f"▸ {len(lines) - _FOLDED_LINES:,} more lines"
             rows.append((Span(label, "muted", "fold"),))
         for attachment in message.attachments:
             length = formatting.count(len(attachment.text.splitlines()), "line")
             rows.append((Span(f"+ {one_line(attachment.name)}", "second"), Span(f"  {length}", "muted")))
-        first = spread((Span("❯ ", "accent bold"), *rows[0]), stepper, width)
-        return [inked(row, "on-tint") for row in (first, *(spread((_INDENT, *row), (), width) for row in rows[1:]))]
+        first = spread((Span("❯ ", "accent bold"), *rows[0]), switcher, width)
+        return [styled(row, "on-tint") for row in (first, *(spread((_INDENT, *row), (), width) for row in rows[1:]))]
 
-    def _reply(self, look: Look) -> list[Row]:
+    def _reply(self, state: MessageState) -> list[Row]:
         message, generation = self._message, self._message.generation
-        changes = marks.gestures(generation.changes) if generation else []
-        rows = [self.heading(look)]
+        changes = marks.merge_slider_steps(generation.changes) if generation else []
+        rows = [self.heading(state)]
         if message.reasoning:
-            rows += self._thoughts(look)
+            rows += self._reasoning_rows(state)
         rows += self._markdown.update(marks.with_placeholders(message.content, changes))
         for change in changes:
             text = f"{formatting.settings(change.values)} from token {change.position + 1:,}"
             rows += wrap([Span(f"{marks.SYMBOL} ", "second"), Span(text, "muted")], self._width)
-        if generation and not look.running and (ending := formatting.ENDINGS[generation.ending]):
+        if generation and not state.running and (ending := formatting.ENDINGS[generation.ending]):
             more = [Span("continue", "accent", "continue")] if generation.ending != "context" else []
             rows.append(clipped(joined([Span(f"■ {ending}", "warn"), *more]), self._width))
-        elif not (look.running or message.content):
+        elif not (state.running or message.content):
             rows.append((Span("The reply is empty.", "muted italic"),))
         return rows
 
-    def _thoughts(self, look: Look) -> list[Row]:
+    def _reasoning_rows(self, state: MessageState) -> list[Row]:
         message, generation = self._message, self._message.generation
-        parts = [Span(f"{'▾' if look.unfolded else '▸'} {'Thinking' if look.thinking else 'Thought'}", "muted", "fold")]
+        arrow = "▾" if state.unfolded else "▸"
+        parts = [Span(f"{arrow} Thinking" if state.thinking else f"{arrow} Thought", "muted", "fold")]
         if generation and generation.reasoning_tokens:
             figures = (
                 formatting.count(generation.reasoning_tokens, "token"),
                 formatting.duration(generation.reasoning_s),
             )
             parts += [Span(figure, "muted", "fold") for figure in figures]
-        if look.thinking:
+        if state.thinking:
             parts.append(Span("answer now", "accent", "answer"))
         body: list[Row] = []
-        if look.unfolded:
+        if state.unfolded:
             body = self._reasoning.update(message.reasoning.strip())
-        elif look.thinking:
+        elif state.thinking:
             body = self._reasoning.update(message.reasoning.strip())[-2:]
         quoted: list[Row] = [(Span("│ ", "faint"), *row) for row in body]
-        return [clipped(joined(parts), self._width), *quoted, *([BLANK] if message.content else [])]
+        rows = [clipped(joined(parts), self._width), *quoted]
+        return [*rows, BLANK] if message.content else rows
 
 
-def _stepper(look: Look) -> Row:
-    if look.branches < 2:
+def _branch_switcher(state: MessageState) -> Row:
+    if state.branches < 2:
         return BLANK
     return (
         Span(" ‹ ", "accent", "previous-branch"),
-        Span(f"{look.branch}/{look.branches}", "muted", "compare"),
+        Span(f"{state.branch}/{state.branches}", "muted", "compare"),
         Span(" › ", "accent", "next-branch"),
     )

@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 
 from chatui.app.store.records import ChatMessage, DrawnToken
-from chatui.app.tui.chatlog.marks import SYMBOL, gestures
+from chatui.app.tui.chatlog.marks import SYMBOL, merge_slider_steps
 from chatui.app.tui.toolkit.rows import Row, Span, wrap
 
-HEATS = ((0.8, ""), (0.5, "heat1"), (0.2, "heat2"), (0.05, "heat3"), (0.0, "heat4"))
+# The style of a token with at least this probability.
+HEAT_STYLES = ((0.8, ""), (0.5, "heat1"), (0.2, "heat2"), (0.05, "heat3"), (0.0, "heat4"))
 UNSURE_BELOW = 0.5
 
 
-def chance(logprob: float | None) -> float:
+def probability(logprob: float | None) -> float:
     return 1.0 if logprob is None else math.exp(min(logprob, 0))
 
 
@@ -47,7 +48,7 @@ class Inspection:
 
     def move_to_unsure(self, direction: int) -> None:
         ahead = range(self.position + direction, len(self.tokens) if direction > 0 else -1, direction)
-        self.position = next((at for at in ahead if chance(self.tokens[at].logprob) < UNSURE_BELOW), self.position)
+        self.position = next((at for at in ahead if probability(self.tokens[at].logprob) < UNSURE_BELOW), self.position)
 
     def rows(self, width: int) -> list[Row]:
         if self._shape != (width, len(self.tokens)):
@@ -57,19 +58,20 @@ class Inspection:
         action = f"token {self.position}"
         self.cursor_row = self._row_of.get(action, self.cursor_row)
         rows = self._rows.copy()
-        row = rows[number := min(self.cursor_row, len(rows) - 1)]
-        rows[number] = tuple(span._replace(ink="accent reverse") if span.action == action else span for span in row)
+        number = min(self.cursor_row, len(rows) - 1)
+        row = rows[number]
+        rows[number] = tuple(span._replace(style="accent reverse") if span.action == action else span for span in row)
         return rows
 
     def _spans(self) -> list[Span]:
         generation = self.message.generation
-        marked = {change.position for change in gestures(generation.changes)} if generation else set()
+        marked = {change.position for change in merge_slider_steps(generation.changes)} if generation else set()
         spans = []
         for position, token in enumerate(self.tokens):
             if position in marked:
                 spans.append(Span(SYMBOL, "second"))
-            likelihood = chance(token.logprob)
-            ink = next(ink for least, ink in HEATS if likelihood >= least)
+            likelihood = probability(token.logprob)
+            style = next(style for least, style in HEAT_STYLES if likelihood >= least)
             text = token.text.replace("\n", "↵\n").replace("\t", "→   ") or "‥"
-            spans.append(Span(text, ink, f"token {position}"))
+            spans.append(Span(text, style, f"token {position}"))
         return spans

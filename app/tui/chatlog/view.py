@@ -5,9 +5,9 @@ from textual import events
 from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
 from chatui.app.tui.chatlog import banners, marks
-from chatui.app.tui.chatlog.message import Look, MessageRows
+from chatui.app.tui.chatlog.message import MessageRows, MessageState
 from chatui.app.tui.chatlog.tokens import Inspection
-from chatui.app.tui.chatlog.viewport import Place, Viewport
+from chatui.app.tui.chatlog.viewport import Position, Viewport
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.keymap import Keymap
 from chatui.app.tui.toolkit.markdown.blocks import COPY_CODE
@@ -17,10 +17,11 @@ WIDEST = 100
 _GUTTER = 2
 _MOST_LAID_OUT = 200
 _WHEEL_ROWS = 3
+_RIGHT_BUTTON = 3
 
 
 class ChatLog(Canvas, can_focus=True):
-    """Its items are the opening, each message, and the closing."""
+    """The viewport's item 0 is the banner above the messages, and its last item the notes below them."""
 
     def __init__(self, session: Session, keymap: Keymap) -> None:
         super().__init__()
@@ -33,7 +34,7 @@ class ChatLog(Canvas, can_focus=True):
         self._branch_key: object = None
         self._branch: list[ChatMessage] = []
         self._laid_out: dict[ChatMessage, MessageRows] = {}
-        self._places: list[Place] = []
+        self._positions: list[Position] = []
         self._width = WIDEST
         self._dragging = False
 
@@ -52,8 +53,10 @@ class ChatLog(Canvas, can_focus=True):
         self.viewport.reveal(self.branch.index(message) + 1)
 
     def last_in_view(self) -> ChatMessage | None:
-        items = [item for (item, _), _ in self.viewport.visible()]
-        return self.branch[min(max([1, *items]), len(self.branch)) - 1] if self.branch else None
+        if not self.branch:
+            return None
+        last_item = max((item for (item, _), _ in self.viewport.visible()), default=0)
+        return self.branch[min(max(last_item, 1), len(self.branch)) - 1]
 
     def jump_to(self, message: ChatMessage, words: str) -> None:
         """Show the row of `message` that holds `words`, unfolding it if they are hidden."""
@@ -65,11 +68,12 @@ class ChatLog(Canvas, can_focus=True):
         if not rows_with_words():
             self.unfolded.add(message.id)
         row = next(iter(rows_with_words()), 0)
-        self.viewport.move_to((item, row - 3 if row > self.viewport.height - 3 else -1))
+        fits_from_top = row <= self.viewport.height - 3
+        self.viewport.move_to((item, -1 if fits_from_top else row - 3))
 
     def toggle_fold(self, message: ChatMessage) -> None:
         self.unfolded ^= {message.id}
-        if not self._look(message).running:
+        if not self._state_of(message).running:
             self.viewport.reveal(self.branch.index(message) + 1)
 
     def reveal_cursor(self) -> None:
@@ -81,11 +85,11 @@ class ChatLog(Canvas, can_focus=True):
         if (text_width := max(min(width - 2 * _GUTTER, WIDEST), 8)) != self._width:
             self._width = text_width
             self._laid_out.clear()
-        resized, self.viewport.height = self.viewport.height != height, height
-        if resized:
+        if self.viewport.height != height:
+            self.viewport.height = height
             self.reveal_cursor()
         shown = self.viewport.visible()
-        self._places = [place for place, _ in shown]
+        self._positions = [position for position, _ in shown]
         margin = Span(" " * ((width - text_width) // 2 - _GUTTER))
         plain, chosen = Span(margin.text + "  "), Span(margin.text + "▌ ", "accent")
         selected = self.branch.index(self.selected) + 1 if self.selected in self.branch else -1
@@ -101,38 +105,40 @@ class ChatLog(Canvas, can_focus=True):
 
     def _thumb(self, height: int) -> int:
         """The scroll bar counts messages, as their heights are not known."""
-        item, row = self._places[0]
+        item, row = self._positions[0]
         return min(int((item + row / len(self._item(item))) / (len(self.branch) + 1) * height), height - 1)
 
     def _item(self, item: int) -> list[Row]:
         if item == 0:
-            return banners.opening(self._session, self._keymap, self._width, self.viewport.height)
+            return banners.before_messages(self._session, self._keymap, self._width, self.viewport.height)
         if item > len(self.branch):
-            return banners.closing(self._session, self._width)
+            return banners.after_messages(self._session, self._width)
         message = self.branch[item - 1]
         if message not in self._laid_out:
             if len(self._laid_out) >= _MOST_LAID_OUT:
                 del self._laid_out[next(iter(self._laid_out))]
             self._laid_out[message] = MessageRows(message, self._width)
-        layout, look = self._laid_out[message], self._look(message)
+        layout, state = self._laid_out[message], self._state_of(message)
         if self.inspection and self.inspection.message is message:
-            return [layout.heading(look), *self.inspection.rows(self._width), BLANK]
+            return [layout.heading(state), *self.inspection.rows(self._width), BLANK]
         latest = next((seen.generation for seen in reversed(self.branch) if seen.generation), None)
-        edge = banners.memory_edge(item - 1, self._width) if latest and 0 < latest.left_out == item - 1 else []
-        return [*edge, *layout.rows(look), BLANK]
+        left_out = latest.left_out if latest else 0
+        if left_out > 0 and left_out == item - 1:
+            return [*banners.context_start(left_out, self._width), *layout.rows(state), BLANK]
+        return [*layout.rows(state), BLANK]
 
-    def _look(self, message: ChatMessage) -> Look:
+    def _state_of(self, message: ChatMessage) -> MessageState:
         siblings = self._session.chat.children(message.parent)
         reply = self._session.reply
         running = reply is not None and reply.message is message
         thinking = running and reply is not None and reply.is_thinking
-        return Look(siblings.index(message) + 1, len(siblings), running, thinking, message.id in self.unfolded)
+        return MessageState(siblings.index(message) + 1, len(siblings), running, thinking, message.id in self.unfolded)
 
     def on_click(self, event: events.Click) -> None:
         event.prevent_default()
-        if event.x == self.size.width - 1 or event.y >= len(self._places):
+        if event.x == self.size.width - 1 or event.y >= len(self._positions):
             return
-        item, row = self._places[event.y]
+        item, row = self._positions[event.y]
         action = self.action_at(event.x, event.y)
         if 0 < item <= len(self.branch):
             if action == COPY_CODE:
@@ -143,7 +149,8 @@ class ChatLog(Canvas, can_focus=True):
                 self.selected = self.branch[item - 1]
             elif self.inspection.message is not self.branch[item - 1]:
                 return
-            action = "palette Messages" if event.button == 3 else action
+            if event.button == _RIGHT_BUTTON:
+                action = "palette Messages"
         self.clicked(action)
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
@@ -154,8 +161,8 @@ class ChatLog(Canvas, can_focus=True):
 
     def on_mouse_move(self, event: events.MouseEvent) -> None:
         if self._dragging:
-            place = min(max(event.y / max(self.size.height - 1, 1), 0), 1) * (len(self.branch) + 1)
-            self.viewport.move_to((int(place), int(place % 1 * len(self._item(int(place))))))
+            position = min(max(event.y / max(self.size.height - 1, 1), 0), 1) * (len(self.branch) + 1)
+            self.viewport.move_to((int(position), int(position % 1 * len(self._item(int(position))))))
             self.redraw()
 
     def on_mouse_up(self) -> None:

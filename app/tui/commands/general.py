@@ -95,7 +95,7 @@ class AppCommands(CommandGroup):
         if name not in self.app.available_themes:
             raise ChatuiError(f"There is no theme {name!r}. /theme lists them.")
         self.app.theme = name
-        self.session.store.memory.theme = name
+        self.session.store.preferences.theme = name
 
     def _quit(self) -> None:
         self.session.save_now()

@@ -128,7 +128,7 @@ class InspectorCommands(CommandGroup):
         if chosen is None or message.generation is None:
             raise Unavailable("The model did not sample this token, so it has no alternatives.")
         if self.session.slot.name != message.generation.model:
-            raise Unavailable(f"These are tokens of {formatting.speaker(message)}. Load that model to go on from one.")
+            raise Unavailable(f"These are tokens of {message.speaker}. Load that model to go on from one.")
         self.focus.to_end()
         self.session.branch_at_token(message, inspection.position, chosen)
 

@@ -47,7 +47,7 @@ class Completions(ChoiceList[str]):
             self.offer()
 
     def take_key(self, key: str) -> bool:
-        """Answers whether the key is used up. After it completes a command, Enter goes on to run it."""
+        """Returns whether the key was handled. After it completes a command, Enter goes on to run it."""
         if not (choice := self.current):
             return False
         if key == "escape":
@@ -55,6 +55,8 @@ class Completions(ChoiceList[str]):
             return True
         if key not in ("tab", "enter"):
             return self.move(key)
-        complete = self._composer.before_cursor.endswith(choice.value.rstrip()) and not choice.value.endswith("/")
+        is_command, is_folder = choice.value.startswith("/"), choice.value.endswith("/")
+        was_complete = self._composer.before_cursor.endswith(choice.value.rstrip()) and not is_folder
         self.accept()
-        return key == "tab" or not (complete or choice.value.startswith("/"))
+        goes_on_to_send = key == "enter" and (is_command or was_complete)
+        return not goes_on_to_send

@@ -10,27 +10,27 @@ class Composer(Editor):
         super().__init__(text, placeholder="Write a message, /command or @file")
         self._earlier_prompts = earlier_prompts
         self._history: list[str] = []
-        self._place = 0
+        self._history_index = 0
 
     def on_mount(self) -> None:
         self.move_cursor(self.document.end)
 
     @property
     def is_recalling(self) -> bool:
-        return self._place > 0 and self.text == self._history[self._place]
+        return self._history_index > 0 and self.text == self._history[self._history_index]
 
     def recall(self, key: str) -> bool:
-        """Step through earlier prompts from the first or the last line. The draft waits at the near end."""
+        """Step through earlier prompts from the first or the last line. Entry 0 of the history is the draft."""
         if key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
             if not self.is_recalling:
-                self._history, self._place = [self.text, *self._earlier_prompts()], 0
-            place = min(self._place + 1, len(self._history) - 1)
+                self._history, self._history_index = [self.text, *self._earlier_prompts()], 0
+            index = min(self._history_index + 1, len(self._history) - 1)
         elif key == "down" and self.is_recalling and self.navigator.is_last_wrapped_line(self.cursor_location):
-            place = self._place - 1
+            index = self._history_index - 1
         else:
             return False
-        self.set_text(self._history[place])
-        self._place, self._history[place] = place, self.text
+        self.set_text(self._history[index])
+        self._history_index, self._history[index] = index, self.text
         return True
 
     @property

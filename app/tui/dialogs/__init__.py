@@ -1,1 +1,1 @@
-"""The boxes that open over the chat."""
+"""The dialogs that open over the chat."""

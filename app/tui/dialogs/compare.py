@@ -27,8 +27,10 @@ class Comparison(Pager):
             "1": lambda: self._choose(shown),
             "2": lambda: self._choose(self._others[self._other]),
         }
-        hints = [("1", "take left", "1"), ("2", "take right", "2"), *[("←→", "another", "right")] * (len(siblings) > 2)]
-        super().__init__("Side by side", self._lay_out, hints=hints, keys=keys)
+        hints = [("1", "take left", "1"), ("2", "take right", "2")]
+        if len(siblings) > 2:
+            hints.append(("←→", "another", "right"))
+        super().__init__("Side by side", self._columns, hints=hints, keys=keys)
         self._siblings, self._shown, self._keep = siblings, shown, keep
         self._unfinished = running
         self._others = [sibling for sibling in siblings if sibling is not shown]
@@ -36,29 +38,29 @@ class Comparison(Pager):
 
     def _step(self, direction: int) -> None:
         self._other = (self._other + direction) % len(self._others)
-        self.pages.start_over()
+        self.lay_out_again()
 
     def _choose(self, message: ChatMessage) -> None:
         self.close()
         self._keep(message)
 
-    def _lay_out(self, width: int) -> list[Row]:
+    def _columns(self, width: int) -> list[Row]:
         column = (width - len(_DIVIDER.text)) // 2
-        pair = self._shown, self._others[self._other]
-        facts = self._facts(*pair, column), self._facts(*pair[::-1], column)
+        shown, other = self._shown, self._others[self._other]
+        facts = self._facts(shown, other, column), self._facts(other, shown, column)
         texts = [
             MarkdownRows(column).update(one.content) if one.role != "user" else paragraph(one.content, column)
-            for one in pair
+            for one in (shown, other)
         ]
         lines = [*zip_longest(*facts, fillvalue=BLANK), (BLANK, BLANK), *zip_longest(*texts, fillvalue=BLANK)]
         return [(*spread(left, BLANK, column), _DIVIDER, *right) for left, right in lines]
 
     def _facts(self, message: ChatMessage, other: ChatMessage, width: int) -> list[Row]:
         place = Span(f"{self._siblings.index(message) + 1}/{len(self._siblings)}  ", "muted")
-        rows = [clipped([place, Span(formatting.speaker(message), "accent bold")], width)]
+        rows = [clipped([place, Span(message.speaker, "accent bold")], width)]
         if generation := message.generation:
             ending = "unfinished" if message is self._unfinished else formatting.ENDINGS[generation.ending]
-            rows += paragraph(" · ".join(filter(None, [*formatting.figures(generation), ending])), width, "muted")
+            rows += paragraph(" · ".join(filter(None, [*generation.figures, ending])), width, "muted")
             theirs: dict[str, Value] = other.generation.settings if other.generation else generation.settings
             spans = [
                 Span(f"{formatting.settings({key: value})}  ", "muted" if theirs.get(key) == value else "warn")

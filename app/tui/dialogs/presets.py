@@ -34,7 +34,7 @@ class PresetList(ListDialog[PresetChoice]):
         self._flash = flash
 
     def find(self, query: str) -> Sequence[Choice[PresetChoice]]:
-        presets, name = self._session.store.memory.presets(), one_line(query, 40)
+        presets, name = self._session.store.preferences.presets(), one_line(query, 40)
         choices = []
         for saved, values in sorted(presets.items()):
             shown = {key: values[key] for key in ("temperature", "system") if values.get(key) not in (None, "")}
@@ -51,7 +51,7 @@ class PresetList(ListDialog[PresetChoice]):
         name = self.list.current.value.name
 
         def delete() -> None:
-            self._session.store.memory.save_preset(name, None)
+            self._session.store.preferences.save_preset(name, None)
             self.refill()
 
         self.app.push_screen(ConfirmDialog("Delete the preset?", f"“{name}” will be forgotten.", "delete", delete))

@@ -24,10 +24,9 @@ from chatui.app.tui.picker.views.folder import browse
 from chatui.app.tui.picker.views.home import HomeView
 from chatui.app.tui.picker.views.servers import add_server
 from chatui.app.tui.picker.views.view import PickerView
-from chatui.app.tui.toolkit.dialog import Dialog
+from chatui.app.tui.toolkit.dialog import Dialog, PlainText
 from chatui.app.tui.toolkit.editor import line_input
 from chatui.app.tui.toolkit.line import Line, hint_row
-from chatui.app.tui.toolkit.plain_text import PlainText
 from chatui.app.tui.toolkit.rows import Row, Span, clipped
 from chatui.engines.core.errors import ChatuiError
 
@@ -60,7 +59,7 @@ class ModelPicker(Dialog):
         self._status = Line(self._status_row, id="finding")
         self._warning = PlainText(warning, id="warning")
         self._warning.display = bool(warning)
-        recent = session.store.memory.recent_models()
+        recent = session.store.preferences.recent_models()
         self._home = HomeView(self, self._info, title, recent, downloads.running.keys())
         self._home.start = [downloads.just_finished, *recent]
         self._views: list[PickerView] = [self._home]
@@ -227,8 +226,8 @@ class ModelPicker(Dialog):
             self._actions.resume_awaited()
 
     def _status_row(self, width: int) -> Row:
-        text, ink = (self._problem, "warn") if self._problem else (self._views[-1].status, "muted italic")
-        return clipped([Span("  "), Span(one_line(text, 400), ink)], width)
+        text, style = (self._problem, "warn") if self._problem else (self._views[-1].status, "muted italic")
+        return clipped([Span("  "), Span(one_line(text, 400), style)], width)
 
     def _hint_row(self, width: int) -> Row:
         hints = self._actions.hints(self.list.item) if self.list.item else []

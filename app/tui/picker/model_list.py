@@ -1,4 +1,4 @@
-"""The picker's list. A row is worked out only when it is in view."""
+"""The picker's list. A model's facts are asked for only once its row is in view."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.items import Facts, Item
 from chatui.app.tui.picker.model_info import Knowledge
 from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
-from chatui.app.tui.toolkit.rows import BLANK, Row, Span, inked, spread
+from chatui.app.tui.toolkit.rows import Row, Span
 from chatui.engines.planning.estimates import expected
 
 _FORMAT_FITS_FROM = 70
@@ -29,9 +29,9 @@ class ModelList(ChoiceList[Item]):
 
     def fill(self, items: Sequence[Item], wanted: Sequence[str | None], *, in_place: bool) -> None:
         """The first of the `wanted` names that is there becomes the chosen row."""
-        places = {item.name: index for index, item in reversed(list(enumerate(items)))}
+        indices = {item.name: index for index, item in reversed(list(enumerate(items)))}
         fallback = min(self.index, max(len(items) - 1, 0)) if in_place else 0
-        self.index = next((places[name] for name in wanted if name in places), fallback)
+        self.index = next((indices[name] for name in wanted if name in indices), fallback)
         self.choices = [Choice(item, "", group=item.group) for item in items]
         self._top = min(self._top, self.index) if in_place else 0
         self.redraw()
@@ -42,18 +42,15 @@ class ModelList(ChoiceList[Item]):
             self._on_move()
         return moved
 
-    def _rows_of(self, index: int, width: int) -> list[Row]:
-        item, is_chosen = self.choices[index].value, index == self.index
-        row = BLANK
-        if width:  # With no width, only the number of rows is asked for.
-            ink = "bold" if is_chosen else "accent" if item.action and item.label.endswith("…") else ""
-            label = Span("❯ " if is_chosen else "  ", "accent bold"), Span(one_line(item.label), ink)
-            row = inked(spread(label, self._columns(item, width), width), "on-choice" * is_chosen, f"choose {index}")
-        if item.group and (index == 0 or self.choices[index - 1].group != item.group):
-            return [*[BLANK] * (index != self._top), (Span(f"  {one_line(item.group)}", "muted bold"),), row]
-        return [row]
+    def label(self, choice: Choice[Item], is_current: bool) -> Span:
+        item = choice.value
+        if is_current:
+            return Span(one_line(item.label), "bold")
+        opens_more = item.action is not None and item.label.endswith("…")
+        return Span(one_line(item.label), "accent" if opens_more else "")
 
-    def _columns(self, item: Item, width: int) -> Row:
+    def detail(self, choice: Choice[Item], width: int) -> Row:
+        item = choice.value
         facts = self._info.facts(item, online=False)
         size = Span(f"{formatting.size(facts.size):>9} " if facts.size else " ", "muted")
         if state := self._state(item, facts):

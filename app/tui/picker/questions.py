@@ -8,8 +8,7 @@ from textual.widget import Widget
 from chatui.app import formatting
 from chatui.app.store.records import Value
 from chatui.app.tui.picker.items import Item
-from chatui.app.tui.toolkit.dialog import Dialog
-from chatui.app.tui.toolkit.plain_text import PlainText
+from chatui.app.tui.toolkit.dialog import Dialog, PlainText
 from chatui.engines.backends.remote.endpoints import remove_endpoint
 from chatui.engines.planning.estimates import Estimate
 from chatui.engines.planning.guard import settings_of

@@ -1,1 +1,1 @@
-"""What the app asks of the machine around it: the clipboard, an editor, the mouse, and care after a crash."""
+"""The terminal and the system around the app: input, the mouse, the clipboard, $EDITOR and crash handling."""

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-# Each with the variable that shows its display is there.
+# Each with the environment variable that must be set for it to work.
 _PROGRAMS = (
     ("", ("pbcopy",)),
     ("WAYLAND_DISPLAY", ("wl-copy",)),
@@ -15,10 +15,11 @@ _PROGRAMS = (
 
 
 def copy_with_program(text: str) -> bool:
-    """Answers whether a program took the text. Over SSH none is tried: its clipboard is not the user's."""
+    """Returns whether a program took the text. Over SSH none is tried: its clipboard is not the user's."""
     if "SSH_CONNECTION" in os.environ or "SSH_TTY" in os.environ:
         return False
-    return any((not display or os.environ.get(display)) and _pipe(command, text) for display, command in _PROGRAMS)
+    usable = [command for variable, command in _PROGRAMS if not variable or os.environ.get(variable)]
+    return any(_pipe(command, text) for command in usable)
 
 
 def copy_to_tmux(text: str) -> None:
@@ -31,11 +32,10 @@ def _pipe(command: tuple[str, ...], text: str) -> bool:
     if not shutil.which(command[0]):
         return False
     data = text.encode("utf-16" if command[0] == "clip.exe" else "utf-8")
+    environment = os.environ | {"LC_CTYPE": "UTF-8"} if command[0] == "pbcopy" else None
     quiet = subprocess.DEVNULL
     try:
-        environment = os.environ | {"LC_CTYPE": "UTF-8"} if command[0] == "pbcopy" else None
-        return (
-            subprocess.run(command, input=data, stdout=quiet, stderr=quiet, timeout=3, env=environment).returncode == 0
-        )
+        done = subprocess.run(command, input=data, stdout=quiet, stderr=quiet, timeout=3, env=environment)
     except (OSError, subprocess.TimeoutExpired):
         return False
+    return done.returncode == 0

@@ -1,4 +1,4 @@
-"""Care for the launch that dies without running another line of Python."""
+"""Crash handling for deaths that Python cannot catch: a segfault, the out-of-memory killer or a closed terminal."""
 
 import faulthandler
 import os
@@ -39,7 +39,7 @@ def terminal_watchdog() -> Iterator[None]:
 
 
 def signal_hang_up() -> None:
-    """Raise SIGHUP when the terminal goes. Under `setsid` or `sudo` none may come, and Textual would spin for ever."""
+    """Raise SIGHUP when the terminal closes. Under `setsid` or `sudo` none may come, and Textual would spin."""
 
     def watch() -> None:
         poller = select.poll()
@@ -75,7 +75,7 @@ class CrashRecord:
 
     @contextmanager
     def loading(self, name: str) -> Iterator[None]:
-        """A load that runs out of memory is killed with no word, and must not be repeated at every launch."""
+        """Marks a running load. If the out-of-memory killer ends it, the next launch must not load that model again."""
         self._write(f"It was loading {name}.\n")
         try:
             yield

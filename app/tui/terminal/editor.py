@@ -25,7 +25,7 @@ async def edit_externally(app: App[None], text: str) -> str:
         with app.batch_update(), nullcontext() if app.is_headless else app.suspend():
             fault = await asyncio.to_thread(_run, editor, path)
         if fault:
-            raise ChatuiError(f"The editor {editor!r} {fault}. The draft is as it was; check $EDITOR.")
+            raise ChatuiError(f"The editor {editor!r} {fault}. The draft is unchanged; check $EDITOR.")
         return read_text(path, 4 * MESSAGE_LIMIT).removesuffix("\n")
 
 

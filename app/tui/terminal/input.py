@@ -1,7 +1,8 @@
 """Reading the terminal so that no byte ends the app, and a paste arrives as it was sent.
 
 Textual's own reader dies on a byte that is not UTF-8 and on some escape sequences, and inside a paste it drops escape
-sequences or types them as keys. It has no public hook for that, so this uses its private parser.
+sequences or types them as keys. It has no public hook for that, so this replaces the input thread of its driver and
+uses its private parser. tests/app/test_textual_internals.py fails if Textual changes either.
 """
 
 import codecs
@@ -73,7 +74,7 @@ class TerminalDriver(LinuxDriver):
     def run_input_thread(self) -> None:
         try:
             self._read_input()
-        except Exception as error:  # Textual would end the app with status 0 and no word.
+        except Exception as error:  # Textual would end the app with status 0 and no message.
             log_exception(error)
             self.send_message(InputFailed(error))
 

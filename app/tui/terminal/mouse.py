@@ -1,6 +1,8 @@
-"""Giving the mouse back to the terminal, for its own selection."""
+"""Releasing the mouse to the terminal, so that the user can select text there."""
 
 from textual.app import App
+
+from chatui.app.tui.terminal.input import TerminalDriver
 
 
 class Mouse:
@@ -13,6 +15,11 @@ class Mouse:
         self.apply()
 
     def apply(self) -> None:
-        # Textual has no public switch for this, and its headless driver has no mouse.
-        switch = "_disable_mouse_support" if self.is_released else "_enable_mouse_support"
-        getattr(self._app._driver, switch, lambda: None)()
+        # Private API, pinned by test_textual_internals.py: Textual's public switch for the mouse works only at launch.
+        driver = self._app._driver
+        if not isinstance(driver, TerminalDriver):  # The headless driver has no mouse.
+            return
+        if self.is_released:
+            driver._disable_mouse_support()
+        else:
+            driver._enable_mouse_support()

@@ -1,1 +1,1 @@
-"""Text laid out as rows of spans, and the widget that puts such rows on screen at little cost."""
+"""The parts that the screens are built from: rows of styled text, the widgets that show them, dialogs and keys."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from rich.cells import cell_len
-from rich.segment import Segment
 from textual import events
 from textual.geometry import Region
 from textual.message import Message
@@ -18,7 +17,7 @@ from textual.widget import Widget
 
 from chatui.app.tui.toolkit.rows import BLANK, Row
 from chatui.app.tui.toolkit.safe_filter import SafeFilter
-from chatui.app.tui.toolkit.themes import Palette
+from chatui.app.tui.toolkit.themes import ThemeStyles
 
 
 @dataclass
@@ -34,7 +33,7 @@ class Canvas(Widget):
         super().__init__(id=id)
         self.rows: list[Row] = []
         self._strips: dict[Row, Strip] = {}
-        self._palette: Palette | None = None
+        self._theme_styles: ThemeStyles | None = None
         self._drawn_size = (0, 0)
 
     def draw(self, width: int, height: int) -> list[Row]:
@@ -54,32 +53,32 @@ class Canvas(Widget):
 
     def render_lines(self, crop: Region) -> list[Strip]:
         if self._drawn_size != self.size:
-            self._fit()
+            self._draw_at_new_size()
         strips = [self._strip(self.rows[y] if y < len(self.rows) else BLANK) for y in crop.line_range]
         if crop.width != self._drawn_size[0]:
             return [strip.crop(crop.x, crop.right) for strip in strips]
         return strips
 
-    def _fit(self) -> None:
+    def _draw_at_new_size(self) -> None:
         self._drawn_size = width, height = self.size
         self._strips.clear()
         self.rows = self.draw(width, height)[:height] if width and height else []
 
     def _strip(self, row: Row) -> Strip:
         if (strip := self._strips.get(row)) is None:
-            if self._palette is None:
-                self._palette = Palette(self.app.current_theme, self.background_colors[1])
-            strip = Strip([Segment(span.text, self._palette[span.ink]) for span in row if span.text])
-            strip = strip.adjust_cell_length(self._drawn_size[0], self._palette[""])
+            if self._theme_styles is None:
+                self._theme_styles = ThemeStyles(self.app.current_theme, self.background_colors[1])
+            strip = self._theme_styles.strip(row)
+            strip = strip.adjust_cell_length(self._drawn_size[0], self._theme_styles[""])
             for line_filter in self.get_line_filters():
                 if self.app.no_color or isinstance(line_filter, SafeFilter):  # The others only convert colours.
-                    strip = strip.apply_filter(line_filter, self._palette.background)
+                    strip = strip.apply_filter(line_filter, self._theme_styles.background)
             self._strips[row] = strip
         return strip
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
-        self._palette = None
+        self._theme_styles = None
         self._strips.clear()
 
     def action_at(self, x: int, y: int) -> str:

@@ -8,11 +8,21 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widget import Widget
-from textual.widgets import Input
+from textual.widgets import Input, Static
 
-from chatui.app.safe_text import one_line
+from chatui.app.safe_text import one_line, visible
 from chatui.app.tui.toolkit import editor
 from chatui.app.tui.toolkit.line import Hint, Line, hint_row
+
+
+class PlainText(Static):
+    """Untrusted text in a dialog: wrapped, and never read as markup."""
+
+    def __init__(self, text: str, *, id: str) -> None:
+        super().__init__(Content(visible(text)), id=id)  # The symbols take room, so they are needed before wrapping.
+
+    def show(self, text: str) -> None:
+        self.update(Content(visible(text)))
 
 
 class Dialog(ModalScreen[None], inherit_bindings=False):
@@ -39,7 +49,7 @@ class Dialog(ModalScreen[None], inherit_bindings=False):
             self.field.move_cursor(self.field.document.end)
 
     def take_action(self, action: str) -> bool:
-        """Answers whether the action, or the key of that name, means anything here."""
+        """Returns whether the action, or the key of that name, means anything here."""
         if action in ("escape", "ctrl+c"):
             self.close()
             return True

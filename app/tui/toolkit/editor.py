@@ -1,7 +1,8 @@
 """Typing into Textual's editors without their message queues.
 
 Textual inserts characters in the widget but runs bindings in the app, so keys that arrive in one burst, as they do
-over SSH, can act out of order. Here each key has acted before the next is read.
+over SSH, can act out of order. Here each key has acted before the next is read. The app's own commands are looked up
+in `Keymap`, and not declared as Textual bindings, for the same reason.
 """
 
 import re

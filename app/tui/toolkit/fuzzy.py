@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def matches(items: Iterable[T], query: str, texts: Callable[[T], tuple[str, str]]) -> list[T]:
-    """Those whose label or detail holds every word; if there are none, those whose label holds its letters in order."""
+    """The items whose label or detail contains every word, or else those whose label has the letters in order."""
     items, words = list(items), query.casefold().split()
     found = [one for one in items if all(word in " ".join(texts(one)).casefold() for word in words)]
     return found or [one for one in items if _has_letters(texts(one)[0].casefold(), "".join(words))]

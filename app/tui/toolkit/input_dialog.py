@@ -1,14 +1,13 @@
-"""Dialogs that ask for a text, or for a yes."""
+"""Dialogs that ask for a text or for a confirmation."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 from textual.widget import Widget
 from textual.widgets import Input
 
-from chatui.app.tui.toolkit.dialog import Dialog
+from chatui.app.tui.toolkit.dialog import Dialog, PlainText
 from chatui.app.tui.toolkit.editor import Editor, line_input
 from chatui.app.tui.toolkit.line import Hint
-from chatui.app.tui.toolkit.plain_text import PlainText
 from chatui.engines.core.errors import ChatuiError
 
 
@@ -54,15 +53,21 @@ class TextDialog(Dialog):
         field = self.field
         if isinstance(field, Editor) and action in ("ctrl+j", "shift+enter", "alt+enter"):
             field.type_text("\n")
-        elif action != "enter":
+        elif action == "enter":
+            self._submit()
+        else:
             return super().take_action(action)
-        elif not (isinstance(field, Editor) and field.continue_line()):
-            try:
-                self._accept(field.text if isinstance(field, Editor) else field.value)
-                self.close()
-            except ChatuiError as error:
-                self.say(str(error), is_error=True)
         return True
+
+    def _submit(self) -> None:
+        field = self.field
+        if isinstance(field, Editor) and field.continue_line():
+            return
+        try:
+            self._accept(field.text if isinstance(field, Editor) else field.value)
+            self.close()
+        except ChatuiError as error:
+            self.say(str(error), is_error=True)
 
 
 class ConfirmDialog(Dialog):

@@ -1,4 +1,4 @@
-"""A few rows that a function draws, and the look of key hints."""
+"""A one-row widget that a function draws, and a row of key hints."""
 
 from collections.abc import Callable, Iterable
 

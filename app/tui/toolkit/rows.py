@@ -10,19 +10,19 @@ from chatui.app.safe_text import visible
 
 class _SpanFields(NamedTuple):
     text: str
-    ink: str
-    """Names from the palette, such as "muted italic"."""
+    style: str
+    """Names from `ThemeStyles`, such as "muted italic"."""
     action: str
     """What a click does: by default a command's name and its argument."""
 
 
 class Span(_SpanFields):
-    """Takes anybody's text. Control codes become their symbols here already, so that rows are measured as shown."""
+    """Takes untrusted text. Control codes become their symbols here, so that rows are measured as shown."""
 
     __slots__ = ()
 
-    def __new__(cls, text: str, ink: str = "", action: str = "") -> Self:
-        return tuple.__new__(cls, (visible(text), ink, action))
+    def __new__(cls, text: str, style: str = "", action: str = "") -> Self:
+        return tuple.__new__(cls, (visible(text), style, action))
 
 
 Row = tuple[Span, ...]
@@ -34,12 +34,13 @@ def width_of(row: Iterable[Span]) -> int:
     return sum(cell_len(span.text) for span in row)
 
 
-def inked(row: Iterable[Span], ink: str, action: str = "") -> Row:
-    """`row` with `ink` beneath its own, and `action` where it has none."""
-    return tuple(Span(span.text, f"{ink} {span.ink}", span.action or action) for span in row)
+def styled(row: Iterable[Span], style: str, action: str = "") -> Row:
+    """`row` with `style` beneath its own, and `action` where it has none."""
+    return tuple(Span(span.text, f"{style} {span.style}", span.action or action) for span in row)
 
 
 def joined(spans: Iterable[Span], separator: Span = DOT) -> Row:
+    """The spans that have text, with `separator` between them."""
     return tuple(part for span in spans if span.text for part in (separator, span))[1:]
 
 
@@ -71,17 +72,20 @@ def centred(row: Sequence[Span], width: int) -> Row:
 
 def bar(share: float, width: int) -> str:
     """A bar that fills `share` of `width` cells; anything above zero shows."""
-    return ("▇" * round(min(share, 1) * width) or "▏" * (share > 0)).ljust(width)
+    filled = "▇" * round(min(share, 1) * width)
+    if share > 0 and not filled:
+        filled = "▏"
+    return filled.ljust(width)
 
 
-def gauge(share: float, width: int, ink: str = "accent") -> Row:
+def gauge(share: float, width: int, style: str = "accent") -> Row:
     filled = round(min(max(share, 0), 1) * width)
-    return Span("━" * filled, ink), Span("─" * (width - filled), "faint")
+    return Span("━" * filled, style), Span("─" * (width - filled), "faint")
 
 
-def paragraph(text: str, width: int, ink: str = "") -> list[Row]:
-    """Anybody's text, as it was written."""
-    return wrap([Span(text.expandtabs(4), ink)], width)
+def paragraph(text: str, width: int, style: str = "") -> list[Row]:
+    """Plain text, wrapped at words."""
+    return wrap([Span(text.expandtabs(4), style)], width)
 
 
 def wrap(spans: Sequence[Span], width: int, *, at_words: bool = True) -> list[Row]:
@@ -90,9 +94,9 @@ def wrap(spans: Sequence[Span], width: int, *, at_words: bool = True) -> list[Ro
     for start, end in _lines("".join(span.text for span in spans), max(width, 2), at_words):
         row = []
         while index < len(spans) and span_start < end:
-            text, ink, action = spans[index]
+            text, style, action = spans[index]
             if piece := text[max(start - span_start, 0) : end - span_start]:
-                row.append(Span(piece, ink, action))
+                row.append(Span(piece, style, action))
             if span_start + len(text) > end:
                 break
             span_start += len(text)
@@ -102,14 +106,16 @@ def wrap(spans: Sequence[Span], width: int, *, at_words: bool = True) -> list[Ro
 
 
 def _lines(text: str, width: int, at_words: bool) -> Iterator[tuple[int, int]]:
+    """The start and the end of each wrapped line."""
     start = 0
     for line in text.split("\n"):
         stop = start + len(line)
-        narrow = line.isascii()
+        is_ascii = line.isascii()
         while True:
-            fitting = (
-                width if narrow else len((chop_cells(text[start : min(stop, start + 2 * width)], width) or [""])[0])
-            )
+            fitting = width
+            if not is_ascii:
+                pieces = chop_cells(text[start : min(stop, start + 2 * width)], width)
+                fitting = len(pieces[0]) if pieces else 0
             end = start + max(fitting, 1)
             if end >= stop:
                 break
@@ -119,3 +125,6 @@ def _lines(text: str, width: int, at_words: bool) -> Iterator[tuple[int, int]]:
             start = space + 1 if space > 0 else end
         yield start, stop
         start = stop + 1
+
+
+inked = styled  # BRIDGE: styled

@@ -1,8 +1,12 @@
-"""The themes, and what the names of inks stand for in each."""
+"""The themes, and what each style name stands for in them."""
 
+from rich.segment import Segment
 from rich.style import Style
 from textual.color import Color
+from textual.strip import Strip
 from textual.theme import Theme
+
+from chatui.app.tui.toolkit.rows import Row
 
 DARK = Theme(
     name="dark",
@@ -36,7 +40,7 @@ LIGHT = Theme(
 COLOURLESS = "ansi-dark"
 
 # With the terminal's own colours, or none, nothing can be blended: these keep each meaning visible.
-_TERMINAL_INKS = {
+_TERMINAL_STYLES = {
     "text": "not dim",
     "muted": "dim",
     "faint": "dim",
@@ -54,14 +58,14 @@ _TERMINAL_INKS = {
 }
 
 
-class Palette(dict[str, Style]):
-    """Maps an ink, such as "muted italic", to its style on one background."""
+class ThemeStyles(dict[str, Style]):
+    """Maps style names, such as "muted italic", to a Rich style on one background."""
 
     def __init__(self, theme: Theme, background: Color) -> None:
         self.background = background
         if theme.ansi:
             self._base = Style(color="default", bgcolor="default")
-            self._named = {name: Style.parse(style) for name, style in _TERMINAL_INKS.items()}
+            self._named = {name: Style.parse(style) for name, style in _TERMINAL_STYLES.items()}
             return
         text = Color.parse(theme.foreground) if theme.foreground else background.get_contrast_text(1)
         accent, second, good, warn, bad = (
@@ -90,7 +94,10 @@ class Palette(dict[str, Style]):
         self._named = {name: Style(color=colour.rich_color) for name, colour in foregrounds.items()}
         self._named |= {name: Style(bgcolor=colour.rich_color) for name, colour in backgrounds.items()}
 
-    def __missing__(self, ink: str) -> Style:
-        styles = [self._named[name] if name in self._named else Style.parse(name) for name in ink.split()]
-        self[ink] = style = Style.chain(self._base, *styles)
+    def __missing__(self, names: str) -> Style:
+        styles = [self._named[name] if name in self._named else Style.parse(name) for name in names.split()]
+        self[names] = style = Style.chain(self._base, *styles)
         return style
+
+    def strip(self, row: Row) -> Strip:
+        return Strip([Segment(span.text, self[span.style]) for span in row if span.text])

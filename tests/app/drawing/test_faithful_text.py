@@ -84,8 +84,8 @@ def everywhere(reply):
     return "\n".join(screen(reply)), "\n".join(streamed(reply)), Page(reply).text
 
 
-def inked(reply, ink):
-    return [span.text for row in MarkdownRows(100).update(reply) for span in row if ink in span.ink]
+def styled(reply, style):
+    return [span.text for row in MarkdownRows(100).update(reply) for span in row if style in span.style]
 
 
 def generated_reply(chance):
@@ -149,13 +149,13 @@ def test_signs_numbers_and_cells_stay(reply, lines):
 def test_real_emphasis_is_still_rendered():
     reply = '*a* **b** ***c*** _d_ __e f__ (*g*) "**h**" **Note:**i **5**th **j**/**k** **.env** ~~l~~'
     assert screen(reply) == ['a b c d e f (g) "h" Note:i 5th j/k .env l']
-    assert inked(reply, "bold") == ["b", "c", "e f", "h", "Note:", "5", "j", "k", ".env"]
-    assert (inked(reply, "italic"), inked(reply, "strike")) == (["a", "c", "d", "g"], ["l"])
+    assert styled(reply, "bold") == ["b", "c", "e f", "h", "Note:", "5", "j", "k", ".env"]
+    assert (styled(reply, "italic"), styled(reply, "strike")) == (["a", "c", "d", "g"], ["l"])
 
 
 def test_bold_beside_chinese_japanese_and_korean():
     reply = "- **材料：**面粉和水\n- これは**「発酵」**と呼ばれます\n- **효모(yeast)**는 필요합니다\n- 先**揉面**再等待"
-    assert inked(reply, "bold") == ["材料：", "「発酵」", "효모(yeast)", "揉面"]
+    assert styled(reply, "bold") == ["材料：", "「発酵」", "효모(yeast)", "揉面"]
     assert Page(reply).tags.count("strong") == 4
 
 
@@ -211,7 +211,7 @@ def test_a_lexer_is_given_little_at_once_and_each_line_about_once(monkeypatch):
     given, lexed = [], highlighting._lexed
     monkeypatch.setattr(highlighting, "_lexed", lambda lines, name: given.append(len(lines)) or lexed(lines, name))
     reply = "```c\nint x;" + "\n" * 8000 + "return 1;\n```"
-    assert inked(reply, "second") == ["int", "return"]
+    assert styled(reply, "second") == ["int", "return"]
     assert max(given) <= 150
     assert sum(given) < 8200
     given.clear()
@@ -221,4 +221,4 @@ def test_a_lexer_is_given_little_at_once_and_each_line_about_once(monkeypatch):
 
 def test_a_string_keeps_its_colour_across_the_lexer_s_portions():
     reply = "```python\n" + "x = 1\n" * 147 + '"""a\nif\nif\nif\nif\n"""\n```'
-    assert inked(reply, "good").count("if") == 4
+    assert styled(reply, "good").count("if") == 4

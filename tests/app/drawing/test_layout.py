@@ -34,7 +34,7 @@ def test_streamed_text_looks_like_the_same_text_drawn_at_once(text, step, width)
 def test_wrapping_fits_and_drops_only_white_space(parts, width):
     rows = wrap([Span(part, str(number)) for number, part in enumerate(parts)], width)
     assert all(width_of(row) <= width for row in rows)
-    kept = [(letter, span.ink) for row in rows for span in row for letter in span.text if letter != " "]
+    kept = [(letter, span.style) for row in rows for span in row for letter in span.text if letter != " "]
     assert kept == [(letter, str(number)) for number, part in enumerate(parts) for letter in part if letter.strip()]
 
 
@@ -55,7 +55,7 @@ def test_code_without_a_fence_keeps_its_indentation():
 def test_a_long_paragraph_keeps_its_markup_where_it_is_cut_into_pieces():
     rows = MarkdownRows(70).update("plain **two bold** and `a b` " * 200)
     assert " ".join(texts(rows)) == ("plain two bold and a b " * 200).strip()
-    assert " ".join(span.text for row in rows for span in row if span.ink == "bold") == ("two bold " * 200).strip()
+    assert " ".join(span.text for row in rows for span in row if span.style == "bold") == ("two bold " * 200).strip()
 
 
 def test_a_string_over_several_lines_keeps_its_colour_while_it_streams():
@@ -63,8 +63,8 @@ def test_a_string_over_several_lines_keeps_its_colour_while_it_streams():
     growing = MarkdownRows(40)
     for end in range(len(text)):
         growing.update(text[:end])
-    inks = {span.text.strip(): span.ink for row in growing.update(text) for span in row}
-    assert (inks["if for"], inks["return"]) == ("on-tint good", "on-tint second")
+    styles = {span.text.strip(): span.style for row in growing.update(text) for span in row}
+    assert (styles["if for"], styles["return"]) == ("on-tint good", "on-tint second")
 
 
 def test_a_mark_never_splits_markdown():

@@ -46,7 +46,7 @@ async def test_a_stopped_reply_is_continued_with_its_spaces():
 async def test_another_try_with_another_model_and_the_two_side_by_side(other_model):
     async with chat_app("an answer", flags={"seed": 1}) as app:
         await app.say("go")
-        app.session.store.memory.save_settings(other_model, {"temperature": 1.25})
+        app.session.store.preferences.save_settings(other_model, {"temperature": 1.25})
         await app.press("tab", "m")
         await app.pick(other_model)
         await app.send("/compare")

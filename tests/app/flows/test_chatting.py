@@ -101,7 +101,7 @@ async def test_case_8_old_turns_are_left_out_visibly_and_an_oversized_message_is
         assert "Be kind" in prompt
         first_kept = next(number for number in range(8) if f"number {number}" in prompt)
         assert first_kept > 0
-        edge = app.find(f"memory begins here · {2 * first_kept} earlier messages")[1]
+        edge = app.find(f"context begins here · {2 * first_kept} earlier messages")[1]
         assert f"message number {first_kept}" in app.lines[edge + 2]
 
         await app.paste("x" * 300)
@@ -190,7 +190,7 @@ async def test_a_failed_load_gives_one_message_keeps_the_draft_and_brings_the_la
         await app.pick(other_model)
         assert app.text.count("There is no such model.") == 1
         assert app.draft == "my draft"
-        assert app.session.slot.model.name == app.session.store.memory.last_model == "scripted"
+        assert app.session.slot.model.name == app.session.store.preferences.last_model == "scripted"
 
 
 async def test_real_faults_in_a_model_folder_are_named(other_model):

@@ -185,3 +185,25 @@ async def test_case_3_a_block_that_the_limit_cuts_stays_reasoning():
         await app.send("/think")
         await app.say("c")
         assert (app.last.reasoning, app.last.content) == ("", "plain")
+
+
+async def test_the_prompt_opens_at_its_end_scrolls_and_shows_brackets_as_written():
+    async with chat_app() as app:
+        await app.paste("\n".join(f"line {number} {BRACKETS}" for number in range(100)))
+        await app.press("f7")
+        assert f"line 99 {BRACKETS}" in app.text
+        await app.press("home")
+        assert f"line 0 {BRACKETS}" in app.text
+        before = app.find("line 5 ")[1]
+        await app.press("down", "down", "up")
+        assert app.find("line 5 ")[1] == before - 1
+        await app.press("pagedown")
+        assert "line 5 " not in app.text
+        await app.press("end")
+        assert "assistant↵" in app.text
+
+
+async def test_a_short_prompt_starts_at_the_top_of_its_dialog():
+    async with chat_app() as app:
+        await app.press(*"hi", "f7")
+        assert app.find("user↵")[1] == app.find("The exact prompt")[1] + 1

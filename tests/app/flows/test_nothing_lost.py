@@ -102,14 +102,14 @@ def test_system_prompts_and_presets_of_another_copy_stay(start):
         session.settings.use("model")
     first, second = copies
     first.change_settings({"system": "Be brief."})
-    first.store.memory.save_preset("first", {"system": "1"})
+    first.store.preferences.save_preset("first", {"system": "1"})
     second.change_settings({"top_k": 5})
-    second.store.memory.save_preset("second", {"system": "2"})
+    second.store.preferences.save_preset("second", {"system": "2"})
     second.store.keep(second.chat, second.chat.add(ChatMessage(role="user", content="a branch")))
     with Store.open() as store:
         assert store.load(chat.id).system == "Be brief."
-        assert store.memory.settings("model") == {"system": "Be brief.", "top_k": 5}
-        assert set(store.memory.presets()) == {"first", "second"}
+        assert store.preferences.settings("model") == {"system": "Be brief.", "top_k": 5}
+        assert set(store.preferences.presets()) == {"first", "second"}
 
 
 def test_taking_a_message_back_keeps_what_another_copy_added():
@@ -163,7 +163,7 @@ async def test_a_start_on_a_full_disk_saves_as_soon_as_there_is_room(monkeypatch
     assert [message.content for message in chats[0].branch()] == ["first", "ok", "unsent", "ok"]
     assert chats[1].id == earlier.id
     with Store.open() as store:
-        assert store.memory.last_model == "scripted"
+        assert store.preferences.last_model == "scripted"
 
 
 async def test_search_lists_an_old_chat_behind_many_newer_matches():

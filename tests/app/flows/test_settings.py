@@ -86,7 +86,7 @@ async def test_a_change_that_needs_a_reload_keeps_the_chat_and_one_that_fails_is
         assert loads == [("auto", "auto"), ("int4", "auto"), ("int4", "cuda"), ("int4", "auto")]
         assert "There is no GPU." in app.text
         assert app.contents == ["hi", "ok"]
-        assert app.session.store.memory.settings("scripted") == {"quant": "int4"}
+        assert app.session.store.preferences.settings("scripted") == {"quant": "int4"}
 
 
 async def test_presets_are_saved_applied_and_deleted():

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from chatui.app.markdown import language_of, list_marker, parser
 from chatui.app.tui.toolkit.markdown.code import CodeRows, code_rows
 from chatui.app.tui.toolkit.markdown.inline import inline_rows, inline_spans
-from chatui.app.tui.toolkit.rows import BLANK, Row, Span, inked, paragraph, spread, width_of, wrap
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, paragraph, spread, styled, width_of, wrap
 
 _NARROWEST = 10
 COPY_CODE = "copy-code"
@@ -37,7 +37,7 @@ def code_heading(info: str, width: int) -> list[Row]:
     """`info` is all that follows the opening fence."""
     first, *rest = paragraph(info.strip(), max(width - 7, 2), "muted")
     rows = [spread([Span(" ", "muted"), *first], [Span("copy ", "muted", COPY_CODE)], width) if width > 8 else first]
-    return [inked(row, "on-tint") for row in (*rows, *(spread([Span(" "), *row], BLANK, width) for row in rest))]
+    return [styled(row, "on-tint") for row in (*rows, *(spread([Span(" "), *row], BLANK, width) for row in rest))]
 
 
 class Blocks:
@@ -55,8 +55,10 @@ class Blocks:
         if node.type != "fence" or not node.map:
             return False
         start, end = node.map
-        closed = end - start == node.content.count("\n") + 2 and node.content[-1:] in ("", "\n")
-        return end >= len(self._lines) - 1 and not closed
+        has_both_fences = end - start == node.content.count("\n") + 2
+        ends_with_whole_line = node.content[-1:] in ("", "\n")
+        is_last_block = end >= len(self._lines) - 1
+        return is_last_block and not (has_both_fences and ends_with_whole_line)
 
     def rows(self, node: Node, width: int) -> list[Row]:
         match node.type:

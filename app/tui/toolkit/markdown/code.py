@@ -1,14 +1,14 @@
-"""Highlighted code. A block that is still growing is read again only from its last safe line."""
+"""Highlighted code. A block that is still growing is lexed again only from its last safe line."""
 
 from functools import cache
 from itertools import groupby
 
 from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType, is_token_subtype
 
-from chatui.app.markdown.highlighting import Line, highlight
+from chatui.app.markdown.highlighting import TokenLine, highlight
 from chatui.app.tui.toolkit.rows import Row, Span, width_of, wrap
 
-_INKS = (
+_STYLES = (
     (Comment.Preproc, "second"),
     (Comment, "muted italic"),
     (Keyword, "second"),
@@ -26,8 +26,8 @@ _INKS = (
 
 
 @cache
-def _ink(kind: _TokenType) -> str:
-    return next((f"on-tint {ink}" for family, ink in _INKS if is_token_subtype(kind, family)), "on-tint")
+def _style(kind: _TokenType) -> str:
+    return next((f"on-tint {style}" for family, style in _STYLES if is_token_subtype(kind, family)), "on-tint")
 
 
 class CodeRows:
@@ -52,12 +52,12 @@ def code_rows(code: str, language: str, width: int) -> list[Row]:
     return _boxed(highlight(code.expandtabs(4), language)[0], width)
 
 
-def _spans(line: Line) -> list[Span]:
-    runs = groupby(line, lambda token: _ink(token[0]))
-    return [Span("".join(text for _, text in tokens), ink) for ink, tokens in runs]
+def _spans(line: TokenLine) -> list[Span]:
+    runs = groupby(line, lambda token: _style(token[0]))
+    return [Span("".join(text for _, text in tokens), style) for style, tokens in runs]
 
 
-def _boxed(lines: list[Line], width: int) -> list[Row]:
+def _boxed(lines: list[TokenLine], width: int) -> list[Row]:
     return [
         (Span(" ", "on-tint"), *row, Span(" " * (width - 1 - width_of(row)), "on-tint"))
         for line in lines

@@ -10,33 +10,33 @@ from markdown_it.token import Token
 from chatui.app.markdown import parser
 from chatui.app.tui.toolkit.rows import Row, Span, wrap
 
-_INKS = {"strong": "bold", "em": "italic", "s": "strike", "link": "accent underline"}
-_INKS |= {"code_inline": "warn", "maths": "second", "maths_source": "warn"}
+_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "accent underline"}
+_STYLES |= {"code_inline": "warn", "maths": "second", "maths_source": "warn"}
 _PAIRED = tuple(map(re.compile, (r"\*+", r"`+", r"~~", r"\b_+|_+\b", r"[\[\]]", r"\$\$?", r"\\[()]")))
 _BREAK = re.compile(r"(?<=\s)(?=\S)|(?<=[。，])")
 _PIECE, _LONGEST_PIECE = 300, 2000
 
 
-def inline_rows(text: str, width: int, ink: str = "") -> list[Row]:
+def inline_rows(text: str, width: int, style: str = "") -> list[Row]:
     """The caller must not change the list."""
-    return _short_rows(text, width, ink) if len(text) <= _PIECE else wrap(inline_spans(text, ink), width)
+    return _short_rows(text, width, style) if len(text) <= _PIECE else wrap(inline_spans(text, style), width)
 
 
-def inline_spans(text: str, ink: str = "") -> Row:
+def inline_spans(text: str, style: str = "") -> Row:
     if len(text) <= _PIECE:
-        return _spans(text, ink)
+        return _spans(text, style)
     spans: list[Span] = []
     start = 0
     while start < len(text):
         end = start + _piece_length(text[start : start + _LONGEST_PIECE])
-        spans += _spans(text[start:end], ink)
+        spans += _spans(text[start:end], style)
         start = end
     return tuple(spans)
 
 
 @lru_cache(2048)
-def _short_rows(text: str, width: int, ink: str) -> list[Row]:
-    return wrap(inline_spans(text, ink), width)
+def _short_rows(text: str, width: int, style: str) -> list[Row]:
+    return wrap(inline_spans(text, style), width)
 
 
 @lru_cache(512)
@@ -50,21 +50,21 @@ def _piece_length(text: str) -> int:
 
 
 @lru_cache(2048)
-def _spans(piece: str, ink: str) -> Row:
-    return tuple(_walk(parser.parseInline(piece)[0].children or [], ink))
+def _spans(piece: str, style: str) -> Row:
+    return tuple(_walk(parser.parseInline(piece)[0].children or [], style))
 
 
 def _walk(tokens: list[Token], base: str) -> Iterator[Span]:
-    inks = [base]
+    styles = [base]
     for token in tokens:
         if token.nesting > 0:
-            added = _INKS[token.type.removesuffix("_open")]
-            inks.append(inks[-1] if added in inks[-1] else f"{inks[-1]} {added}".strip())
+            added = _STYLES[token.type.removesuffix("_open")]
+            styles.append(styles[-1] if added in styles[-1] else f"{styles[-1]} {added}".strip())
         elif token.nesting < 0:
-            inks.pop()
+            styles.pop()
             if address := token.meta.get("address"):
                 yield Span(f" ({address})", "muted")
         elif token.type.endswith("break"):
             yield Span("\n")
         else:
-            yield Span(token.content.expandtabs(4), f"{inks[-1]} {_INKS.get(token.type, '')}".strip())
+            yield Span(token.content.expandtabs(4), f"{styles[-1]} {_STYLES.get(token.type, '')}".strip())

@@ -8,9 +8,9 @@ from chatui.app.tui.toolkit.rows import BLANK, Row, paragraph
 
 
 class PlainRows:
-    def __init__(self, width: int, ink: str = "") -> None:
+    def __init__(self, width: int, style: str = "") -> None:
         self._width = width
-        self._ink = ink
+        self._style = style
         self._settled = ""
         self._rows: list[Row] = []
 
@@ -19,9 +19,9 @@ class PlainRows:
             self._settled, self._rows = "", []
         lines, newline, tail = text[len(self._settled) :].rpartition("\n")
         if newline:
-            self._rows += paragraph(lines + newline, self._width, self._ink)[:-1]
+            self._rows += paragraph(lines + newline, self._width, self._style)[:-1]
             self._settled += lines + newline
-        return self._rows + paragraph(tail, self._width, self._ink)
+        return self._rows + paragraph(tail, self._width, self._style)
 
 
 class MarkdownRows:
