@@ -134,8 +134,8 @@ def test_a_latin_1_terminal_is_pointed_out_and_the_app_goes_on():
 @pytest.mark.parametrize("ending", ["a closed pipe", "SIGTERM"])
 def test_a_run_that_is_cut_off_is_saved_as_stopped(ending, errors):
     code = (
-        "from chatui.app.cli import main; from chatui.engines import loading; from support.scripted import *\n"
-        "loading.load = lambda *_: scripted_model('line\\n' * 10**6, context=10**7); main()"
+        "from chatui.app.cli import main; from chatui.engines import loader; from support.scripted import *\n"
+        "loader.load = lambda *_: scripted_model('line\\n' * 10**6, context=10**7); main()"
     )
     command = [sys.executable, "-P", "-c", code, "run", "m", "-p", "hi", "--save"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -19,7 +19,7 @@ from chatui.app.tui.focus import Focus
 from chatui.app.tui.toolkit.dialog import OpenDialog
 from chatui.app.tui.toolkit.pager import Pager
 from chatui.app.tui.toolkit.rows import Span, wrap
-from chatui.engines.core.conversation import Prompt
+from chatui.engines.core.messages import Prompt
 from chatui.engines.core.model import Vocabulary
 
 
