@@ -13,14 +13,14 @@ from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.gguf.header import read_gguf
 from chatui.engines.formats.gguf.ollama import read_preset
 from chatui.engines.formats.gguf.vocabulary import split_notice
-from chatui.engines.generation.defaults import read_defaults, read_end_ids
 from chatui.engines.generation.saved_states import states_folder
 from chatui.engines.model import Model
 from chatui.engines.planning.guard import check_before_download, check_before_load
+from chatui.engines.sources.generation_defaults import read_defaults, read_end_ids
 from chatui.engines.sources.resolve import resolve
+from chatui.engines.sources.tokenizer_files import read_tokenizer
 from chatui.engines.sources.training_runs import is_checkpoint_file
 from chatui.engines.text.template import model_template, named_template
-from chatui.engines.text.tokenizer_files import read_tokenizer
 
 
 def load(name: str | os.PathLike[str], options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:

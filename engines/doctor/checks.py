@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from chatui.engines.backends.native.building import build_engine
+from chatui.engines.backends.native.builder import build_engine
 from chatui.engines.bench.random_weights import RandomWeights
 from chatui.engines.bench.shapes import shape_config
 from chatui.engines.core.errors import Cancelled, ChatuiError, summary
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice, Progress
 from chatui.engines.hardware import Device, apple, choose_device, cpu_device, cuda
-from chatui.engines.hardware.selection import torch_has_cuda
+from chatui.engines.hardware.registry import torch_has_cuda
 from chatui.engines.models.architecture import read_architecture
 from chatui.engines.planning.planner import Plan
 from chatui.kernels.layouts import Floats

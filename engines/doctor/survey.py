@@ -11,7 +11,7 @@ import psutil
 from chatui.engines.core.paths import cache_folder, config_folder, data_folder
 from chatui.engines.hardware import apple, cuda
 from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
-from chatui.engines.hardware.selection import torch_has_cuda
+from chatui.engines.hardware.registry import torch_has_cuda
 from chatui.engines.sources.hub.cache import hub_cache_folder
 from chatui.kernels.cpu import instruction_sets
 

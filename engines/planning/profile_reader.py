@@ -18,9 +18,9 @@ from chatui.engines.models.architecture import Architecture, Unsupported, survey
 from chatui.engines.models.checkpoints import open_checkpoint
 from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
 from chatui.engines.models.decoder import take_inventory
-from chatui.engines.planning.bytes_per_token import step_bytes
 from chatui.engines.planning.planner import BITS_PER_WEIGHT, cache_bytes, matrix_bytes
 from chatui.engines.planning.profile import SHORT_CHAT_TOKENS, Profile, Sizes, as_stored
+from chatui.engines.planning.weight_sizes import step_bytes
 from chatui.engines.sources.folder import weight_files
 
 K_QUANT_GROWTH = 1.1

@@ -21,10 +21,10 @@ from chatui.engines.models.decoder import Embedding
 from chatui.engines.models.layers import Layer
 from chatui.engines.models.weights import Weights
 from chatui.engines.quantization.gptq import Segment, fit_int4, study_inputs
+from chatui.engines.sources.tokenizer_files import read_tokenizer
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.engines.text.template import model_template
-from chatui.engines.text.tokenizer_files import read_tokenizer
 from chatui.kernels.layouts import Affine, Dense, Matrix, stack
 from chatui.kernels.reference.matrices import TorchMatrix, to_tensor
 from chatui.kernels.reference.ops import TorchOps

@@ -18,7 +18,7 @@ from chatui.engines.models.checkpoints import Checkpoint, open_checkpoint
 from chatui.engines.planning.planner import WORKING_BYTES, weight_bytes
 from chatui.engines.quantization.checkpoint_writer import Lut, write_checkpoint
 from chatui.engines.sources.resolve import resolve
-from chatui.engines.text.tokenizer_files import read_tokenizer
+from chatui.engines.sources.tokenizer_files import read_tokenizer
 
 MEASURED_TOKENS = 1024
 

@@ -43,7 +43,7 @@ def tokenizer_folder(options: LoadOptions, monitor: Monitor) -> Path | None:
 
 
 def chosen_tokenizer(options: LoadOptions) -> Tokenizer:
-    from chatui.engines.text.tokenizer_files import parse_tokenizer, read_tokenizer
+    from chatui.engines.sources.tokenizer_files import parse_tokenizer, read_tokenizer
 
     name = str(options.tokenizer).strip()
     if name.lower() == BYTES:

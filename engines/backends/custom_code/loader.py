@@ -22,16 +22,16 @@ from chatui.engines.core.options import DEFAULT_CONTEXT, LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.pickle import read_pickle, weights_in
 from chatui.engines.formats.state_dict import without_wrappers
-from chatui.engines.generation.defaults import read_defaults, read_end_ids
 from chatui.engines.generation.saved_states import states_folder
 from chatui.engines.model import Model
 from chatui.engines.sources.folder import weight_files
+from chatui.engines.sources.generation_defaults import read_defaults, read_end_ids
 from chatui.engines.sources.tokenizer_choice import BYTES, has_vocabulary
+from chatui.engines.sources.tokenizer_files import read_tokenizer
 from chatui.engines.sources.user_code import code_files, import_code, own_classes, running, split_code
 from chatui.engines.text.custom_tokenizer import OwnTokenizer
 from chatui.engines.text.template import model_template, named_template
 from chatui.engines.text.tokenizer import Tokenizer
-from chatui.engines.text.tokenizer_files import read_tokenizer
 
 ASSUMED_WINDOW = 1024
 

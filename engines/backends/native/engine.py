@@ -12,7 +12,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.hardware.out_of_memory import is_out_of_memory, release
 from chatui.engines.models.allocator import Workshop
 from chatui.engines.models.decoder import Decoder
-from chatui.engines.planning.bytes_per_token import step_bytes
+from chatui.engines.planning.weight_sizes import step_bytes
 from chatui.kernels.cuda import KernelFailure
 from chatui.kernels.layouts import Floats
 

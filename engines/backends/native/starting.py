@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from chatui.engines.backends.native.building import build_engine
+from chatui.engines.backends.native.builder import build_engine
 from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import SMALLEST_CONTEXT, LoadOptions

@@ -15,8 +15,8 @@ from chatui.engines.formats.gguf.files import choose_gguf
 from chatui.engines.formats.gguf.ollama import Preset, read_preset
 from chatui.engines.loader import load
 from chatui.engines.models.families import FAMILIES
+from chatui.engines.sources.tokenizer_files import read_tokenizer
 from chatui.engines.text.template import ChatTemplate, model_template, named_template
-from chatui.engines.text.tokenizer_files import read_tokenizer
 from support.gguf_files import Types, convert_case, smollm_vocabulary_keys, vocabulary_keys, write_gguf
 from support.scripted import END, START, TURN_START
 from support.tiny_models import sentencepiece_backend, write_json

@@ -41,7 +41,7 @@ def test_a_split_between_triton_and_c_gives_the_unsplit_logits(tmp_path, monkeyp
     monkeypatch.undo()
     pytest.importorskip("triton", reason="Triton installs on Linux only")
     pretend_cards(monkeypatch, card())
-    monkeypatch.setattr("chatui.engines.backends.native.building._warm_up", lambda *arguments: None)
+    monkeypatch.setattr("chatui.engines.backends.native.builder._warm_up", lambda *arguments: None)
     save_case(tmp_path, "llama3")
     engine, ids = open_native(tmp_path, device="cuda", gpu_layers=1), random_ids(7)
     assert engine.info.kernels.startswith("triton+")

@@ -30,7 +30,7 @@ def triton_kernels(monkeypatch):
         monkeypatch.setenv("CHATUI_KERNELS", "triton")
     elif EMULATING:
         pretend_cards(monkeypatch, card())
-        monkeypatch.setattr("chatui.engines.backends.native.building._warm_up", lambda *arguments: None)
+        monkeypatch.setattr("chatui.engines.backends.native.builder._warm_up", lambda *arguments: None)
 
 
 @pytest.mark.parametrize("case", QUICK_CASES if INTERPRETING else CASES)

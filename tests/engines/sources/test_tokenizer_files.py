@@ -4,7 +4,7 @@ import pytest
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.text.tokenizer_files import read_tokenizer
+from chatui.engines.sources.tokenizer_files import read_tokenizer
 from support.scripted import byte_backend
 from support.tiny_models import write_json
 

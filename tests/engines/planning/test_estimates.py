@@ -8,7 +8,7 @@ import pytest
 
 from chatui.engines import ChatuiError, LoadOptions, load
 from chatui.engines.core.progress import Monitor
-from chatui.engines.hardware import cuda, selection
+from chatui.engines.hardware import cuda, registry
 from chatui.engines.planning import machine
 from chatui.engines.planning.estimates import choices, expected
 from chatui.engines.planning.hub_profile import offer_of
@@ -79,7 +79,7 @@ def test_a_card_s_memory_and_bandwidth_count(monkeypatch):
         return expected(EIGHT_B, replace(this_machine(LoadOptions()), bandwidth=3e10), LoadOptions())
 
     monkeypatch.setattr(sys, "platform", "linux")
-    monkeypatch.setattr(selection, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(registry, "torch_has_cuda", lambda: True)
     free(monkeypatch, 4 * GB)
     large, middling, small = map(on_card, (24, 12, 4))
     assert [(one.quant, one.place) for one in (large, middling, small)] == [

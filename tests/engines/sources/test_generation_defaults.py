@@ -2,7 +2,7 @@ import pytest
 
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Monitor
-from chatui.engines.generation.defaults import read_defaults, read_end_ids
+from chatui.engines.sources.generation_defaults import read_defaults, read_end_ids
 from chatui.engines.text.tokenizer import Tokenizer
 from support.scripted import byte_backend
 from support.tiny_models import write_json

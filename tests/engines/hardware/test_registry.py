@@ -8,7 +8,7 @@ import pytest
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice
-from chatui.engines.hardware import apple, choose_device, cuda, selection
+from chatui.engines.hardware import apple, choose_device, cuda, registry
 from support.gpus import card, pretend_cards
 from support.programs import require_programs
 
@@ -50,7 +50,7 @@ def test_choosing_imports_no_heavy_library():
 def test_torchs_build_is_read_without_importing_it():
     import torch
 
-    assert selection.torch_has_cuda() == (torch.version.cuda is not None)
+    assert registry.torch_has_cuda() == (torch.version.cuda is not None)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_device_that_is_not_there_is_a_clear_error(found, asked, told, monkeyp
 
 def test_a_torch_without_cuda_is_named_as_the_cause(monkeypatch):
     pretend_cards(monkeypatch, card())
-    monkeypatch.setattr(selection, "torch_has_cuda", lambda: False)
+    monkeypatch.setattr(registry, "torch_has_cuda", lambda: False)
     device, told = choose()
     assert device.name == "cpu" and "built without CUDA" in told
     with pytest.raises(ChatuiError, match="built without CUDA"):
