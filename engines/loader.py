@@ -1,26 +1,49 @@
-"""From a model's name to a `Model`: find it, read its tokenizer and template, and pick its engine."""
+"""From a model's name to a `Model`, in four steps: resolve, open, plan, build."""
 
 import os
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
+from msgspec.structs import replace
+
 from chatui.engines.backends.native import loader as native
+from chatui.engines.backends.native.device_timing import with_timed_gpu
 from chatui.engines.backends.remote.loader import is_remote, open_remote
-from chatui.engines.core.contract import Engine, ModelSource
+from chatui.engines.core.contract import Engine
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import LoadOptions, expect, plain
+from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.formats.gguf.header import read_gguf
-from chatui.engines.formats.gguf.ollama import read_preset
+from chatui.engines.core.validation import expect, plain
 from chatui.engines.formats.gguf.vocabulary import split_notice
 from chatui.engines.generation.saved_states import states_folder
-from chatui.engines.model import Model
-from chatui.engines.planning.guard import check_before_download, check_before_load
-from chatui.engines.sources.generation_defaults import read_defaults, read_end_ids
+from chatui.engines.model import LocalModel, Model
+from chatui.engines.models.architecture import Unsupported
+from chatui.engines.models.checkpoints import Checkpoint, family_template, open_checkpoint
+from chatui.engines.planning.guard import check_download, plan_load
+from chatui.engines.planning.local_profile import cache_profile
+from chatui.engines.planning.machine import find_machine, refreshed
+from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.planner import runs_natively
+from chatui.engines.planning.profile import Profile
+from chatui.engines.planning.profile_reader import custom_code_profile, native_profile, transformers_profile
+from chatui.engines.sources.model_files import GgufFiles, ModelFiles, PickleFiles
 from chatui.engines.sources.resolve import resolve
-from chatui.engines.sources.tokenizer_files import read_tokenizer
-from chatui.engines.sources.training_runs import is_checkpoint_file
-from chatui.engines.text.template import model_template, named_template
+from chatui.engines.text.template import named_template
+
+_TRANSFORMERS_ASKED_FOR = "The transformers engine was asked for."
+
+
+@dataclass(frozen=True)
+class _Opened:
+    """A model whose engine is chosen, and whose weights are not loaded yet."""
+
+    files: ModelFiles
+    profile: Profile
+    engine_reason: str
+    build: Callable[[Plan, LoadOptions, Monitor], Engine]
+    more_end_ids: Callable[[int], frozenset[int]] = lambda vocab_size: frozenset()
 
 
 def load(name: str | os.PathLike[str], options: LoadOptions | None = None, monitor: Monitor | None = None) -> Model:
@@ -31,62 +54,119 @@ def load(name: str | os.PathLike[str], options: LoadOptions | None = None, monit
     expect("options", options, LoadOptions, "a LoadOptions")
     if is_remote(name, options):
         return open_remote(name, options, monitor)
-    # Whatever is quick to get wrong comes before the download and the weights.
+    return _load_local(name, options, monitor)
+
+
+def _load_local(name: str, options: LoadOptions, monitor: Monitor) -> LocalModel:
+    # A wrong --template or --device is reported before any download.
     if options.template:
         named_template(options.template)
-    check_before_download(name, options, monitor)
-    source, options = resolve(name, options, monitor)
-    if options.code or (source.path.is_file() and is_checkpoint_file(source.path)):
-        from chatui.engines.backends.custom_code.loader import load_checkpoint
+    machine = find_machine(options, monitor)
 
-        return load_checkpoint(source, options, monitor)
-    if source.path.is_file():
-        _check_gguf(source, options, monitor)
-    check_before_load(source, options)
-    preset = read_preset(source)
+    # Resolve.
+    files = resolve(name, options, monitor, check=partial(check_download, machine, options, monitor))
+    machine = refreshed(machine)
+
+    # Open. The small files come before the weights, so that damage in one is found at once.
+    opened = _open(files, options, monitor)
+    files = opened.files
     monitor.report(Progress("Reading the tokenizer"))
-    tokenizer = read_tokenizer(source.path, options)
-    template = named_template(options.template) if options.template else model_template(source.path, tokenizer, monitor)
-    defaults, end_ids = read_defaults(source.path, monitor, preset.sampling), read_end_ids(source.path, tokenizer)
-    end_ids |= {tokenizer.controls[stop] for stop in preset.stops if stop in tokenizer.controls}
-    template.system = preset.system
-    template.stops = tuple(stop for stop in preset.stops if stop not in tokenizer.controls)
-    engine, reason = _open_engine(source, replace(options, context=options.context or preset.context), monitor)
-    return Model(
-        name=source.name,
+    tokenizer = files.tokenizer
+    template = files.chat_template(monitor, family_template(files))
+    defaults, end_ids = files.generation_defaults(monitor), files.end_ids()
+
+    # Plan.
+    profile = replace(opened.profile, preset_context=files.preset.context or 0)
+    if runs_natively(profile, options):
+        machine = with_timed_gpu(machine, options, monitor)
+    plan = plan_load(files.name, profile, machine, options, monitor)
+
+    # Build.
+    engine = opened.build(plan, options, monitor)
+    return LocalModel(
+        name=files.name,
         engine=engine,
-        engine_reason=reason,
+        engine_reason=opened.engine_reason,
         tokenizer=tokenizer,
         template=template,
-        end_ids=end_ids,
+        end_ids=end_ids | opened.more_end_ids(engine.info.vocab_size),
         defaults=defaults,
         states_folder=states_folder(options.cache_dir),
     )
 
 
-def _check_gguf(source: ModelSource, options: LoadOptions, monitor: Monitor) -> None:
+def _open(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> _Opened:
+    if files.code:
+        return _open_with_code(files, options, monitor)
+    if isinstance(files, GgufFiles):
+        return _open_gguf(files, options, monitor)
+    if isinstance(files, PickleFiles):
+        return _on_transformers(files, "The config beside the checkpoint is transformers'.")
+    if options.engine == "transformers":
+        return _open_on_transformers(files)
+    try:
+        return _on_native(files, open_checkpoint(files))
+    except Unsupported as error:
+        reason = f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in error.obstacles)}."
+        if options.engine == "native":
+            raise ChatuiError(f"{reason} Use --engine transformers.") from error
+    monitor.notice(f"{reason} Using the transformers engine.")
+    return _on_transformers(files, reason)
+
+
+def _open_gguf(files: GgufFiles, options: LoadOptions, monitor: Monitor) -> _Opened:
     if options.engine == "transformers":
         raise ChatuiError("GGUF files run only on the native engine. Use --engine native, or the model's safetensors.")
-    if obstacles := native.obstacles(source):
+    try:
+        checkpoint = open_checkpoint(files)
+    except Unsupported as error:
         raise ChatuiError(
-            f"The native engine cannot run {source.name}: {'; '.join(obstacles)}. "
+            f"The native engine cannot run {files.name}: {'; '.join(error.obstacles)}. "
             "Use the model's safetensors, which the transformers engine runs, or serve this file with llama-server."
-        )
-    if notice := split_notice(read_gguf(source.path)):
+        ) from error
+    if notice := split_notice(files.header):
         monitor.notice(notice)
+    return _on_native(files, checkpoint)
 
 
-def _open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> tuple[Engine, str]:
-    reason = "The transformers engine was asked for."
-    if options.engine != "transformers":
-        obstacles = native.obstacles(source)
-        if not obstacles:
-            return native.open_engine(source, options, monitor), "The native engine supports this model."
-        reason = f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in obstacles)}."
-        if options.engine == "native":
-            raise ChatuiError(f"{reason} Use --engine transformers.")
-        monitor.notice(f"{reason} Using the transformers engine.")
+def _open_on_transformers(files: ModelFiles) -> _Opened:
+    """The picker knows a supported model by its native profile, so the load plans with that too."""
+    try:
+        checkpoint = open_checkpoint(files)
+    except ChatuiError:  # transformers may still read it, and explains damage itself.
+        return _on_transformers(files, _TRANSFORMERS_ASKED_FOR)
+    profile = native_profile(checkpoint.model, checkpoint.inventory)
+    return _Opened(files, profile, _TRANSFORMERS_ASKED_FOR, partial(_build_on_transformers, files))
+
+
+def _open_with_code(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> _Opened:
+    from chatui.engines.backends.custom_code import loader as custom_code  # It imports torch.
+
+    checkpoint = custom_code.open_with_code(files, options, monitor)
+    return _Opened(
+        checkpoint.files,
+        custom_code_profile(checkpoint.parameters),
+        "The checkpoint runs its own code.",
+        partial(custom_code.load_engine, checkpoint),
+        partial(custom_code.end_ids, checkpoint),
+    )
+
+
+def _on_native(files: ModelFiles, checkpoint: Checkpoint) -> _Opened:
+    profile = native_profile(checkpoint.model, checkpoint.inventory)
+    if not files.adapter:
+        cache_profile(files.path, files.options.cache_dir, lambda: replace(profile, has_template=files.has_template))
+    build = partial(native.load_engine, files, checkpoint)
+    return _Opened(files, profile, "The native engine supports this model.", build)
+
+
+def _on_transformers(files: ModelFiles, reason: str) -> _Opened:
+    profile = transformers_profile(files, [], files.parameters)
+    return _Opened(files, profile, reason, partial(_build_on_transformers, files))
+
+
+def _build_on_transformers(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Monitor) -> Engine:
     monitor.report(Progress("Starting transformers"))
-    from chatui.engines.backends.transformers import loader as hosted
+    from chatui.engines.backends.transformers.loader import load_engine  # It takes seconds.
 
-    return hosted.open_engine(source, options, monitor), reason
+    return load_engine(files, plan, options, monitor)

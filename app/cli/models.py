@@ -19,7 +19,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.planning.local_profile import profile_of
 from chatui.engines.planning.profile import Profile
-from chatui.engines.sources.catalogue import LocalModel, models_on_disk
+from chatui.engines.sources.catalogue import CatalogueEntry, models_on_disk
 from chatui.engines.sources.catalogue.folders import added_folders
 
 Record = dict[str, Any]
@@ -35,12 +35,12 @@ def models_command(words: tuple[str, ...], as_json: bool, refresh: bool) -> None
     """List the models on this machine and on your servers. FILTER is matched loosely against their names."""
     cache_dir, query, reporter = read_config().values.get("cache_dir"), " ".join(words), Reporter(sys.stderr)
     monitor = Monitor(reporter)
-    models: list[LocalModel | Record] = [*models_on_disk(added_folders()), *_served(refresh, cache_dir, monitor)]
+    models: list[CatalogueEntry | Record] = [*models_on_disk(added_folders()), *_served(refresh, cache_dir, monitor)]
     models = fuzzy.matches(models, query, _texts)
     records = []
     for done, model in enumerate(models):
         monitor.report(Progress("Reading the models", done, len(models)))
-        records.append(_local_record(model, cache_dir) if isinstance(model, LocalModel) else model)
+        records.append(_local_record(model, cache_dir) if isinstance(model, CatalogueEntry) else model)
     reporter.wipe()
     if as_json:
         click.echo(json.dumps(records, indent=2))
@@ -52,8 +52,8 @@ def models_command(words: tuple[str, ...], as_json: bool, refresh: bool) -> None
         reporter.write("No models yet. Fetch one with: chatui pull HuggingFaceTB/SmolLM2-360M-Instruct\n")
 
 
-def _texts(model: LocalModel | Record) -> tuple[str, str]:
-    if isinstance(model, LocalModel):
+def _texts(model: CatalogueEntry | Record) -> tuple[str, str]:
+    if isinstance(model, CatalogueEntry):
         return model.label, f"{model.name} {model.place} {model.format}"
     return model["name"], model["source"]
 
@@ -78,7 +78,7 @@ def _served(refresh: bool, cache_dir: str | None, monitor: Monitor) -> Iterator[
                 yield {"name": f"{endpoint.url}#{model.id}", "path": None, "source": endpoint.name} | _facts(profile)
 
 
-def _local_record(model: LocalModel, cache_dir: str | None) -> Record:
+def _local_record(model: CatalogueEntry, cache_dir: str | None) -> Record:
     profile, fault = Profile(), model.fault
     if model.complete and not fault:
         try:
@@ -91,7 +91,9 @@ def _local_record(model: LocalModel, cache_dir: str | None) -> Record:
         "format": formatting.file_format(model.format, profile.stored_quant),
     }
     record = {"name": model.name, "path": str(model.path), "source": model.place} | _facts(profile) | own
-    return record | {"fault": fault or (None if profile.engine else profile.reason or None)}
+    if not fault and not profile.engine:
+        fault = profile.reason or None
+    return record | {"fault": fault}
 
 
 def _facts(profile: Profile) -> Record:
@@ -111,12 +113,17 @@ def _table(records: list[Record]) -> Iterator[str]:
     rows = [_HEADINGS, *map(_cells, records)]
     widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADINGS))]
     for row in rows:
-        cells = zip(_HEADINGS, row, widths, strict=True)
-        yield "  ".join(c.rjust(w) if heading in _RIGHT_ALIGNED else c.ljust(w) for heading, c, w in cells).rstrip()
+        cells = (
+            text.rjust(width) if heading in _RIGHT_ALIGNED else text.ljust(width)
+            for heading, text, width in zip(_HEADINGS, row, widths, strict=True)
+        )
+        yield "  ".join(cells).rstrip()
 
 
 def _cells(record: Record) -> tuple[str, ...]:
-    state = "incomplete" if not record["complete"] else "none" if record["parameters"] else "unreadable"
+    state = "none" if record["parameters"] else "unreadable"
+    if not record["complete"]:
+        state = "incomplete"
     cells = (
         one_line(record["name"], 4096),
         record["size"] and formatting.size(record["size"]),

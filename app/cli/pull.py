@@ -1,5 +1,7 @@
 """`chatui pull`: download a model without loading it."""
 
+from functools import partial
+
 import click
 
 from chatui.app.cli.options import given, loading_options
@@ -8,7 +10,8 @@ from chatui.app.config import layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor
-from chatui.engines.planning.guard import check_before_download
+from chatui.engines.planning.guard import check_download
+from chatui.engines.planning.machine import this_machine
 from chatui.engines.sources.hub.names import parse_hub_name
 from chatui.engines.sources.names import find_named
 
@@ -28,8 +31,8 @@ def pull_command(model: str, **flags: object) -> None:
         reporter = Reporter(stderr)
         monitor = Monitor(reporter)
         try:
-            check_before_download(model, options, monitor)
-            source = find_named(model.strip(), monitor, with_code=options.trust_remote_code)
+            check = partial(check_download, this_machine(options), options, monitor)
+            source = find_named(model.strip(), monitor, with_code=options.trust_remote_code, check=check)
         finally:
             reporter.wipe()
         reporter.write(f"{source.name} is on this machine.\n")

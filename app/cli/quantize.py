@@ -10,11 +10,11 @@ from chatui.app.cli import completion
 from chatui.app.cli.options import given
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
+from chatui.engines.bench.quantized_export import Outcome, quantize
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.paths import user_path
 from chatui.engines.core.progress import Monitor
 from chatui.engines.quantization.checkpoint_writer import Lut
-from chatui.engines.quantization.export import Outcome, quantize
 from chatui.engines.quantization.kmeans import SCALE_RULES
 
 FORMATS = ("int4", "int8", "lut")
@@ -53,7 +53,7 @@ def quantize_command(
     monitor = Monitor(reporter)
     if width <= 2:
         monitor.notice(
-            f"Warning: at {width} bit{'s' * (width - 1)} a model must have been trained for it. "
+            f"Warning: at {formatting.count(width, 'bit')} a model must have been trained for it. "
             "An ordinary model will talk nonsense; use 4 or 8 bits for it."
         )
     try:

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from chatui.engines.backends.native.engine import NativeEngine
-from chatui.engines.backends.native.starting import start_engine
+from chatui.engines.backends.native.loader import plan_here, start_engine
 from chatui.engines.bench.random_weights import LAYOUTS, STORED_BITS, RandomWeights
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.models.architecture import read_architecture
 from chatui.engines.models.decoder import take_inventory
+from chatui.engines.planning.profile_reader import native_profile
 
 
 def _llama(
@@ -60,8 +61,8 @@ def random_engine(
     """`layout` is one of `LAYOUTS`; without it, `options.quant` decides as it does for a real model."""
     if layout not in (None, *LAYOUTS):
         raise ChatuiError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
-    model = read_architecture(shape_config(shape), Path(shape))
-    inventory = take_inventory(model)
+    arch = read_architecture(shape_config(shape), Path(shape))
+    inventory = take_inventory(arch)
     if layout in STORED_BITS:
         inventory.stored_quant, options = layout, replace(options, quant="auto")
         inventory.packed_bytes = {
@@ -71,8 +72,11 @@ def random_engine(
         }
     elif layout:
         options = replace(options, quant=layout.replace("dense", "none"))
+    monitor = monitor or Monitor()
+    plan = plan_here(shape, native_profile(arch, inventory), replace(options, ignore_memory=True), monitor)
 
-    def make_weights(quant: str, sixteen_bits: bool) -> tuple[RandomWeights, str]:
-        return RandomWeights(quant.replace("none", "dense"), sixteen_bits), f"{shape}-{quant}"
+    def make_weights() -> tuple[RandomWeights, str]:
+        layout = "dense" if plan.quant == "none" else plan.quant
+        return RandomWeights(layout, plan.sixteen_bits), f"{shape}-{plan.quant}"
 
-    return start_engine(shape, model, inventory, make_weights, options, monitor or Monitor())
+    return start_engine(shape, arch, make_weights, plan, options, monitor)

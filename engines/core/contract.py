@@ -1,4 +1,4 @@
-"""The contract that every local engine meets, so that prompts, sampling and streaming are written once."""
+"""The protocol that every local engine implements, so that prompts, sampling and streaming are written once."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Engine(Protocol):
         """Append tokens and return logits `[0, 1 or len(ids), vocabulary]`, valid until the next call."""
 
     def rewind(self, length: int) -> int:
-        """Forget the tokens after `length`, and answer with the length really reached, which may be less."""
+        """Forget the tokens after `length`, and return the length really reached, which may be less."""
 
     def close(self) -> None: ...
 

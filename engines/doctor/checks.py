@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from chatui.engines.backends.native.builder import build_engine
+from chatui.engines.backends.native.builder import EngineConfig, build_engine
 from chatui.engines.bench.random_weights import RandomWeights
 from chatui.engines.bench.shapes import shape_config
 from chatui.engines.core.errors import Cancelled, ChatuiError, summary
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice, Progress
-from chatui.engines.hardware import Device, apple, choose_device, cpu_device, cuda
-from chatui.engines.hardware.registry import torch_has_cuda
+from chatui.engines.hardware import Device, choose_device, cpu_device
+from chatui.engines.hardware.cpu import CPU
+from chatui.engines.hardware.cuda import CUDA
+from chatui.engines.hardware.registry import device_names
 from chatui.engines.models.architecture import read_architecture
-from chatui.engines.planning.planner import Plan
 from chatui.kernels.layouts import Floats
 from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest.fixtures import largest_error
@@ -26,7 +27,7 @@ from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
 # Of the largest logit. Roundings to 16 bits or to int8 add up over the layers; a wrong kernel is off by about 1.
 ROUNDED_MODEL_TOLERANCE = 0.05
 EXACT_MODEL_TOLERANCE = 1e-4
-REFERENCE = Device(name="cpu", kernels="torch", threads=1, sixteen_bits=False, free_bytes=0)
+REFERENCE = Device(backend=CPU, name="cpu", kernels="torch", threads=1, sixteen_bits=False, free_bytes=0)
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,7 @@ class Outcome:
 
 
 def devices_to_check(asked: str, monitor: Monitor) -> list[Device]:
-    names = [asked]
-    if asked == "auto":
-        usable = cuda.visible_cards() if torch_has_cuda() else []
-        names = ["cpu", *["mps"] * apple.has_gpu(), *(card.device for card in usable)]
+    names = device_names() if asked == "auto" else [asked]
     # A CPU's kernels compute in float32, so they are held to it.
     return [choose_device(LoadOptions(device=name, bf16=name != "cpu"), monitor) for name in names]
 
@@ -54,7 +52,10 @@ def check_device(device: Device, monitor: Monitor) -> Iterator[Outcome]:
     checks: list[tuple[str, float, Callable[[], float]]] = [
         (str(trial), TOLERANCES[device.precision], partial(_kernel_error, trial, device)) for trial in every_kernel()
     ]
-    for layout, gpu_layers in [("dense", None), ("int4", None), *[("int4", 1)] * device.is_card]:
+    models: list[tuple[str, int | None]] = [("dense", None), ("int4", None)]
+    if device.backend.has_own_memory:
+        models.append(("int4", 1))
+    for layout, gpu_layers in models:
         is_exact = layout == "dense" and not device.sixteen_bits
         name = f"model-{layout}{'-split' if gpu_layers else ''}"
         tolerance = EXACT_MODEL_TOLERANCE if is_exact else ROUNDED_MODEL_TOLERANCE
@@ -68,29 +69,30 @@ def check_device(device: Device, monitor: Monitor) -> Iterator[Outcome]:
         except Exception as fault:
             yield Outcome(name, tolerance, fault=summary(fault))
         else:
-            yield (
-                Outcome(name, tolerance, error)
-                if np.isfinite(error)
-                else Outcome(name, tolerance, fault="not a number")
-            )
+            if np.isfinite(error):
+                yield Outcome(name, tolerance, error)
+            else:
+                yield Outcome(name, tolerance, fault="not a number")
 
 
 def _kernel_error(trial: Trial, device: Device) -> float:
-    with closing(device.open(trial.capacity, Monitor(_refuse_fallback if device.is_card else None))) as ops:
+    # A CUDA fallback would hide a broken kernel. MPS has no kernel for some layouts, and unpacks them by design.
+    monitor = Monitor(_refuse_fallback) if device.backend is CUDA else Monitor()
+    with closing(device.open(trial.capacity, monitor)) as ops:
         return trial.error(ops, TorchOps(trial.capacity, rounds_activations=device.runs_c_kernels))
 
 
 def _model_error(layout: str, gpu_layers: int | None, device: Device) -> float:
-    plan = Plan(layout, context=48, chunk_tokens=32)
-    found = _logits(layout, device, replace(plan, gpu_layers=gpu_layers))
-    return largest_error(found, _logits(layout, replace(REFERENCE, threads=device.threads), plan))
+    found = _logits(layout, device, gpu_layers)
+    return largest_error(found, _logits(layout, replace(REFERENCE, threads=device.threads), None))
 
 
-def _logits(layout: str, device: Device, plan: Plan) -> list[Floats]:
+def _logits(layout: str, device: Device, gpu_layers: int | None) -> list[Floats]:
     """A prompt, then single tokens, which replay a graph, then drafts."""
-    model, monitor = read_architecture(shape_config("tiny"), Path("tiny")), Monitor(_refuse_fallback)
-    host = cpu_device(LoadOptions(), Monitor()) if plan.gpu_layers else None
-    with closing(build_engine(model, RandomWeights(layout), layout, device, plan, monitor, host)) as engine:
+    arch = read_architecture(shape_config("tiny"), Path("tiny"))
+    host = cpu_device(LoadOptions(), Monitor()) if gpu_layers else None
+    config = EngineConfig(device=device, quant=layout, context=48, chunk_tokens=32, host=host, gpu_layers=gpu_layers)
+    with closing(build_engine(arch, RandomWeights(layout), layout, config, Monitor(_refuse_fallback))) as engine:
         prompt = engine.feed(range(100, 120), "last").copy()
         return [prompt, *(engine.feed(ids, "all").copy() for ids in ([7], [8], [9, 10, 11]))]
 

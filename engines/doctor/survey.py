@@ -11,7 +11,7 @@ import psutil
 from chatui.engines.core.paths import cache_folder, config_folder, data_folder
 from chatui.engines.hardware import apple, cuda
 from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
-from chatui.engines.hardware.registry import torch_has_cuda
+from chatui.engines.hardware.cuda import torch_has_cuda
 from chatui.engines.sources.hub.cache import hub_cache_folder
 from chatui.kernels.cpu import instruction_sets
 
@@ -50,9 +50,9 @@ def survey(cache_dir: str | None) -> Survey:
     if not instruction_sets():
         problems.append("The C kernels were not built. Install gcc or clang, then install chatui again.")
     if found and not torch_has_cuda():
-        problems.append("torch was built without CUDA, so no card is used. Install a CUDA build (see pytorch.org).")
+        problems.append("torch was built without CUDA, so no GPU is used. Install a CUDA build (see pytorch.org).")
     elif found and not versions["triton"]:
-        problems.append("Triton is not installed, so cards run torch's slower operations.")
+        problems.append("Triton is not installed, so GPUs run torch's slower operations.")
     return Survey(
         system=platform.platform(),
         cpu=_cpu_name(),

@@ -1,96 +1,108 @@
-"""Whether a Mac's GPU or its CPU should run a model. Either can be the faster, so they are timed, once."""
+"""The MPS back end: the GPU of a Mac with Apple silicon.
 
-import contextlib
+Either it or the CPU can be the faster. The native engine times the two once, and the result is kept here.
+"""
+
+import gc
 import json
 import platform
 import sys
-import time
-from pathlib import Path
 
-from chatui.engines.core.errors import Cancelled, ChatuiError, summary
-from chatui.engines.core.files import read_json_object, replacing
+from chatui.engines.core.disk_cache import DiskCache
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.paths import cache_folder
-from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.hardware.cores_and_memory import available_memory
+from chatui.engines.core.progress import Monitor
+from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
+from chatui.engines.hardware.device import Device, WarmUpStep
+from chatui.engines.hardware.torch_devices import configure_torch, start_torch
+from chatui.kernels.ops import Ops
 
 VERSION = 1
-PACKED_ON_GPU = ("int8", "int4", "Q8_0", "Q4_0", "Q4_1")
-GPU_SHARE = 2 / 3  # Of all memory: about what macOS lets the GPU hold.
-RACE_SHAPE, RACE_PROMPT, RACE_REPLY = "smollm2-360m", 64, 32
+PACKED_QUANTS = ("int8", "int4", "Q8_0", "Q4_0", "Q4_1")
+GPU_MEMORY_SHARE = 2 / 3  # About what macOS lets the GPU take of the unified memory.
+_TIMING_FILE = "faster-device.json"
+
+
+class MpsBackend:
+    name = "mps"
+    has_own_memory = False
+
+    def device_names(self) -> list[str]:
+        return ["mps"] if has_gpu() else []
+
+    def why_absent(self) -> str:
+        return "it is not a Mac with Apple silicon"
+
+    def find(self, options: LoadOptions, monitor: Monitor) -> Device | None:
+        if not has_gpu():
+            return None
+        return Device(
+            backend=self,
+            name="mps",
+            kernels="torch",
+            threads=compute_threads(options.threads),
+            sixteen_bits=options.bf16 is not False,
+            free_bytes=_free_bytes(),
+            beats_cpu=_saved_result(options.cache_dir),
+        )
+
+    def start(self, device: Device, monitor: Monitor) -> Device:
+        start_torch(device, monitor)
+        return device
+
+    def open(self, device: Device, capacity: int, monitor: Monitor) -> Ops:
+        from chatui.kernels.mps.ops import MpsOps
+
+        return MpsOps(capacity, device.name, configure_torch(device), monitor.notice)
+
+    def release(self) -> None:
+        torch = sys.modules.get("torch")
+        if torch and torch.backends.mps.is_available():
+            gc.collect()
+            torch.mps.empty_cache()
+
+    def chunk_tokens(self, kernels: str, parameters: int) -> int:
+        return 512
+
+    def warm_up_steps(self, kernels: str, chunk_tokens: int, draft_tokens: int) -> list[WarmUpStep]:
+        return [(1, "last"), (chunk_tokens, "last")]
+
+    def has_kernel_for(self, quant: str) -> bool:
+        return quant in PACKED_QUANTS
+
+
+MPS = MpsBackend()
 
 
 def has_gpu() -> bool:
-    return (sys.platform, platform.machine()) == ("darwin", "arm64")
+    return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-def free_bytes() -> int:
-    """The GPU has no memory of its own."""
-    import psutil
-
-    return min(available_memory(), int(psutil.virtual_memory().total * GPU_SHARE))
+def save_timing(faster: str, seconds: dict[str, float], cache_dir: str | None) -> None:
+    record = {**_versions(), "faster": faster, "seconds": seconds}
+    DiskCache(cache_folder(cache_dir)).write(_TIMING_FILE, json.dumps(record).encode())
 
 
-def prefers_gpu(stored_quant: str | None, options: LoadOptions, monitor: Monitor) -> bool:
-    path = cache_folder(options.cache_dir) / "faster-device.json"
-    if (_remembered(path) or _race(path, options, monitor)) != "mps":
-        return False
-    if stored_quant and stored_quant not in PACKED_ON_GPU:
-        monitor.notice(f"The CPU runs this model, because the Apple GPU has no packed kernel for {stored_quant}.")
-        return False
-    return True
+def _saved_result(cache_dir: str | None) -> bool | None:
+    """Whether the GPU was the faster. None if there is no timing, or it is from other software."""
+    try:
+        record = dict(json.loads(DiskCache(cache_folder(cache_dir)).read(_TIMING_FILE) or b"{}"))
+    except (ValueError, TypeError, RecursionError):
+        return None
+    if record.get("faster") not in ("cpu", "mps"):
+        return None
+    if any(record.get(key) != value for key, value in _versions().items()):
+        return None
+    return bool(record["faster"] == "mps")
 
 
-def _conditions() -> dict[str, object]:
+def _versions() -> dict[str, object]:
     from importlib.metadata import version
 
     return {"version": VERSION, "system": platform.platform(), "chatui": version("chatui"), "torch": version("torch")}
 
 
-def _remembered(path: Path) -> str | None:
-    try:
-        record = read_json_object(path)
-    except (ChatuiError, OSError):
-        return None
-    is_current = all(record.get(key) == value for key, value in _conditions().items())
-    return record["faster"] if is_current and record.get("faster") in ("cpu", "mps") else None
+def _free_bytes() -> int:
+    import psutil
 
-
-def _race(path: Path, options: LoadOptions, monitor: Monitor) -> str:
-    monitor.report(Progress("Timing the GPU and the CPU (first time only)"))
-    seconds = {"cpu": turn_seconds("cpu", options, monitor)}
-    try:
-        seconds["mps"] = turn_seconds("mps", options, monitor)
-    except Cancelled:
-        raise
-    except Exception as error:  # Not remembered: the cause may pass.
-        monitor.notice(f"The Apple GPU could not be timed ({summary(error)}), so the CPU runs the model.")
-        return "cpu"
-    faster = min(seconds, key=seconds.__getitem__)
-    monitor.notice(
-        f"A short test took {seconds['mps']:.2f} s on the GPU and {seconds['cpu']:.2f} s on the CPU, "
-        f"so --device auto means {faster} from now on."
-    )
-    with contextlib.suppress(OSError):  # A cache that cannot be written costs only this timing again.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(json.dumps({**_conditions(), "faster": faster, "seconds": seconds}).encode())
-    return faster
-
-
-def turn_seconds(device: str, options: LoadOptions, monitor: Monitor) -> float:
-    """The better of two short turns, each device at the precision that it would choose."""
-    from chatui.engines.bench.shapes import random_engine
-
-    def turn() -> float:
-        engine.rewind(0)
-        start = time.perf_counter()
-        engine.feed(range(RACE_PROMPT), "last")
-        for token in range(RACE_REPLY):
-            monitor.check()
-            engine.feed([token], "last")
-        return time.perf_counter() - start
-
-    chosen = LoadOptions(device=device, threads=options.threads, context=RACE_PROMPT + RACE_REPLY)
-    with contextlib.closing(random_engine(RACE_SHAPE, chosen)) as engine:
-        return min(turn(), turn())
+    return min(available_memory(), int(psutil.virtual_memory().total * GPU_MEMORY_SHARE))

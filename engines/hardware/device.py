@@ -1,74 +1,86 @@
-"""A place where a model can run."""
+"""A device that can run a model, and the protocol of the back end behind it."""
 
-from dataclasses import dataclass, replace
+from __future__ import annotations
 
-from chatui.engines.core.errors import ChatuiError, summary
-from chatui.engines.core.progress import Monitor, Progress
+from dataclasses import dataclass
+from typing import Protocol
+
+from chatui.engines.core.contract import Wanted
+from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.progress import Monitor
 from chatui.kernels.cpu import instruction_sets
-from chatui.kernels.cuda import KernelFailure
 from chatui.kernels.ops import Ops
+
+# The number of tokens in a step, and which of their logits are computed.
+WarmUpStep = tuple[int, Wanted]
+
+
+class Backend(Protocol):
+    """One kind of device. To add one, write a class like this and list it in `registry.py`."""
+
+    name: str
+    """What `--device` calls it. The names of its devices start with this."""
+    has_own_memory: bool
+    """If so, a model that is too large for it can be split with the CPU."""
+
+    def device_names(self) -> list[str]:
+        """The devices that are present and usable."""
+
+    def why_absent(self) -> str:
+        """For the error when `--device` names a device that is not there."""
+
+    def find(self, options: LoadOptions, monitor: Monitor) -> Device | None:
+        """The device that the options ask for, with its free memory. It must not import torch."""
+
+    def start(self, device: Device, monitor: Monitor) -> Device:
+        """Initialize the device and measure its free memory again. Raises `ChatuiError` if it cannot compute."""
+
+    def open(self, device: Device, capacity: int, monitor: Monitor) -> Ops:
+        """Operations for steps of up to `capacity` tokens."""
+
+    def release(self) -> None:
+        """Give freed memory back to the system."""
+
+    def chunk_tokens(self, kernels: str, parameters: int) -> int:
+        """The length of a prefill chunk, for a model of this size."""
+
+    def warm_up_steps(self, kernels: str, chunk_tokens: int, draft_tokens: int) -> list[WarmUpStep]:
+        """The steps to run at load, so that no reply waits for a compiler or an allocation."""
+
+    def has_kernel_for(self, quant: str) -> bool:
+        """Whether it multiplies weights of this quantization without unpacking them to floats."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
+    backend: Backend
     name: str
     kernels: str
+    """An instruction set of the C kernels, "triton" or "torch"."""
     threads: int
     sixteen_bits: bool
     free_bytes: int
     has_bfloat16: bool = True
+    other_free_bytes: int = 0
+    """On the back end's other devices that the options allow. transformers can spread a model over them."""
+    bandwidth: float = 0.0
+    """Bytes per second, or 0 if unknown."""
+    beats_cpu: bool | None = True
+    """Whether it is faster than the C kernels. None until the two have been timed."""
 
     @property
     def runs_c_kernels(self) -> bool:
         return self.kernels in instruction_sets()
 
     @property
-    def is_card(self) -> bool:
-        return self.name.startswith("cuda")
-
-    @property
     def precision(self) -> str:
-        """Of torch's and Triton's buffers."""
-        return "float32" if not self.sixteen_bits else "bfloat16" if self.has_bfloat16 else "float16"
+        """The dtype of torch's and Triton's buffers."""
+        if not self.sixteen_bits:
+            return "float32"
+        return "bfloat16" if self.has_bfloat16 else "float16"
 
-    def start(self, monitor: Monitor) -> "Device":
-        """Makes sure that torch can compute on this GPU, and learns how much is really free."""
-        monitor.report(Progress("Starting the GPU"))
-        import torch
-
-        try:
-            torch.ones(1, device=self.name).add(1).item()
-            if self.is_card:
-                torch.cuda.empty_cache()
-                return replace(self, free_bytes=torch.cuda.mem_get_info(self.name)[0])
-        except (RuntimeError, AssertionError) as error:  # A torch without CUDA asserts.
-            raise ChatuiError(f"torch cannot use {self.name}: {summary(error)}.") from error
-        return self
+    def start(self, monitor: Monitor) -> Device:
+        return self.backend.start(self, monitor)
 
     def open(self, capacity: int, monitor: Monitor | None = None) -> Ops:
-        if self.runs_c_kernels:
-            from chatui.kernels.cpu.ops import CpuOps
-            from chatui.kernels.cpu.runtime import Runtime
-
-            try:
-                return CpuOps(capacity, Runtime(self.threads, self.kernels), half_cache=self.sixteen_bits)
-            except OSError as error:
-                raise ChatuiError(f"The system refused {self.threads} threads. Choose fewer with --threads.") from error
-
-        import torch
-
-        torch.set_num_threads(self.threads)
-        dtype = getattr(torch, self.precision)
-        if self.kernels == "triton":
-            try:
-                from chatui.kernels.cuda.ops import TritonOps
-            except Exception as error:
-                raise KernelFailure(f"Triton did not start: {summary(error)}") from error
-            return TritonOps(capacity, self.name, dtype, (monitor or Monitor()).notice)
-        if self.name == "mps":
-            from chatui.kernels.mps.ops import MpsOps
-
-            return MpsOps(capacity, self.name, dtype, (monitor or Monitor()).notice)
-        from chatui.kernels.reference.ops import TorchOps
-
-        return TorchOps(capacity, self.name, dtype)
+        return self.backend.open(self, capacity, monitor or Monitor())

@@ -1,1 +1,1 @@
-"""Whether a model will fit in this machine's memory, and how fast it will run, before it is loaded or downloaded."""
+"""How a model will be loaded on this machine: its precision, context, placement, memory and speed."""

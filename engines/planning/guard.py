@@ -1,78 +1,115 @@
-"""Stops a load that cannot fit before it begins, and before its download."""
+"""The memory guard, which stops a download or a load that cannot fit, and says what would."""
 
-import os
-from contextlib import suppress
+from dataclasses import replace
 
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.core.paths import user_path
-from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.core.progress import Monitor
 from chatui.engines.core.units import size, sizes_apart
-from chatui.engines.planning.estimates import Estimate, expected, nearest_that_fits
-from chatui.engines.planning.local_profile import profile_of
-from chatui.engines.planning.machine import Machine, this_machine
+from chatui.engines.planning.estimates import expected, nearest_that_fits
+from chatui.engines.planning.machine import Machine, start_gpu
+from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.planner import halvings, make_plan
 from chatui.engines.planning.profile import Profile
-from chatui.engines.sources.hub.cache import snapshots
-from chatui.engines.sources.hub.names import parse_hub_name
-from chatui.engines.sources.names import downloaded
-from chatui.engines.sources.ollama import find_ollama_model
+from chatui.engines.sources.hub.names import HubName
+from chatui.engines.sources.hub.repos import Repo
 
 _OVERRIDE = "To try all the same, add --ignore-memory, or choose it in the model picker."
+_INT4_BYTES_PER_BILLION = 0.6e9
+_WEIGHTS_SHARE = 0.7  # Of the free memory, in the advice on a model's size. The rest is for the KV cache.
+_SHARE_AFTER_FAILURE = 0.85  # A plan that seemed to fit and did not must shrink to at most this.
 
 
-def check_before_download(name: str, options: LoadOptions, monitor: Monitor) -> None:
-    """Does nothing for a model that is on disk."""
-    model = parse_hub_name(name)
-    if options.ignore_memory or model is None or os.path.exists(user_path(name)) or downloaded(model):  # noqa: PTH110
+def check_download(machine: Machine, options: LoadOptions, monitor: Monitor, model: HubName, repo: Repo) -> None:
+    if options.ignore_memory:
         return
-    if find_ollama_model(name.strip()) or (snapshots(model.repo) and not model.tag):
-        return  # What the cache holds may be an adapter or a checkpoint, which needs no network.
-    from chatui.engines.planning.hub_profile import offer_of
-    from chatui.engines.sources.hub.repos import look_up
+    from chatui.engines.planning.hub_profile import inspect_hub_model  # Slow to import, and rarely needed.
 
-    monitor.report(Progress(f"Looking up {model.repo}"))
-    profile = offer_of(model, look_up(model.repo, monitor), monitor).profile
+    profile = inspect_hub_model(model, repo, monitor).profile
     if profile.reason and not profile.engine:
         raise ChatuiError(f"{model} was not downloaded. {profile.reason}")
-    _refuse(str(model), profile, options, " Nothing was downloaded.")
+    plan = expected(profile, machine, options)
+    if plan and not plan.fits:
+        raise _refusal(str(model), plan, options, " Nothing was downloaded.")
 
 
-def check_before_load(source: ModelSource, options: LoadOptions) -> None:
-    if options.ignore_memory or options.code:
-        return
-    profile = Profile()
-    with suppress(ChatuiError):  # The load itself explains damage.
-        profile = profile_of(source.path, options.cache_dir)
-    _refuse(source.name, profile, options)
+def plan_load(name: str, profile: Profile, machine: Machine, options: LoadOptions, monitor: Monitor) -> Plan:
+    """The plan to build from, with its GPU started and its notices told. Raises `ChatuiError` if it does not fit."""
+    plan = make_plan(profile, machine, options)
+    # The size of a model with its own code is only a guess, and one that no engine runs has a better error to come.
+    is_size_known = profile.engine in ("native", "transformers")
+    if is_size_known and not plan.fits and not options.ignore_memory:
+        raise _refusal(name, plan, options)
+    if plan.gpu:  # Starting takes seconds, so it comes after the refusal. It measures the free memory exactly.
+        plan = make_plan(profile, start_gpu(machine, options, monitor), options)
+    for notice in plan.notices:
+        monitor.notice(notice)
+    return plan
 
 
-def shortfall(profile: Profile, machine: Machine, options: LoadOptions) -> tuple[str, Estimate | None] | None:
-    """If the model does not fit: words for that, to follow its name, and the nearest settings that do fit."""
-    needed = expected(profile, machine, options)
-    if needed is None or needed.fits:
+def shortfall(profile: Profile, machine: Machine, options: LoadOptions) -> tuple[str, Plan | None] | None:
+    """If the model does not fit: a sentence to follow its name, and the nearest plan that does fit."""
+    plan = expected(profile, machine, options)
+    if plan is None or plan.fits:
         return None
-    total, free = sizes_apart(needed.total, machine.free_bytes)
-    if machine.card_bytes:
-        free += f" and {size(machine.card_bytes)} on the GPU"
-    text = f"needs about {total} {settings_of(needed)}, but only {free} is free."
-    return text, nearest_that_fits(profile, machine, options, needed)
+    return _needs(plan), nearest_that_fits(plan, options)
 
 
-def settings_of(estimate: Estimate) -> str:
-    precision = "unquantized" if estimate.quant == "none" else f"as {estimate.quant}"
-    return f"{precision} with {estimate.context:,} tokens of context"
+def settings_of(plan: Plan) -> str:
+    precision = "unquantized" if plan.quant == "none" else f"as {plan.quant}"
+    return f"{precision} with {plan.context:,} tokens of context"
 
 
-def _refuse(name: str, profile: Profile, options: LoadOptions, outcome: str = "") -> None:
-    machine = this_machine(options)
-    if (lack := shortfall(profile, machine, options)) is None:
-        return
-    text, other = lack
-    if other:
-        quant = "auto" if other.quant == profile.stored_quant else other.quant
+def out_of_memory_error(name: str, plan: Plan) -> ChatuiError:
+    """For a native load that ran out of memory all the same."""
+    flags = _flags_that_fit(plan)
+    advice = (
+        f"It should fit with {' or '.join(flags)}." if flags else "Close other programs, or choose a smaller model."
+    )
+    where = f" on {plan.gpu.name}" if plan.gpu else ""
+    return ChatuiError(
+        f"There is not enough memory{where} for {name}, which needs about {size(_device_bytes(plan))} "
+        f"with {plan.context:,} tokens of context. {advice}"
+    )
+
+
+def _needs(plan: Plan) -> str:
+    needed, free = sizes_apart(plan.total, plan.free_bytes)
+    where = ""
+    if plan.gpu and plan.gpu.backend.has_own_memory:
+        where = f" on {plan.gpu.name}" if plan.place == "gpu" else " in RAM and GPU memory together"
+    return f"needs about {needed} {settings_of(plan)}, but only {free} is free{where}."
+
+
+def _refusal(name: str, plan: Plan, options: LoadOptions, outcome: str = "") -> ChatuiError:
+    if other := nearest_that_fits(plan, options):
+        quant = "auto" if other.quant == plan.profile.stored_quant else other.quant
         advice = f"It would fit in {size(other.total)} with --quant {quant} --context {other.context}."
     else:
-        room = 0.7 * (machine.free_bytes + machine.card_bytes) / 0.6e9  # At 4 bits, with space left for the cache.
-        advice = f"Models of up to about {room:.{0 if room >= 10 else 1}f}B parameters would fit at 4 bits."
-    raise ChatuiError(f"{name} {text}{outcome} {advice} {_OVERRIDE}")
+        billions = _WEIGHTS_SHARE * plan.free_bytes / _INT4_BYTES_PER_BILLION
+        count = f"{billions:.0f}" if billions >= 10 else f"{billions:.1f}"
+        advice = f"Models of up to about {count}B parameters would fit at 4 bits."
+    return ChatuiError(f"{name} {_needs(plan)}{outcome} {advice} {_OVERRIDE}")
+
+
+def _device_bytes(plan: Plan) -> int:
+    return plan.gpu_bytes if plan.gpu else plan.total
+
+
+def _flags_that_fit(plan: Plan) -> list[str]:
+    """The smallest change of each flag that should be enough by itself."""
+    free = plan.gpu.free_bytes if plan.gpu else plan.machine.free_bytes
+    room = min(free, _SHARE_AFTER_FAILURE * _device_bytes(plan))
+    groups = [{f"--context {context}": replace(plan, context=context) for context in halvings(plan.context)[1:]}]
+    if not plan.profile.stored_quant:
+        groups.append({f"--quant {quant}": replace(plan, quant=quant) for quant in ("int8", "int4")})
+    if plan.gpu and plan.gpu.backend.has_own_memory:
+        counts = range((plan.gpu_layers or plan.profile.layers) - 1, 0, -1)
+        groups.append({f"--gpu-layers {count}": replace(plan, place="split", gpu_layers=count) for count in counts})
+    flags = []
+    for group in groups:
+        if flag := next((flag for flag, other in group.items() if _device_bytes(other) <= room), None):
+            flags.append(flag)
+    if plan.gpu:
+        flags.append("--device cpu")
+    return flags

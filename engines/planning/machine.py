@@ -1,20 +1,21 @@
-"""What this machine has free, and how fast it reads its memory."""
+"""What the planner knows about this machine: its free memory, its memory bandwidth and its GPU."""
 
 import platform
-import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from chatui.engines.core.contract import EngineInfo
+from chatui.engines.core.disk_cache import DiskCache
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import replacing
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.core.paths import cache_folder
 from chatui.engines.core.progress import Monitor
 from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
-from chatui.kernels.cpu import instruction_sets
+from chatui.engines.hardware.cpu import cpu_kernels
+from chatui.engines.hardware.device import Device
+from chatui.engines.hardware.registry import backend_of, find_gpu
 
 VERSION = 1
 _PROBE_BYTES = 256 << 20
@@ -24,55 +25,90 @@ _MEASURE_AGAIN_AFTER_S = 600
 
 @dataclass(frozen=True)
 class Machine:
-    """Bandwidths are bytes a second, or 0 if unknown. `card_bytes` is free on the card that a load would take."""
-
     free_bytes: int
-    runs_c_kernels: bool = True
+    """Of RAM."""
+    gpu: Device | None = None
+    """The one that the options choose."""
     bandwidth: float = 0.0
-    card_bytes: int = 0
-    all_cards_bytes: int = 0
-    card_bandwidth: float = 0.0
+    """Of RAM in bytes per second, or 0 if it has not been measured."""
+    cpu_kernels: str = field(default_factory=cpu_kernels)
+
+    @property
+    def runs_c_kernels(self) -> bool:
+        return self.cpu_kernels not in ("torch", "triton")
+
+    @property
+    def gpu_memory(self) -> int | None:
+        """The free bytes of a GPU that has its own memory."""
+        return self.gpu.free_bytes if self.gpu and self.gpu.backend.has_own_memory else None
+
+
+def find_machine(options: LoadOptions, monitor: Monitor) -> Machine:
+    """For a load. Raises `ChatuiError` if the options name a device that is not there."""
+    return Machine(available_memory(), find_gpu(options, monitor))
 
 
 def this_machine(options: LoadOptions) -> Machine:
-    """Without the CPU's bandwidth, which `measured` adds."""
-    from chatui.engines.hardware import choose_device, cuda
+    """For an estimate. It leaves a wrong `--device` for the load to report."""
+    try:
+        return find_machine(options, Monitor())
+    except ChatuiError:
+        return Machine(available_memory())
 
-    free = available_memory()
-    # A Mac's GPU shares the CPU's memory, and choosing between the two would take a timing.
-    if sys.platform != "darwin":
-        with suppress(ChatuiError):  # A load says what is wrong with the chosen device.
-            device = choose_device(options, Monitor())
-            if not device.is_card:
-                return Machine(free, device.runs_c_kernels)
-            found = cuda.visible_cards()
-            return Machine(
-                free,
-                bool(instruction_sets()),
-                card_bytes=max(device.free_bytes, 1),
-                all_cards_bytes=sum(
-                    card.free_bytes for card in found if options.device in ("auto", "cuda", card.device)
-                ),
-                card_bandwidth=next(card.bandwidth for card in found if card.device == device.name),
-            )
-    return Machine(free, bool(instruction_sets()))
+
+def refreshed(machine: Machine) -> Machine:
+    """With the RAM that is free now, such as after a download."""
+    return replace(machine, free_bytes=available_memory())
+
+
+def start_gpu(machine: Machine, options: LoadOptions, monitor: Monitor) -> Machine:
+    """With `--device auto`, a GPU that does not start is left out."""
+    try:
+        return replace(machine, gpu=machine.gpu and machine.gpu.start(monitor))
+    except ChatuiError as error:
+        if options.device != "auto":
+            raise ChatuiError(f"{error} Run chatui doctor, or use --device cpu.") from error
+        monitor.notice(f"{error} The CPU runs the model.")
+        return replace(machine, gpu=None)
+
+
+def after_unloading(machine: Machine, loaded: EngineInfo | None) -> Machine:
+    """The machine as it will be once the loaded model has been closed."""
+    if loaded is None:
+        return machine
+    gpu = machine.gpu
+    if gpu and gpu.backend is backend_of(loaded.device):
+        machine = replace(machine, gpu=replace(gpu, free_bytes=gpu.free_bytes + loaded.weight_bytes))
+        if gpu.backend.has_own_memory:
+            return machine
+    # Packed weights are mapped from their file, so the system already counts them as free.
+    is_mapped = loaded.engine == "native" and loaded.device == "cpu" and loaded.quant != "none"
+    if is_mapped:
+        return machine
+    return replace(machine, free_bytes=machine.free_bytes + loaded.weight_bytes)
 
 
 def measured(machine: Machine, options: LoadOptions, *, is_busy: bool = False) -> Machine:
-    """A measurement takes a fifth of a second. The best of the last few counts, as other work can only slow it."""
+    """With the RAM bandwidth: the best of the last few measurements, since other work can only slow one down."""
     threads = compute_threads(options.threads)
-    record = cache_folder(options.cache_dir) / "profiles" / f"bandwidth-{platform.node()}-{threads}.v{VERSION}.json"
+    cache = DiskCache.named("profiles", options.cache_dir)
+    name = f"bandwidth-{platform.node()}-{threads}.v{VERSION}.json"
     results: list[float] = []
     is_due = True
     with suppress(OSError, ValueError):
-        results = msgspec.json.decode(record.read_bytes(), type=list[float])
-        is_due = not results or time.time() - record.stat().st_mtime > _MEASURE_AGAIN_AFTER_S
-    if is_due and not is_busy and machine.runs_c_kernels and machine.free_bytes > 2 * _PROBE_BYTES:
-        from chatui.kernels.cpu.bandwidth import BandwidthProbe
-
+        results = msgspec.json.decode(cache.read(name) or b"[]", type=list[float])
+        is_due = not results or time.time() - (cache.folder / name).stat().st_mtime > _MEASURE_AGAIN_AFTER_S
+    can_measure = machine.runs_c_kernels and machine.free_bytes > 2 * _PROBE_BYTES
+    if is_due and can_measure and not is_busy:
         with suppress(OSError, MemoryError):
-            probe = BandwidthProbe(threads, _PROBE_BYTES)
-            results.append(max(probe.bytes_per_second(2) for _ in range(6)))
-            with replacing(record) as file:
-                file.write(msgspec.json.encode(results[-_KEPT_MEASUREMENTS:]))
+            results.append(_measure_bandwidth(threads))
+            cache.write(name, msgspec.json.encode(results[-_KEPT_MEASUREMENTS:]))
     return replace(machine, bandwidth=max(results, default=0.0))
+
+
+def _measure_bandwidth(threads: int) -> float:
+    """Takes about a fifth of a second."""
+    from chatui.kernels.cpu.bandwidth import BandwidthProbe
+
+    probe = BandwidthProbe(threads, _PROBE_BYTES)
+    return max(probe.bytes_per_second(2) for _ in range(6))

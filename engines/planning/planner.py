@@ -1,145 +1,255 @@
-"""Fits a model's precision and context to the memory at hand."""
+"""The planner: a pure function from a model's profile, the machine and the options to a `Plan`.
 
-import math
-import re
-from dataclasses import dataclass
+Until the model fits, it gives up precision first, then context, and last the wish to have all of it on one GPU.
+"""
 
-from chatui.engines.backends.native.state_snapshots import MAX_COPIES
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
 from chatui.engines.core.options import DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
-from chatui.engines.core.progress import Monitor
 from chatui.engines.core.units import size
-from chatui.engines.hardware import Device
-from chatui.engines.models.allocator import Inventory
-from chatui.engines.models.architecture import Architecture
-from chatui.engines.models.decoder import EMBEDDING, HEAD
+from chatui.engines.hardware.cpu import uses_sixteen_bits
+from chatui.engines.hardware.device import Device
+from chatui.engines.planning.machine import Machine
+from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.profile import Profile
 
-WORKING_BYTES = 200_000_000  # The interpreter, the tokenizer and the buffers of a step.
-BUFFER_BYTES_PER_HIDDEN = 40  # A GPU's chunks are long enough for their buffers to count.
-BITS_PER_WEIGHT = {"int8": 8.5, "int4": 4.5}
-_SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")
+QUANTS = ("none", "int8", "int4")
 
 
-@dataclass(frozen=True)
-class Plan:
-    quant: str
-    context: int
-    chunk_tokens: int
-    gpu_layers: int | None = None  # Only if the model is not wholly on its card; 0 asks for a plan for the CPU.
+def make_plan(profile: Profile, machine: Machine, options: LoadOptions) -> Plan:
+    """If nothing fits, the smallest plan that the options allow, whose `fits` is false."""
+    return _Planner(profile, machine, options).plan()
 
 
-def precision_of(name: str, quant: str) -> str:
-    """Of one matrix, in a model that chatui quantizes. Routers and gates are small and sensitive: they stay floats."""
-    if quant == "none" or name.endswith(_SENSITIVE):
-        return "none"
-    return "int8" if ".layers." not in name else quant
+def plan_at(profile: Profile, machine: Machine, options: LoadOptions, quant: str, context: int) -> Plan:
+    """The plan of a load for which the user sets this quantization and this context."""
+    return _Planner(profile, machine, options, quant, context).plan()
 
 
-def matrix_bytes(inventory: Inventory, name: str, quant: str, sixteen_bits: bool) -> int:
-    is_as_stored = quant == inventory.stored_quant
-    if is_as_stored and name in inventory.packed_bytes:
-        return inventory.packed_bytes[name]
-    bits = BITS_PER_WEIGHT.get("none" if is_as_stored else precision_of(name, quant), 16 if sixteen_bits else 32)
-    return int(math.prod(inventory.matrices[name]) * bits / 8)
+def runs_natively(profile: Profile, options: LoadOptions) -> bool:
+    return profile.engine == "native" and options.engine != "transformers"
 
 
-def weight_bytes(inventory: Inventory, quant: str, sixteen_bits: bool) -> int:
-    return sum(matrix_bytes(inventory, name, quant, sixteen_bits) for name in inventory.matrices)
+def wanted_context(profile: Profile, options: LoadOptions) -> int:
+    """The context if memory is no limit. Only the native engine runs past the length that a model was trained on."""
+    asked = _asked_context(profile, options)
+    if asked and runs_natively(profile, options):
+        return asked
+    wanted = asked or DEFAULT_CONTEXT
+    return min(wanted, profile.context or wanted)
 
 
-def cache_bytes(inventory: Inventory, context: int, sixteen_bits: bool) -> int:
-    states = inventory.state_values * 4 * (1 + MAX_COPIES)
-    return inventory.cache_values_per_token * context * (2 if sixteen_bits else 4) + states
+def halvings(context: int, shortest: int = SMALLEST_CONTEXT) -> list[int]:
+    """The context, then half of it, and so on down to `shortest`."""
+    contexts = [context]
+    while contexts[-1] > shortest:
+        contexts.append(max(contexts[-1] // 2, shortest))
+    return contexts
 
 
-def layer_of(name: str) -> int | None:
-    found = re.search(r"\.layers\.(\d+)\.", name)
-    return int(found[1]) if found else None
+def context_limit_notice(asked: int, trained: int) -> str:
+    return f"This model's context holds at most {trained:,} tokens, so {asked:,} was lowered to that."
 
 
-def is_on_card(model: Architecture, name: str, gpu_layers: int) -> bool:
-    """In a split, the card has the last layers and the head. A table that is only looked up needs no room there."""
-    if (layer := layer_of(name)) is not None:
-        return layer >= model.layers - gpu_layers
-    return name == (EMBEDDING if model.tied else HEAD)
+def _asked_context(profile: Profile, options: LoadOptions) -> int:
+    return options.context or profile.preset_context
 
 
-def needed_bytes(model: Architecture, inventory: Inventory, device: Device, plan: Plan) -> int:
-    """On the device itself: in a split, on the card."""
-    names, cache = list(inventory.matrices), cache_bytes(inventory, plan.context, device.sixteen_bits)
-    if plan.gpu_layers is not None:
-        names = [name for name in names if is_on_card(model, name, plan.gpu_layers)]
-        cache = cache * plan.gpu_layers // model.layers
-    buffers = 0 if device.name == "cpu" else plan.chunk_tokens * model.hidden * BUFFER_BYTES_PER_HIDDEN
-    weights = sum(matrix_bytes(inventory, name, plan.quant, device.sixteen_bits) for name in names)
-    return weights + cache + buffers + WORKING_BYTES
+class _Planner:
+    def __init__(
+        self, profile: Profile, machine: Machine, options: LoadOptions, quant: str | None = None, context: int = 0
+    ) -> None:
+        self._profile, self._machine, self._options = profile, machine, options
+        self._is_native = runs_natively(profile, options)
+        self._notices: list[str] = []
+        self._asked_quant = quant or options.quant
+        self._fixed_quant = self._settle_quant()
+        self._wanted_context = context or wanted_context(profile, options)
+        is_context_fixed = bool(context or _asked_context(profile, options))
+        if is_context_fixed or not profile.cache_values:
+            self._contexts = [self._wanted_context]
+        else:
+            self._contexts = halvings(self._wanted_context)
 
+    def plan(self) -> Plan:
+        gpu = self._usable_gpu()
+        if gpu is None:
+            plan = self._on_cpu()
+        elif self._is_native:
+            plan = self._native_on_gpu(gpu)
+        else:
+            plan = self._torch_on_gpu(gpu)
+        self._note_context(plan)
+        return replace(plan, notices=tuple(self._notices))
 
-def make_plan(
-    model: Architecture, inventory: Inventory, device: Device, options: LoadOptions, monitor: Monitor
-) -> Plan:
-    """Precision gives way first, then context, and last the wish to have the whole model on a card."""
-    gpu_layers = _asked_layers(model, device, options, monitor)
+    def _settle_quant(self) -> str | None:
+        """The quantization that the user or the file sets. None leaves it to the free memory."""
+        asked, stored = self._asked_quant, self._profile.stored_quant
+        if asked in ("auto", stored):
+            return stored
+        if stored == "ternary" and self._is_native:
+            self._notices.append(f"A BitNet model runs only as ternary, so --quant {asked} does not apply.")
+        if asked not in self._profile.sizes:
+            return stored
+        if stored and self._is_native:
+            change = "rounds it a second time"
+            if asked == "none":
+                change = "expands it to floats, which is slower and no more exact"
+            self._notices.append(f"This model is already quantized ({stored}); --quant {asked} {change}.")
+        return asked
 
-    def planned(quant: str, context: int, layers: int | None = gpu_layers) -> Plan:
-        return Plan(quant, context, _chunk_tokens(inventory, device if layers is None else None, context), layers)
+    def _usable_gpu(self) -> Device | None:
+        options, gpu = self._options, self._machine.gpu
+        if options.device == "cpu":
+            return None
+        if options.device == "auto" and options.gpu_layers == 0:
+            return None
+        if gpu and options.device == "auto" and self._is_native and not self._is_worth_using(gpu):
+            gpu = None
+        can_split = gpu is not None and gpu.backend.has_own_memory
+        if options.gpu_layers and self._is_native and not can_split:
+            device = gpu.name if gpu else "cpu"
+            self._notices.append(f"--gpu-layers applies only to a CUDA GPU, so the whole model runs on {device}.")
+        return gpu
 
-    def fits(plan: Plan) -> bool:
-        return needed_bytes(model, inventory, device, plan) <= device.free_bytes
+    def _is_worth_using(self, gpu: Device) -> bool:
+        """Only the C kernels can beat a GPU, so this is asked for the native engine alone."""
+        if not gpu.beats_cpu:
+            return False
+        stored = self._profile.stored_quant
+        if stored and self._fixed_quant == stored and not gpu.backend.has_kernel_for(stored):
+            self._notices.append(f"The CPU runs this model, because {gpu.name} has no packed kernel for {stored}.")
+            return False
+        return True
 
-    free = f"{size(device.free_bytes)} of free memory{'' if device.name == 'cpu' else ' on ' + device.name}"
-    wanted = context = options.context or min(DEFAULT_CONTEXT, model.max_context)
-    least = options.context or min(SMALLEST_CONTEXT, wanted)
-    quant = _as_stored(inventory, options.quant, monitor)
-    if quant == "auto":
-        ladder = ["int8", "int4"] if device.runs_c_kernels or gpu_layers is not None else ["none", "int8", "int4"]
-        quant = next((step for step in ladder if fits(planned(step, least))), ladder[-1])
-    else:
-        ladder = [quant]
-    must_split = device.is_card and options.gpu_layers is None and not fits(planned(quant, least))
-    if must_split:
-        gpu_layers = next((count for count in range(model.layers, 0, -1) if fits(planned(quant, wanted, count))), 0)
-    if gpu_layers == 0:
-        if must_split:
-            monitor.notice(f"Not one layer fits in {free}, so the CPU runs the model.")
-        return planned(quant, context, 0)
-    if quant != ladder[0]:
-        monitor.notice(f"Using {quant}, because the model does not fit in {free} at a higher precision.")
-    if must_split:
-        monitor.notice(
-            f"The model does not fit in {free}, so {gpu_layers} of its {model.layers} layers run there and the rest "
-            "on the CPU, which is slower. --gpu-layers changes the share."
+    def _on_cpu(self) -> Plan:
+        if self._is_native:
+            sixteen_bits = uses_sixteen_bits(self._machine.cpu_kernels, self._options)
+        else:
+            sixteen_bits = bool(self._options.bf16)
+        start = self._start(sixteen_bits)
+        # The C kernels are faster in int8 than in floats, at next to no loss.
+        ladder = self._ladder(start, packed_only=self._is_native and self._machine.runs_c_kernels)
+        # Most CPUs compute float32 faster, so bfloat16 is the torch engines' first way to save memory.
+        if not self._is_native and self._options.bf16 is None and ladder[0].quant == "none":
+            ladder.insert(1, replace(ladder[0], sixteen_bits=True))
+        plan = self._descend(ladder)
+        if plan.sixteen_bits and not sixteen_bits:
+            self._notices.append("The weights do not fit in memory as float32, so they are kept as bfloat16.")
+        self._note_quant(plan, ladder)
+        return plan
+
+    def _native_on_gpu(self, gpu: Device) -> Plan:
+        start = replace(self._start(self._options.bf16 is not False), place="gpu")
+        asked_layers = self._options.gpu_layers if gpu.backend.has_own_memory else None
+        if asked_layers == 0:
+            return self._on_cpu()
+        if asked_layers is not None and asked_layers < self._profile.layers:
+            start = replace(start, place="split", gpu_layers=asked_layers)
+        ladder = self._ladder(start, packed_only=start.place == "split")
+        plan = self._descend(ladder)
+        may_split = gpu.backend.has_own_memory and asked_layers is None
+        if plan.fits_on_gpu or not may_split:
+            self._note_quant(plan, ladder)
+            return plan
+        split = self._split(ladder[-1])
+        if split is None:
+            self._notices.append(f"Not one layer fits in {self._free_memory(plan)}, so the CPU runs the model.")
+            return self._on_cpu()
+        self._note_quant(split, ladder)
+        self._notices.append(
+            f"The model does not fit in {self._free_memory(split)}, so {split.gpu_layers} of its "
+            f"{self._profile.layers} layers run there and the rest on the CPU, which is slower. "
+            "--gpu-layers changes the share."
         )
-    while context > least and not fits(planned(quant, context, gpu_layers)):
-        context = max(least, context // 2)
-    if context < wanted:
-        monitor.notice(f"The context is {context:,} tokens instead of {wanted:,}, to fit in {free}.")
-    if context > model.max_context:
-        monitor.notice(f"The model was trained on {model.max_context:,} tokens, and may ramble beyond them.")
-    return planned(quant, context, gpu_layers)
+        return split
 
+    def _split(self, whole: Plan) -> Plan | None:
+        """As many layers on the GPU as fit, with the longest context that RAM then allows."""
+        best = None
+        for context in self._contexts:
+            splits = (
+                replace(whole, place="split", context=context, gpu_layers=count)
+                for count in range(self._profile.layers, 0, -1)
+            )
+            best = next((split for split in splits if split.fits_on_gpu), None)
+            if best is None or best.fits:
+                break
+        return best
 
-def _asked_layers(model: Architecture, device: Device, options: LoadOptions, monitor: Monitor) -> int | None:
-    if device.is_card:
-        return options.gpu_layers if options.gpu_layers is not None and options.gpu_layers < model.layers else None
-    if options.gpu_layers and options.device != "cpu":
-        monitor.notice(f"--gpu-layers applies only to a CUDA card, so the whole model runs on {device.name}.")
-    return None
+    def _torch_on_gpu(self, gpu: Device) -> Plan:
+        start = replace(self._start(self._options.bf16 is not False), place="gpu")
+        ladder = self._ladder(start, packed_only=False)
+        spread = replace(ladder[0], place="spread")
+        can_spread = self._can_spread(gpu, ladder[0].quant)
+        if can_spread:  # One GPU is faster than several, which take turns.
+            ladder.insert(1, spread)
+        plan = self._descend(ladder)
+        if can_spread and not plan.fits_on_gpu:
+            return self._offloaded(spread)
+        self._note_quant(plan, ladder)
+        return plan
 
+    def _can_spread(self, gpu: Device, quant: str) -> bool:
+        """accelerate can move neither our packed layers nor the modules of a user's own code."""
+        is_one_gpu_named = ":" in self._options.device
+        is_transformers = self._profile.engine != "checkpoint"
+        is_packed_by_us = quant in ("int8", "int4")
+        return gpu.backend.has_own_memory and is_transformers and not is_one_gpu_named and not is_packed_by_us
 
-def _as_stored(inventory: Inventory, asked: str, monitor: Monitor) -> str:
-    stored = inventory.stored_quant
-    if stored is None or asked in ("auto", stored):
-        return stored or asked
-    if stored == "ternary":
-        monitor.notice(f"A BitNet model runs only as ternary, so --quant {asked} does not apply.")
-        return stored
-    change = "expands it to floats, which is slower and no more exact" if asked == "none" else "rounds it a second time"
-    monitor.notice(f"This model is already quantized ({stored}); --quant {asked} {change}.")
-    return asked
+    def _offloaded(self, spread: Plan) -> Plan:
+        """The layers that the GPUs cannot hold wait in RAM."""
+        plans = [replace(spread, context=context) for context in self._contexts]
+        return next((plan for plan in plans if plan.fits), plans[-1])
 
+    def _start(self, sixteen_bits: bool) -> Plan:
+        return Plan(
+            profile=self._profile,
+            machine=self._machine,
+            is_native=self._is_native,
+            place="cpu",
+            quant="none",
+            context=self._wanted_context,
+            sixteen_bits=sixteen_bits,
+        )
 
-def _chunk_tokens(inventory: Inventory, sole_device: Device | None, context: int) -> int:
-    """Whole tiles of the kernels; fewer for large models on a CPU, whose chunks would keep a cancel waiting."""
-    if sole_device and sole_device.name != "cpu":
-        return min(context, 2048 if sole_device.kernels == "triton" else 512)
-    return 264 if inventory.parameters < 2.5e9 else 132 if inventory.parameters < 6e9 else 72
+    def _ladder(self, start: Plan, *, packed_only: bool) -> list[Plan]:
+        """A plan for each quantization that the options allow, the most precise first."""
+        if self._fixed_quant:
+            return [replace(start, quant=self._fixed_quant)]
+        quants = QUANTS[1:] if packed_only else QUANTS
+        return [replace(start, quant=quant) for quant in quants if quant in self._profile.sizes]
+
+    def _descend(self, ladder: Sequence[Plan]) -> Plan:
+        """The first step that fits, or else the last."""
+        steps = list(self._steps(ladder))
+        return next((step for step in steps if step.fits and step.fits_on_gpu), steps[-1])
+
+    def _steps(self, ladder: Sequence[Plan]) -> Iterator[Plan]:
+        yield from ladder
+        for context in self._contexts[1:]:
+            yield replace(ladder[-1], context=context)
+
+    def _note_quant(self, plan: Plan, ladder: Sequence[Plan]) -> None:
+        if plan.quant != ladder[0].quant:
+            free = self._free_memory(plan)
+            self._notices.append(f"Using {plan.quant}, because the model does not fit in {free} at a higher precision.")
+
+    def _note_context(self, plan: Plan) -> None:
+        context, wanted, trained = plan.context, self._wanted_context, self._profile.context
+        if context < wanted:
+            free = self._free_memory(plan)
+            self._notices.append(f"The context is {context:,} tokens instead of {wanted:,}, to fit in {free}.")
+        asked = _asked_context(self._profile, self._options)
+        if not trained or asked <= trained:
+            return
+        if self._is_native:
+            self._notices.append(f"The model was trained on {trained:,} tokens, and may ramble beyond them.")
+        else:
+            self._notices.append(context_limit_notice(asked, trained))
+
+    def _free_memory(self, plan: Plan) -> str:
+        if plan.gpu:
+            return f"{size(plan.gpu.free_bytes)} of free memory on {plan.gpu.name}"
+        return f"{size(self._machine.free_bytes)} of free memory"

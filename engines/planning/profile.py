@@ -1,34 +1,65 @@
-"""What there is to know about a model without reading a weight."""
+"""What the planner knows about a model, without reading a weight."""
 
 from msgspec import Struct
 
 SHORT_CHAT_TOKENS = 256
 """The length at which speeds are estimated."""
+K_QUANT_GROWTH = 1.1
+"""Repacking widens the scales of llama.cpp's K-quant blocks."""
 
 
-class Sizes(Struct, frozen=True):
-    """Bytes at one quantization, as pairs: with all that is not quantized in 32 bits, and in 16."""
+class WeightBytes(Struct, frozen=True, array_like=True):
+    total: int
+    per_token: int
+    """What one decode step reads."""
+    head: int = 0
+    layers: tuple[int, ...] = ()
+    """Of each layer. If empty, the layers count as equal parts of the total."""
 
-    weights: tuple[int, int]
-    step: tuple[int, int]
-    """What is read to make one token."""
+
+class Sizes(Struct, frozen=True, array_like=True):
+    """The weights at one quantization, with those that stay floats in 32 bits, and in 16."""
+
+    float32: WeightBytes
+    float16: WeightBytes
+
+    def at(self, sixteen_bits: bool) -> WeightBytes:
+        return self.float16 if sixteen_bits else self.float32
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    """A number that is not known is 0. `engine` is empty if none runs the model; `reason` explains any but native."""
+    """An unknown number is 0."""
 
     engine: str = ""
+    """Empty if no engine runs the model."""
     reason: str = ""
+    """Why the native engine does not."""
     parameters: int = 0
     context: int = 0
+    """The context length that it was trained with."""
+    preset_context: int = 0
+    """Ollama's `num_ctx`, which applies unless the user sets a context."""
     has_template: bool | None = None
     stored_quant: str | None = None
     sizes: dict[str, Sizes] = {}
+    """By quantization, the largest first, and then the stored one."""
+    layers: int = 0
+    hidden: int = 0
+    vocabulary: int = 0
     cache_values: int = 0
     """In the KV cache, for each token."""
-    state_bytes: int = 0
-    vocabulary: int = 0
+    state_values: int = 0
+    """In the recurrent layers' state."""
 
 
-def as_stored(weights: float, step: float) -> Sizes:
-    return Sizes((int(weights), int(weights)), (int(step), int(step)))
+ADAPTER_PROFILE = Profile(engine="its base model's")
+
+
+def packed_sizes(total: float, per_token: float) -> Sizes:
+    """For weights whose size does not depend on the width of floats."""
+    weights = WeightBytes(int(total), int(per_token))
+    return Sizes(weights, weights)
+
+
+def float_sizes(parameters: int) -> Sizes:
+    return Sizes(WeightBytes(4 * parameters, 4 * parameters), WeightBytes(2 * parameters, 2 * parameters))

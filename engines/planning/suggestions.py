@@ -2,45 +2,38 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.planning.estimates import choices
 from chatui.engines.planning.machine import Machine
-from chatui.engines.planning.profile import Profile, Sizes, as_stored
+from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, packed_sizes
 
 SHOWN = 3
 USABLE_TOKENS_PER_S = 3
+USABLE_MEMORY_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Suggestion:
-    """`size` is the bytes to download."""
-
     name: str
     why: str
     size: int
+    """The bytes to download."""
     format: str
     licence: str
     profile: Profile
 
 
-def _gguf(repo: str, why: str, size: float, licence: str, parameters: float, read: float, **facts: int) -> Suggestion:
-    """`read` is the share of the weights that one token needs."""
-    weights = 1.1 * size
-    profile = Profile(
-        engine="native",
-        parameters=int(parameters),
-        has_template=True,
-        stored_quant="Q4_K_M",
-        sizes={"Q4_K_M": as_stored(weights, weights * read)},
-        context=facts["context"],
-        cache_values=facts["cache"],
-        vocabulary=facts["vocabulary"],
-        state_bytes=facts.get("state", 0),
-    )
+def _gguf(repo: str, why: str, licence: str, shape: Profile, *, size: float, share_read: float = 1) -> Suggestion:
+    """`share_read` is the part of the weights that one token needs."""
+    weights = K_QUANT_GROWTH * size
+    sizes = {"Q4_K_M": packed_sizes(weights, weights * share_read)}
+    profile = replace(shape, engine="native", has_template=True, stored_quant="Q4_K_M", sizes=sizes)
     return Suggestion(f"{repo}:Q4_K_M", why, int(size), "GGUF Q4_K_M", licence, profile)
 
 
-_FLOATS = (1_447_000_000, 724_000_000)
 STARTER = Suggestion(
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "small and quick: start here",
@@ -52,37 +45,71 @@ STARTER = Suggestion(
         parameters=361_821_120,
         context=8192,
         has_template=True,
-        sizes={"none": Sizes(_FLOATS, _FLOATS), "int8": as_stored(384e6, 395e6), "int4": as_stored(227e6, 238e6)},
-        cache_values=20480,
+        sizes={
+            "none": Sizes(WeightBytes(1_447_000_000, 1_468_000_000), WeightBytes(724_000_000, 734_000_000)),
+            "int8": Sizes(WeightBytes(384_000_000, 405_000_000), WeightBytes(384_000_000, 395_000_000)),
+            "int4": Sizes(WeightBytes(227_000_000, 248_000_000), WeightBytes(227_000_000, 238_000_000)),
+        },
+        layers=32,
+        hidden=960,
         vocabulary=49152,
+        cache_values=20480,
     ),
 )
-_QWEN_3_5 = {"context": 262144, "cache": 16384, "vocabulary": 248320, "state": 480_000_000}
+_QWEN_3_5 = Profile(context=262144, layers=32, vocabulary=248320, cache_values=16384, state_values=13_300_000)
 # From the least able to the most.
 LARGER = (
     _gguf(
-        "LiquidAI/LFM2.5-1.2B-Instruct-GGUF", "everyday chat, fast on a CPU", 0.73e9, "lfm1.0", 1.17e9, 1,
-        context=128000, cache=6144, vocabulary=65536,
+        "LiquidAI/LFM2.5-1.2B-Instruct-GGUF",
+        "everyday chat, fast on a CPU",
+        "lfm1.0",
+        Profile(parameters=1_170_000_000, context=128000, layers=16, hidden=2048, vocabulary=65536, cache_values=6144),
+        size=0.73e9,
     ),
     _gguf(
-        "unsloth/Qwen3-1.7B-GGUF", "a small model that reasons", 1.11e9, "apache-2.0", 1.72e9, 1,
-        context=40960, cache=57344, vocabulary=151936,
+        "unsloth/Qwen3-1.7B-GGUF",
+        "a small model that reasons",
+        "apache-2.0",
+        Profile(parameters=1_720_000_000, context=40960, layers=28, hidden=2048, vocabulary=151936, cache_values=57344),
+        size=1.11e9,
     ),
-    _gguf("unsloth/Qwen3.5-4B-GGUF", "a good all-rounder that reasons", 2.74e9, "apache-2.0", 4.2e9, 1, **_QWEN_3_5),
-    _gguf("unsloth/Qwen3.5-9B-GGUF", "strong at code and reasoning", 5.68e9, "apache-2.0", 9e9, 0.9, **_QWEN_3_5),
     _gguf(
-        "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF", "knows much, runs like a 3B", 18.6e9, "apache-2.0", 30.5e9, 0.11,
-        context=262144, cache=49152, vocabulary=151936,
+        "unsloth/Qwen3.5-4B-GGUF",
+        "a good all-rounder that reasons",
+        "apache-2.0",
+        replace(_QWEN_3_5, parameters=4_200_000_000, hidden=2560),
+        size=2.74e9,
     ),
-)  # fmt: skip
+    _gguf(
+        "unsloth/Qwen3.5-9B-GGUF",
+        "strong at code and reasoning",
+        "apache-2.0",
+        replace(_QWEN_3_5, parameters=9_000_000_000, hidden=4096),
+        size=5.68e9,
+        share_read=0.9,
+    ),
+    _gguf(
+        "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF",
+        "knows much, runs like a 3B",
+        "apache-2.0",
+        Profile(
+            parameters=30_500_000_000, context=262144, layers=48, hidden=2048, vocabulary=151936, cache_values=49152
+        ),
+        size=18.6e9,
+        share_read=0.11,
+    ),
+)
 
 
 def suggestions(machine: Machine, options: LoadOptions) -> list[Suggestion]:
     """The starter, then the ablest few that fit with room to spare and answer at reading pace."""
+    suitable = [one for one in LARGER if any(map(_is_comfortable, choices(one.profile, machine, options)))]
+    return [STARTER, *suitable[-SHOWN:]]
 
-    def suits(suggestion: Suggestion) -> bool:
-        estimates = choices(suggestion.profile, machine, options)
-        room = 0.9 * (machine.free_bytes + machine.card_bytes)
-        return any(one.total <= room and (one.tokens_per_s or 1e9) >= USABLE_TOKENS_PER_S for one in estimates)
 
-    return [STARTER, *list(filter(suits, LARGER))[-SHOWN:]]
+def _is_comfortable(plan: Plan) -> bool:
+    all_memory = plan.machine.free_bytes + (plan.machine.gpu_memory or 0)
+    speed = plan.tokens_per_s
+    has_room = plan.total <= USABLE_MEMORY_SHARE * all_memory
+    is_fast_enough = speed is None or speed >= USABLE_TOKENS_PER_S
+    return has_room and is_fast_enough

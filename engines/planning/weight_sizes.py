@@ -1,25 +1,71 @@
-"""How many bytes one decode step reads, which is what limits its speed."""
+"""The bytes of a native model's matrices: in all, on each side of a split, and read by one decode step."""
 
+import math
+import re
 from collections.abc import Mapping
 
-from chatui.engines.models.decoder import EMBEDDING, LAYER_EMBEDDING
+from chatui.engines.models.allocator import Inventory
+from chatui.engines.models.decoder import EMBEDDING, HEAD, LAYER_EMBEDDING
 from chatui.engines.models.specs import Architecture, AttentionSpec
+from chatui.engines.planning.plan import kv_cache_bytes
+from chatui.engines.planning.profile import SHORT_CHAT_TOKENS, WeightBytes
+from chatui.engines.quantization.packing import BITS_PER_WEIGHT, precision_of
+
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
-def step_bytes(model: Architecture, matrix_bytes: Mapping[str, int], sixteen_bits: bool, length: int) -> int:
-    """With `length` tokens in the cache."""
-    experts = next((layer.experts for layer in model.layer_specs if layer.experts), None)
-
-    def share_read(name: str) -> float:
-        if name == LAYER_EMBEDDING or (name == EMBEDDING and not model.tied):
-            return 0
-        return experts.chosen / experts.count if experts and ".experts." in name else 1
-
-    cached = sum(
-        2 * mixer.kv_heads * mixer.head_size * min(length, mixer.window or length)
-        for mixer in (layer.mixer for layer in model.layer_specs)
-        if isinstance(mixer, AttentionSpec)
+def weight_bytes(arch: Architecture, inventory: Inventory, quant: str, sixteen_bits: bool) -> WeightBytes:
+    matrices = {name: _matrix_bytes(inventory, name, quant, sixteen_bits) for name in inventory.matrices}
+    layers = [0] * arch.layers
+    for name, size in matrices.items():
+        if (layer := _layer_of(name)) is not None:
+            layers[layer] += size
+    return WeightBytes(
+        total=sum(matrices.values()),
+        per_token=step_bytes(arch, matrices, sixteen_bits, SHORT_CHAT_TOKENS),
+        head=matrices[_head_name(arch)],
+        layers=tuple(layers),
     )
-    return int(sum(size * share_read(name) for name, size in matrix_bytes.items())) + cached * (
-        2 if sixteen_bits else 4
+
+
+def is_on_gpu(arch: Architecture, name: str, gpu_layers: int) -> bool:
+    """In a split, the GPU has the last layers and the head. An untied embedding table stays on the CPU."""
+    if (layer := _layer_of(name)) is not None:
+        return layer >= arch.layers - gpu_layers
+    return name == _head_name(arch)
+
+
+def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], sixteen_bits: bool, length: int) -> int:
+    """What one decode step reads with `length` tokens in the KV cache, which is what limits its speed."""
+    experts = next((layer.experts for layer in arch.layer_specs if layer.experts), None)
+    lookup_tables = (LAYER_EMBEDDING,) if arch.tied else (LAYER_EMBEDDING, EMBEDDING)
+    weights = 0.0
+    for name, size in matrix_bytes.items():
+        if experts and ".experts." in name:
+            weights += size * experts.chosen / experts.count
+        elif name not in lookup_tables:
+            weights += size
+    cached_values = sum(
+        2 * spec.kv_heads * spec.head_size * min(length, spec.window or length)
+        for spec in (layer.attention for layer in arch.layer_specs)
+        if isinstance(spec, AttentionSpec)
     )
+    return int(weights) + kv_cache_bytes(cached_values, sixteen_bits)
+
+
+def _matrix_bytes(inventory: Inventory, name: str, quant: str, sixteen_bits: bool) -> int:
+    is_as_stored = quant == inventory.stored_quant
+    if is_as_stored and name in inventory.packed_bytes:
+        return inventory.packed_bytes[name]
+    precision = "none" if is_as_stored else precision_of(name, quant)
+    bits = BITS_PER_WEIGHT.get(precision, 16 if sixteen_bits else 32)
+    return int(math.prod(inventory.matrices[name]) * bits / 8)
+
+
+def _layer_of(name: str) -> int | None:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else None
+
+
+def _head_name(arch: Architecture) -> str:
+    return EMBEDDING if arch.tied else HEAD

@@ -1,7 +1,7 @@
-"""Fits a model's layers to 4 bits while a short text passes through them, with one layer in memory at a time."""
+"""GPTQ calibration: quantizes each layer to int4 while a short text passes through, one layer in memory at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from itertools import cycle
 from typing import Any
@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 from chatui.engines.core.contract import ModelSource
-from chatui.engines.core.conversation import Message, Request, Role
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.messages import Message, Request, Role
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.hardware.cores_and_memory import compute_threads
 from chatui.engines.models.allocator import Workshop
 from chatui.engines.models.architecture import Architecture
+from chatui.engines.models.checkpoints import family_template
 from chatui.engines.models.decoder import Embedding
 from chatui.engines.models.layers import Layer
 from chatui.engines.models.weights import Weights
-from chatui.engines.quantization.gptq import Segment, fit_int4, study_inputs
-from chatui.engines.sources.tokenizer_files import read_tokenizer
+from chatui.engines.quantization.gptq import HessianBlock, fit_int4, study_inputs
+from chatui.engines.sources.model_files import ModelFiles, PickleFiles
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
-from chatui.engines.text.template import model_template
 from chatui.kernels.layouts import Affine, Dense, Matrix, stack
 from chatui.kernels.reference.matrices import TorchMatrix, to_tensor
 from chatui.kernels.reference.ops import TorchOps
@@ -33,36 +33,40 @@ MAX_TOKENS = 4096
 STAGE = "Calibrating to int4 (first load only)"
 
 
-def calibration_tokens(source: ModelSource, options: LoadOptions) -> list[int]:
+def calibration_tokens(files: ModelSource, _: LoadOptions | None = None) -> list[int]:
     """The calibration text, as a chat in the model's own template."""
+    # BRIDGE: packed_layers.py should hold a `ModelFiles` and pass it alone and unchanged; then these four lines go.
+    assert isinstance(files, ModelFiles)
+    if isinstance(files, PickleFiles) and files.path.is_dir():
+        files = replace(files, path=files.path / "weights.pt")
     text = resources.files("chatui.assets").joinpath("calibration.txt").read_text(encoding="utf-8")
     roles: tuple[Role, Role] = ("user", "assistant")
     messages = tuple(Message(role, turn.strip()) for role, turn in zip(cycle(roles), text.split("=====")))
-    tokenizer = read_tokenizer(source.path, options)
+    tokenizer = files.tokenizer
     try:
-        template = model_template(source.path, tokenizer, Monitor())
+        template = files.own_template(Monitor(), family_template(files))
         return list(build_prompt(Request(messages=messages), template, tokenizer, 1 << 20, Clock()).ids)
     except ChatuiError:  # A broken template is reported when the user chats; they may have named another.
         return tokenizer.start_ids + tokenizer.encode(text)
 
 
 def calibrate(
-    model: Architecture, weights: Weights, ids: Sequence[int], options: LoadOptions, monitor: Monitor
+    arch: Architecture, weights: Weights, ids: Sequence[int], options: LoadOptions, monitor: Monitor
 ) -> Iterator[tuple[str, Affine]]:
     """The layers' dense matrices as 4-bit ones, by name."""
     torch.set_num_threads(compute_threads(options.threads))
-    ids = [token for token in ids if token < model.vocabulary][: min(MAX_TOKENS, model.max_context)]
-    ops = _FittingOps(len(ids), monitor)
+    ids = [token for token in ids if token < arch.vocabulary][: min(MAX_TOKENS, arch.max_context)]
+    ops = _GptqOps(len(ids), monitor)
     ops.count = len(ids)
     ops.set_tokens(ids)
-    workshop = _NamingWorkshop(ops, weights, len(ids))
-    embedding = Embedding(workshop, model)
+    workshop = _CalibrationWorkshop(ops, weights, len(ids))
+    embedding = Embedding(workshop, arch)
     embedding.forward(ops)
     hidden = embedding.hidden
     del embedding
-    for index in range(model.layers):
-        monitor.report(Progress(STAGE, index, model.layers))
-        Layer(workshop, model, index).forward(ops, hidden)
+    for index in range(arch.layers):
+        monitor.report(Progress(STAGE, index, arch.layers))
+        Layer(workshop, arch, index).forward(ops, hidden)
         workshop.caches.clear()
         yield from ops.fitted.items()
         ops.fitted.clear()
@@ -84,7 +88,7 @@ class _Unfitted:
         return x @ self.values[first:end].float().T
 
 
-class _NamingWorkshop(Workshop):
+class _CalibrationWorkshop(Workshop):
     def __init__(self, ops: TorchOps, weights: Weights, context: int) -> None:
         super().__init__(ops, weights, context)
         self._stored = weights
@@ -96,8 +100,8 @@ class _NamingWorkshop(Workshop):
         return self.ops.matrix(matrix)
 
 
-class _FittingOps(TorchOps):
-    """Fits each matrix at the moment when its inputs are at hand."""
+class _GptqOps(TorchOps):
+    """Runs GPTQ on each matrix when the forward pass reaches it, and so knows its inputs."""
 
     def __init__(self, capacity: int, monitor: Monitor) -> None:
         super().__init__(capacity)
@@ -105,9 +109,9 @@ class _FittingOps(TorchOps):
         self._monitor = monitor
 
     def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, TorchMatrix]]) -> None:
-        segments = study_inputs(x)
+        blocks = study_inputs(x)
         for _, matrix in projections:
-            self._fit(matrix, segments)
+            self._fit(matrix, blocks)
         super().linear(x, projections)
 
     def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
@@ -115,13 +119,13 @@ class _FittingOps(TorchOps):
         self._fit(matrix, study_inputs(x.reshape(-1, matrix.columns)))
         super().expert_linear(out, x, matrix, choice, experts)
 
-    def _fit(self, matrix: TorchMatrix, segments: list[Segment]) -> None:
+    def _fit(self, matrix: TorchMatrix, blocks: list[HessianBlock]) -> None:
         if not isinstance(matrix, _Unfitted):
             return
         pieces: list[Matrix] = []
         for rows in matrix.values.split(8192):
             self._monitor.check()
-            pieces.append(fit_int4(rows, segments))
+            pieces.append(fit_int4(rows, blocks))
         fitted = stack(pieces)
         assert isinstance(fitted, Affine)
         self.fitted[matrix.name] = fitted

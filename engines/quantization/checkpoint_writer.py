@@ -1,4 +1,4 @@
-"""Writes a model as a folder of `formats/packed_folder.py`, a matrix at a time."""
+"""Writes a model as a quantized folder that `formats/packed.py` reads, one matrix at a time."""
 
 import json
 import shutil
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged
 from chatui.engines.core.options import LoadOptions
@@ -18,9 +17,9 @@ from chatui.engines.formats.packed import LUT_BLOCK, OWN_METHOD, OWN_VERSION, PA
 from chatui.engines.formats.safetensors import write_shards
 from chatui.engines.models.checkpoints import Checkpoint
 from chatui.engines.models.weights import Expanded
-from chatui.engines.planning.planner import precision_of
 from chatui.engines.quantization.kmeans import fit_lut
-from chatui.engines.quantization.packing import packed_matrices
+from chatui.engines.quantization.packing import packed_matrices, precision_of
+from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Array, Dense, widen
 
 _MODEL_FILES = ("config.json", "generation_config.json", "LICENSE*")
@@ -36,7 +35,7 @@ class Lut:
 
 
 def write_checkpoint(
-    source: ModelSource, checkpoint: Checkpoint, target: Lut | str, folder: Path, options: LoadOptions, monitor: Monitor
+    files: ModelFiles, checkpoint: Checkpoint, target: Lut | str, folder: Path, options: LoadOptions, monitor: Monitor
 ) -> None:
     """`target` is a LUT format, `int4` or `int8`."""
     settings: dict[str, Any] = {}
@@ -44,22 +43,22 @@ def write_checkpoint(
 
     def own_tensors(quant: str) -> Tensors:
         settings.update(quant_method=OWN_METHOD, version=OWN_VERSION, matrices={})
-        for name, matrix in packed_matrices(source, checkpoint, quant, options, monitor):
+        for name, matrix in packed_matrices(files, checkpoint, quant, options, monitor):
             module = name.removesuffix(".weight")
             settings["matrices"][module] = {"columns": matrix.columns, "bits": matrix.bits, "group": matrix.group}
             del unpacked[name]
             yield module + PACKED, join_codes(matrix.codes(), matrix.bits)
             for suffix, factors in (("scales", matrix.scales()), ("offsets", matrix.offsets())):
                 if factors is not None:
-                    yield f"{module}.{suffix}", _finite(factors, name, source)
+                    yield f"{module}.{suffix}", _finite(factors, name, files)
 
     def lut_tensors(lut: Lut) -> Tensors:
         settings.update(quant_method="nonlinear", bits=lut.bits, block_size=LUT_BLOCK)
         settings.update(relative_scale=lut.scale_rule, num_centroids=1 << lut.bits)
-        shapes = _lut_matrices(source, checkpoint, monitor)
+        shapes = _lut_matrices(files, checkpoint, monitor)
         for done, (name, shape) in enumerate(shapes.items()):
             monitor.report(Progress("Fitting centroids", done, len(shapes)))
-            values = _finite(Expanded(checkpoint).matrix(name, *shape).values, name, source)
+            values = _finite(Expanded(checkpoint).matrix(name, *shape).values, name, files)
             fitted, module = fit_lut(values, lut.bits, lut.scale_rule), name.removesuffix(".weight")
             del unpacked[name]
             yield module + PACKED, fitted.packed
@@ -74,10 +73,10 @@ def write_checkpoint(
 
     write_shards(folder, all_tensors())
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
-    _copy(source.path, _MODEL_FILES, folder)
+    _copy(files.path, _MODEL_FILES, folder)
     # A trainer's output may take its tokenizer from another folder, and still have a template of its own.
-    _copy(Path(options.tokenizer or source.path), _TEXT_FILES, folder)
-    _copy(source.adapter or source.path, ("chat_template.*",), folder)
+    _copy(files.tokenizer_folder or files.path, _TEXT_FILES, folder)
+    _copy(files.adapter or files.path, ("chat_template.*",), folder)
 
 
 def _copy(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
@@ -85,20 +84,20 @@ def _copy(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
         shutil.copyfile(path, folder / path.name)
 
 
-def _lut_matrices(source: ModelSource, checkpoint: Checkpoint, monitor: Monitor) -> dict[str, tuple[int, int]]:
+def _lut_matrices(files: ModelFiles, checkpoint: Checkpoint, monitor: Monitor) -> dict[str, tuple[int, int]]:
     """Those that int4 would take too, if their rows are whole blocks."""
     wanted = {
         name: shape for name, shape in checkpoint.inventory.matrices.items() if precision_of(name, "int4") == "int4"
     }
     fitting = {name: shape for name, shape in wanted.items() if shape[1] % LUT_BLOCK == 0}
     if not fitting:
-        raise ChatuiError(f"No matrix of {source.name} has rows in whole blocks of {LUT_BLOCK}. Use --format int4.")
+        raise ChatuiError(f"No matrix of {files.name} has rows in whole blocks of {LUT_BLOCK}. Use --format int4.")
     if left := len(wanted) - len(fitting):
         monitor.notice(f"{left} matrices stay in 16 bits, because their rows are not whole blocks of {LUT_BLOCK}.")
     return fitting
 
 
-def _finite(values: Array, name: str, source: ModelSource) -> Array:
+def _finite(values: Array, name: str, files: ModelFiles) -> Array:
     if not np.isfinite(widen(values)).all():
-        raise damaged(source.path, f"{name} holds values that are not finite")
+        raise damaged(files.path, f"{name} holds values that are not finite")
     return values

@@ -2,19 +2,29 @@
 
 from collections.abc import Callable, Iterator
 
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.entries import Shape, pack_in_pieces
 from chatui.engines.models.checkpoints import Checkpoint
 from chatui.engines.models.weights import Expanded
-from chatui.engines.planning.planner import precision_of
 from chatui.engines.quantization.rounding import round_to_int8
+from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Affine, Dense, Table
+
+BITS_PER_WEIGHT = {"int8": 8.5, "int4": 4.5}
+# MoE routers and DeltaNet gates are small and sensitive, so they stay floats.
+_SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")
+
+
+def precision_of(name: str, quant: str) -> str:
+    """Of one matrix, in a model that chatui quantizes. The embedding and the head never go below int8."""
+    if quant == "none" or name.endswith(_SENSITIVE):
+        return "none"
+    return quant if ".layers." in name else "int8"
 
 
 def packed_matrices(
-    source: ModelSource, checkpoint: Checkpoint, quant: str, options: LoadOptions, monitor: Monitor
+    files: ModelFiles, checkpoint: Checkpoint, quant: str, options: LoadOptions, monitor: Monitor
 ) -> Iterator[tuple[str, Affine | Table]]:
     """The matrices that are not dense at this precision, one at a time."""
     inventory, floats = checkpoint.inventory, Expanded(checkpoint)
@@ -28,7 +38,7 @@ def packed_matrices(
     if quant == "int4":
         from chatui.engines.quantization.calibration import calibrate, calibration_tokens
 
-        for name, fitted in calibrate(checkpoint.model, floats, calibration_tokens(source, options), options, monitor):
+        for name, fitted in calibrate(checkpoint.model, floats, calibration_tokens(files), options, monitor):
             if precision_of(name, quant) == "int4":
                 del remaining[name]
                 yield name, fitted

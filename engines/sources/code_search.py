@@ -2,12 +2,13 @@
 
 import ast
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import read_json_object
-from chatui.engines.sources.training_runs import holds_series, is_checkpoint_file
+from chatui.engines.sources.training_runs import is_checkpoint_file, is_training_run
 
 MAX_FILES = 200
 
@@ -15,11 +16,12 @@ MAX_FILES = 200
 def needs_code(path: Path) -> bool:
     """Whether a checkpoint, or a folder of them, runs only with code of its own."""
     if path.is_dir():
-        return holds_series(path) and any(map(is_checkpoint_file, path.iterdir())) and not describes_itself(path)
-    return is_checkpoint_file(path) and not describes_itself(path.parent)
+        holds_pickles = is_training_run(path) and any(map(is_checkpoint_file, path.iterdir()))
+        return holds_pickles and not has_transformers_config(path)
+    return is_checkpoint_file(path) and not has_transformers_config(path.parent)
 
 
-def describes_itself(folder: Path) -> bool:
+def has_transformers_config(folder: Path) -> bool:
     """Whether transformers wrote the config there, and so may know the model."""
     with suppress(ChatuiError):
         return {"model_type", "transformers_version"} <= read_json_object(folder / "config.json").keys()
@@ -36,8 +38,19 @@ def candidates_in(folder: Path) -> list[str]:
     packages = [marker.parent for marker in sorted(folder.glob("*/__init__.py"))]
     files = [file for place in (folder, *packages, folder / "models") for file in sorted(place.glob("*.py"))]
     modules = [(file, node) for file in list(dict.fromkeys(files))[:MAX_FILES] for node in _module_classes(file)]
-    parts = {name for _, node in modules for name in _names_used(node) - {node.name}}
-    return [f"{file}:{node.name}" for file, node in modules if node.name not in parts]
+    outermost = outermost_classes((node.name, _names_used(node)) for _, node in modules)
+    return [f"{file}:{node.name}" for file, node in modules if node.name in outermost]
+
+
+# BRIDGE: `model_class` in backends/custom_code/module_builder.py should call this, with the names from its bytecode
+def outermost_classes(classes: Iterable[tuple[str, set[str]]]) -> set[str]:
+    """The classes that no other one uses. Each is given by its name and the names that its code uses."""
+    defined: set[str] = set()
+    used_by_others: set[str] = set()
+    for name, used in classes:
+        defined.add(name)
+        used_by_others |= used - {name}
+    return defined - used_by_others
 
 
 def _module_classes(file: Path) -> list[ast.ClassDef]:

@@ -1,4 +1,4 @@
-"""What a model folder must hold."""
+"""The files of a model folder as transformers saves it."""
 
 from pathlib import Path
 
@@ -26,8 +26,13 @@ def missing_files(folder: Path) -> list[str]:
     return [path.name for path in (folder / "config.json", *weight_files(folder)) if not path.exists()]
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in TOKENIZER_FILES)
+
+
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (*TOKENIZER_FILES, "tokenizer_config.json"))
+    """A tokenizer that is all code has only its config."""
+    return has_vocabulary(folder) or (folder / "tokenizer_config.json").exists()
 
 
 def is_complete(folder: Path) -> bool:

@@ -1,38 +1,49 @@
-"""From a name that is no path to a model on disk: one of Ollama's, or one from the Hub."""
+"""From a name that is not a path to a model on disk: one of Ollama's, or one from the Hub."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import read_json_object
-from chatui.engines.core.progress import Monitor
+from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.gguf.files import gguf_in, tag_of
+from chatui.engines.sources import adapters
 from chatui.engines.sources.folder import is_complete
 from chatui.engines.sources.hub.cache import snapshots
+from chatui.engines.sources.hub.file_selection import needed_files
 from chatui.engines.sources.hub.names import HubName, parse_hub_name
+from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
 from chatui.engines.sources.ollama import find_ollama_model
+from chatui.engines.sources.training_runs import is_training_run
+
+# Called before a model's first download. It raises `ChatuiError` to stop that.
+DownloadCheck = Callable[[HubName, Repo], None]
 
 
-def find_named(name: str, monitor: Monitor, *, with_code: bool = False) -> ModelSource:
-    """The network is used only for a Hub model that is not wholly on disk."""
-    if found := find_ollama_model(name):
-        return ModelSource(*found)
-    if (model := parse_hub_name(name)) is None:
+def find_named(
+    name: str, monitor: Monitor, *, with_code: bool = False, check: DownloadCheck | None = None
+) -> ModelSource:
+    """Only a Hub model that is not wholly in the cache needs the network."""
+    if source := find_ollama_model(name):
+        return source
+    model = parse_hub_name(name)
+    if model is None:
         raise ChatuiError(f"There is no file or folder at {name}. Check the path, or give a Hub id (OWNER/NAME).")
-    path = downloaded(model)
-    if path is None or (with_code and _lacks_code(path)):
-        from chatui.engines.sources.hub.download import download
-
-        path = download(model, monitor, with_code=with_code)
+    path = _cached_trainer_output(model) or downloaded(model)
+    if path is None:
+        path = _download(model, monitor, with_code, check)
+    elif with_code and _lacks_code(path):
+        path = _download(model, monitor, with_code, None)
     return ModelSource(full_name(model, path), path)
 
 
 def downloaded(model: HubName) -> Path | None:
     """The model's folder or GGUF file, if it is wholly in the cache."""
     revisions = snapshots(model.repo)
-    folder = None if model.tag else next(filter(is_complete, revisions), None)
-    if folder or (not model.tag and any((revision / "config.json").exists() for revision in revisions)):
-        return folder
+    has_config = any((revision / "config.json").exists() for revision in revisions)
+    if has_config and not model.tag:
+        return next(filter(is_complete, revisions), None)
     return next(filter(None, (gguf_in(revision, model.tag) for revision in revisions)), None)
 
 
@@ -44,5 +55,30 @@ def full_name(model: HubName, path: Path) -> str:
     return str(short if downloaded(short) == path else HubName(model.repo, model.tag or path.name))
 
 
+def _download(model: HubName, monitor: Monitor, with_code: bool, check: DownloadCheck | None) -> Path:
+    from chatui.engines.sources.hub.download import download
+
+    monitor.report(Progress(f"Looking up {model.repo}"))
+    repo = look_up(model.repo, monitor)
+    names = needed_files(model, repo.files, with_code)
+    repo = with_sizes(repo, names, monitor)
+    if check:
+        check(model, repo)
+    return download(repo, names, monitor)
+
+
+def _cached_trainer_output(model: HubName) -> Path | None:
+    """A downloaded adapter, or a repository of checkpoints."""
+    if model.tag:
+        return None
+    for revision in snapshots(model.repo):
+        has_adapter_weights = any((revision / name).exists() for name in adapters.WEIGHT_FILES)
+        if is_training_run(revision) or (adapters.is_adapter(revision) and has_adapter_weights):
+            return revision
+    return None
+
+
 def _lacks_code(path: Path) -> bool:
-    return path.is_dir() and "auto_map" in read_json_object(path / "config.json") and not any(path.glob("*.py"))
+    if not path.is_dir() or any(path.glob("*.py")):
+        return False
+    return is_complete(path) and "auto_map" in read_json_object(path / "config.json")

@@ -1,6 +1,5 @@
-"""From a name to the weights that it means, with what a trainer left elsewhere: tokenizer, base model or code."""
+"""From a model's name to its `ModelFiles`, with what a trainer left elsewhere: base model, code or tokenizer."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,73 +7,60 @@ from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import read_json_object
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.core.paths import user_path
 from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.formats.prequantized import quantization_method
 from chatui.engines.sources import adapters
-from chatui.engines.sources.code_search import candidates_in, code_candidates, describes_itself
-from chatui.engines.sources.folder import has_tokenizer
-from chatui.engines.sources.hub.cache import snapshots
+from chatui.engines.sources.code_search import candidates_in, code_candidates, needs_code
+from chatui.engines.sources.folder import has_tokenizer, has_vocabulary
 from chatui.engines.sources.locate import locate
-from chatui.engines.sources.tokenizer_choice import has_vocabulary, tokenizer_folder
-from chatui.engines.sources.training_runs import holds_series, is_checkpoint_file, list_series
+from chatui.engines.sources.model_files import GgufFiles, ModelFiles, open_files
+from chatui.engines.sources.names import DownloadCheck
+from chatui.engines.sources.tokenizer_files import find_tokenizer_folder
+from chatui.engines.sources.training_runs import is_training_run, list_checkpoints
 
 _OTHERS_SHOWN = 8
+_BASE_SEARCH_DEPTH = 3
 
 
-def resolve(name: str, options: LoadOptions, monitor: Monitor) -> tuple[ModelSource, LoadOptions]:
-    """The options come back with `code` set if the checkpoint engine is to run, and with what was found elsewhere."""
-    source = _find(name, options, monitor)
-    if holds_series(source.path):
-        source = replace(source, path=_latest(source.path, monitor))
+def resolve(name: str, options: LoadOptions, monitor: Monitor, check: DownloadCheck | None = None) -> ModelFiles:
+    """Downloads the model if need be. `check` may refuse that download."""
+    with_code = options.trust_remote_code or bool(options.code)
+    source = locate(name, monitor, with_code=with_code, any_file=bool(options.code), check=check)
+    if is_training_run(source.path):
+        source = replace(source, path=_latest_checkpoint(source.path, monitor))
     if adapters.is_adapter(source.path):
-        source = _on_its_base(source, options, monitor)
-    elif options.base and (not source.path.is_dir() or has_vocabulary(source.path)):
+        source = _with_base_model(source, options, monitor)
+    elif options.base and (source.path.is_file() or has_vocabulary(source.path)):
         monitor.notice(f"{source.name} is not an adapter and needs no base model, so --base is not used.")
-    options = replace(options, code=_code_for(source, options, monitor))
-    return source, _with_tokenizer(source, options, monitor)
+    files = open_files(source, options, _find_code(source, options, monitor))
+    return _with_tokenizer(files, monitor)
 
 
-def _find(name: str, options: LoadOptions, monitor: Monitor) -> ModelSource:
-    with suppress(OSError, ValueError):  # `locate` explains a name that is no usable path.
-        path = user_path(name).absolute()
-        if name.strip() and path.exists():
-            if path.name in (adapters.SETTINGS_FILE, *adapters.WEIGHT_FILES):
-                path = path.parent
-            if _is_from_training(path) or (options.code and path.is_file()):
-                path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-                return ModelSource(str(path), path)
-        elif cached := next(filter(_is_whole_download, snapshots(name.strip())), None):
-            return ModelSource(name.strip(), cached)
-    return locate(name, monitor, with_code=options.trust_remote_code or bool(options.code))
-
-
-def _is_from_training(path: Path) -> bool:
-    return holds_series(path) or adapters.is_adapter(path) if path.is_dir() else is_checkpoint_file(path)
-
-
-def _is_whole_download(snapshot: Path) -> bool:
-    has_weights = any((snapshot / name).exists() for name in adapters.WEIGHT_FILES)
-    return holds_series(snapshot) or (adapters.is_adapter(snapshot) and has_weights)
-
-
-def _latest(folder: Path, monitor: Monitor) -> Path:
+def _latest_checkpoint(folder: Path, monitor: Monitor) -> Path:
     monitor.report(Progress("Listing the checkpoints"))
-    series = list_series(folder)
-    if series[0].fault:
-        raise ChatuiError(series[0].fault)
-    if len(series) > 1:
-        latest, *others = (saved.path.name + f" ({saved.summary})" * bool(saved.summary) for saved in series)
+    latest, *others = list_checkpoints(folder)
+    if latest.fault:
+        raise ChatuiError(latest.fault)
+    if others:
+        shown = ", ".join(other.label for other in others[:_OTHERS_SHOWN])
         more = f" and {len(others) - _OTHERS_SHOWN} more" if len(others) > _OTHERS_SHOWN else ""
-        monitor.notice(f"Opening {latest}. The folder also holds {', '.join(others[:_OTHERS_SHOWN])}{more}.")
-    return series[0].path
+        monitor.notice(f"Opening {latest.label}. The folder also holds {shown}{more}.")
+    return latest.path
 
 
-def _on_its_base(adapter: ModelSource, options: LoadOptions, monitor: Monitor) -> ModelSource:
-    adapters.adapter_files(adapter.path)
+def _with_base_model(adapter: ModelSource, options: LoadOptions, monitor: Monitor) -> ModelSource:
+    adapters.adapter_files(adapter.path)  # An incomplete adapter is reported before its base is downloaded.
+    subject = f"the base model of the adapter {adapter.name}"
     declared = adapters.read_settings(adapter.path).get("base_model_name_or_path")
-    base = _base(adapter.path, declared, options, monitor, f"the base model of the adapter {adapter.name}")
+    name = options.base or _declared_base(adapter.path, declared)
+    if not name:
+        raise ChatuiError(f"Cannot find {subject}. Name the model that it was trained from with --base.")
+    try:
+        base = locate(name, monitor, with_code=options.trust_remote_code)
+    except ChatuiError as error:
+        raise ChatuiError(f"Cannot open {subject}. {error} Or name another with --base.") from error
     config = read_json_object(base.path / "config.json") if base.path.is_dir() else {}
-    if not config or config.get("quantization_config") or config.get("quantization"):
+    if not config or quantization_method(config):
         raise ChatuiError(
             f"An adapter is merged into unquantized weights, which {base.name} does not have. "
             "Name the original model with --base; --quant then quantizes the result."
@@ -82,22 +68,22 @@ def _on_its_base(adapter: ModelSource, options: LoadOptions, monitor: Monitor) -
     return ModelSource(adapter.name, base.path, adapter.path)
 
 
-def _base(folder: Path, declared: object, options: LoadOptions, monitor: Monitor, purpose: str) -> ModelSource:
-    name = options.base or (declared.strip() if isinstance(declared, str) else "")
-    if not name:
-        raise ChatuiError(f"Cannot find {purpose}. Name the model that it was trained from with --base.")
-    if not options.base:  # A relative path started where the trainer ran, which is usually above its output.
-        name = next((str(place / name) for place in (folder, *folder.parents[:3]) if (place / name).is_dir()), name)
-    try:
-        return locate(name, monitor, with_code=options.trust_remote_code)
-    except ChatuiError as error:
-        raise ChatuiError(f"Cannot open {purpose}. {error} Or name another with --base.") from error
+def _declared_base(adapter: Path, declared: object) -> str:
+    """A relative path starts where the trainer ran, which is usually above its output."""
+    if not isinstance(declared, str) or not declared.strip():
+        return ""
+    name = declared.strip()
+    for folder in (adapter, *adapter.parents[:_BASE_SEARCH_DEPTH]):
+        if (folder / name).is_dir():
+            return str(folder / name)
+    return name
 
 
-def _code_for(source: ModelSource, options: LoadOptions, monitor: Monitor) -> str | None:
+def _find_code(source: ModelSource, options: LoadOptions, monitor: Monitor) -> str | None:
+    """The code to run the model with, or None if it needs none."""
     path = source.path
-    is_bare = is_checkpoint_file(path) and path.is_file() and not describes_itself(path.parent)
-    if not (options.code or is_bare or options.engine == "checkpoint"):
+    is_bare_weights = path.is_file() and needs_code(path)
+    if not (options.code or is_bare_weights or options.engine == "checkpoint"):
         if options.config:
             monitor.notice("--config is for checkpoints that run with --code, so it is not used.")
         return None
@@ -107,58 +93,47 @@ def _code_for(source: ModelSource, options: LoadOptions, monitor: Monitor) -> st
         raise ChatuiError(f"{source.name} is an adapter, which does not run with its own code. Leave out --code.")
     if options.code:
         return options.code
-    own = candidates_in(path if path.is_dir() else path.parent)
-    if options.trust_remote_code and len(own) == 1:
-        monitor.notice(f"Running the model code in {own[0]}.")
-        return own[0]
-    found = code_candidates(path)[:_OTHERS_SHOWN]
-    hint = f" Found near it, and not run: {', '.join(found)}." if found else ""
+    beside = candidates_in(path if path.is_dir() else path.parent)
+    if options.trust_remote_code and len(beside) == 1:
+        monitor.notice(f"Running the model code in {beside[0]}.")
+        return beside[0]
+    nearby = code_candidates(path)[:_OTHERS_SHOWN]
+    hint = f" Found near it, and not run: {', '.join(nearby)}." if nearby else ""
     raise ChatuiError(
         f"{source.name} holds only weights, and needs the Python code that defines its model. "
         f"Name code that you trust with --code FILE[:CLASS].{hint}"
     )
 
 
-def _with_tokenizer(source: ModelSource, options: LoadOptions, monitor: Monitor) -> LoadOptions:
-    """A tokenizer from another folder brings its chat template along, unless the model has its own."""
-    home = source.adapter or (source.path if source.path.is_dir() else source.path.parent)
-    is_gguf = source.path.is_file() and not is_checkpoint_file(source.path)
-    folder = tokenizer_folder(options, monitor) if options.tokenizer else None
-    if not (options.tokenizer or options.code or is_gguf or (home == source.path and has_tokenizer(home))):
-        folder = _trained_with(source, home, options, monitor)
-    if folder:
-        options = replace(options, tokenizer=str(folder))
-    if options.template or is_gguf:
-        return options
-    places = [home, *[folder] * bool(folder)]
-    owner = next((file for place in places if place and (file := _template_file(place))), None)
-    return replace(options, template=str(owner)) if owner and owner.parent != source.path else options
+def _with_tokenizer(files: ModelFiles, monitor: Monitor) -> ModelFiles:
+    if asked := files.options.tokenizer:
+        return replace(files, tokenizer_name=asked, tokenizer_folder=find_tokenizer_folder(asked, files.code, monitor))
+    if files.code or isinstance(files, GgufFiles):  # The tokenizer is in the code, or in the file.
+        return files
+    is_whole_folder = files.path == files.folder and not files.adapter
+    if is_whole_folder and has_tokenizer(files.folder):
+        return files
+    return replace(files, tokenizer_folder=_training_tokenizer(files, monitor))
 
 
-def _trained_with(source: ModelSource, home: Path, options: LoadOptions, monitor: Monitor) -> Path:
-    is_step = home.name.startswith("checkpoint")
-    if found := next(filter(has_vocabulary, (home, *[home.parent] * is_step, source.path)), None):
+def _training_tokenizer(files: ModelFiles, monitor: Monitor) -> Path:
+    """The folder of the tokenizer that a trainer's output was trained with."""
+    output = files.adapter or files.folder
+    is_step_of_a_run = output.name.startswith("checkpoint")
+    nearby = [output, output.parent] if is_step_of_a_run else [output]
+    if found := next(filter(has_vocabulary, (*nearby, files.folder)), None):
         return found
-    config = read_json_object((source.path if source.adapter else home) / "config.json")
-    declared = config.get("_name_or_path") or config.get("base_model_name_or_path")
-    if not (options.base or declared):
-        if has_vocabulary(home.parent):
-            monitor.notice(f"{source.name} has no tokenizer, so the one in {home.parent} is used.")
-            return home.parent
-        raise ChatuiError(f"{home} has no tokenizer. Name one with --tokenizer, or the original model with --base.")
-    name = str(options.base or declared)
+    base = files.options.base or files.config.get("_name_or_path") or files.config.get("base_model_name_or_path")
+    if not base:
+        if has_vocabulary(output.parent):
+            monitor.notice(f"{files.name} has no tokenizer, so the one in {output.parent} is used.")
+            return output.parent
+        raise ChatuiError(f"{output} has no tokenizer. Name one with --tokenizer, or the original model with --base.")
     try:
-        folder = tokenizer_folder(replace(options, tokenizer=name), monitor)
+        folder = find_tokenizer_folder(str(base), None, monitor)
     except ChatuiError as error:
-        raise ChatuiError(f"{home} has no tokenizer, and that of its base model is not at hand. {error}") from error
+        raise ChatuiError(f"{output} has no tokenizer, and that of its base model is not at hand. {error}") from error
     if folder is None:
-        raise ChatuiError(f"{home} has no tokenizer, and {name} is not a model. Name one with --tokenizer.")
-    monitor.notice(f"{source.name} has no tokenizer, so that of {name} is used.")
+        raise ChatuiError(f"{output} has no tokenizer, and {base} is not a model. Name one with --tokenizer.")
+    monitor.notice(f"{files.name} has no tokenizer, so that of {base} is used.")
     return folder
-
-
-def _template_file(folder: Path) -> Path | None:
-    if (jinja := folder / "chat_template.jinja").exists():
-        return jinja
-    files = (folder / "tokenizer_config.json", folder / "chat_template.json")
-    return next((file for file in files if read_json_object(file).get("chat_template")), None)

@@ -1,6 +1,7 @@
-"""Reading a tokenizer from a model's folder or GGUF file."""
+"""Reading a tokenizer: from a folder, from a GGUF header, or from whatever `--tokenizer` names."""
 
-import hashlib
+import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,42 +9,106 @@ from typing import Any
 
 import tokenizers
 
+from chatui.engines.core.disk_cache import DiskCache, files_key
 from chatui.engines.core.errors import ChatuiError, summary
-from chatui.engines.core.files import damaged, file_stamp, read_json_object, read_text, replacing
+from chatui.engines.core.files import damaged, read_json_object, read_text
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.core.paths import cache_folder
+from chatui.engines.core.paths import user_path
+from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf.chat_settings import named_tokens
-from chatui.engines.formats.gguf.header import read_gguf
+from chatui.engines.formats.gguf.header import Header
 from chatui.engines.formats.gguf.vocabulary import build_tokenizer
-from chatui.engines.sources.folder import TOKENIZER_FILES, has_tokenizer
-from chatui.engines.sources.tokenizer_choice import chosen_tokenizer
-from chatui.engines.text.tokenizer import Tokenizer
+from chatui.engines.sources.folder import TOKENIZER_FILES, has_tokenizer, has_vocabulary
+from chatui.engines.sources.hub.cache import snapshots
+from chatui.engines.text.custom_tokenizer import Bytes, CustomTokenizer
+from chatui.engines.text.tokenizer import FastTokenizer, Tokenizer
 
+BYTES = "bytes"
 CACHE_VERSION = 1
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_CALL = re.compile(r"(?:(?P<code>[^(]+):)?(?P<call>[^\W\d][\w.]*(?P<arguments>\(.*\))?)", re.DOTALL)
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)(?<!\.model)(?<!\.py)", re.ASCII)
 
 
-def read_tokenizer(folder: Path, options: LoadOptions) -> Tokenizer:
-    """Prefer tokenizer.json, which the model was trained with: AutoTokenizer can split text differently."""
-    if options.tokenizer:
-        return chosen_tokenizer(options)
-    if folder.is_file():
-        header = read_gguf(folder)
-        return Tokenizer(_cached([header.files[0]], lambda: build_tokenizer(header), options), named_tokens(header))
+def folder_tokenizer(folder: Path, options: LoadOptions) -> Tokenizer:
+    """Prefers tokenizer.json, which the model was trained with: AutoTokenizer can split text differently."""
     settings = {key: value for name in _SETTINGS_FILES for key, value in read_json_object(folder / name).items()}
     path = folder / "tokenizer.json"
-    backend = parse_tokenizer(path) if path.exists() else _converted(folder, options)
+    backend = _parse(path) if path.exists() else _converted(folder, options)
     _add_declared_tokens(backend, settings.get("added_tokens_decoder"))
     spellings = {key: _spelling(value) for key, value in settings.items() if key.endswith("_token")}
-    return Tokenizer(backend, {key: text for key, text in spellings.items() if isinstance(text, str)})
+    return FastTokenizer(backend, {key: text for key, text in spellings.items() if isinstance(text, str)})
+
+
+def gguf_tokenizer(header: Header, options: LoadOptions) -> Tokenizer:
+    return FastTokenizer(_cached([header.files[0]], lambda: build_tokenizer(header), options), named_tokens(header))
+
+
+def named_tokenizer(name: str, code: str | None) -> Tokenizer:
+    """`bytes`, a file of the tokenizers library, or a class in the user's code. `code` is the model's."""
+    name = name.strip()
+    if name.lower() == BYTES:
+        return CustomTokenizer(Bytes(), BYTES)
+    path = user_path(name)
+    if not _exists(path) and (call := _as_call(name, code)):
+        from chatui.engines.sources.user_code import call_in, split_code
+
+        file, expression = call
+        return CustomTokenizer(call_in(split_code(file)[0], expression), name)
+    try:
+        return FastTokenizer(_parse(path), {})
+    except ChatuiError as error:
+        raise ChatuiError(
+            f"{path} is not a file of the tokenizers library, or is damaged. "
+            f"""For another format, name the class that reads it: --tokenizer 'CLASS("{path}")'."""
+        ) from error
+
+
+def find_tokenizer_folder(name: str, code: str | None, monitor: Monitor) -> Path | None:
+    """The folder that a tokenizer's name stands for, downloaded if need be. None for the kinds of `named_tokenizer`."""
+    name = name.strip()
+    path = user_path(name).absolute()
+    if name.lower() == BYTES:
+        return None
+    if _exists(path):
+        if path.is_dir():
+            return path
+        return path.parent if path.name in TOKENIZER_FILES else None
+    if _as_call(name, code):
+        return None
+    if not _HUB_ID.fullmatch(name):
+        raise ChatuiError(f"There is no tokenizer at {name}. Give bytes, a file, a folder, a Hub id or a class.")
+    if cached := next(filter(has_vocabulary, snapshots(name)), None):
+        return cached
+    from chatui.engines.sources.hub.download import download_tokenizer
+
+    return download_tokenizer(name, monitor)
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - `Path.exists` raises for a name that is too long.
+
+
+def _as_call(name: str, code: str | None) -> tuple[str, str] | None:
+    """The code, and what to call in it. A bare name in lower case, such as gpt2, is a Hub id."""
+    match = _CALL.fullmatch(name)
+    if match is None:
+        return None
+    is_class_in_model_code = code is not None and name[0].isupper()
+    if not (match["code"] or match["arguments"] or is_class_in_model_code):
+        return None
+    code = match["code"] or code
+    if not code:
+        raise ChatuiError(f"There is no code in which to find {name}. Give --code, or --tokenizer FILE.py:{name}.")
+    return code, match["call"]
 
 
 def _spelling(token: object) -> object:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def parse_tokenizer(path: Path) -> tokenizers.Tokenizer:
+def _parse(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:
         return tokenizers.Tokenizer.from_str(text)
@@ -72,14 +137,12 @@ def _cached(
     sources: list[Path], convert: Callable[[], tokenizers.Tokenizer], options: LoadOptions
 ) -> tokenizers.Tokenizer:
     """Convert another format once, and keep the result."""
-    stamps = [(str(path), file_stamp(path)) for path in sources if path.exists()]
-    key = hashlib.sha256(repr((CACHE_VERSION, stamps)).encode()).hexdigest()[:32]
-    cached = cache_folder(options.cache_dir) / "tokenizers" / f"{key}.json"
+    cache = DiskCache.named("tokenizers", options.cache_dir)
+    name = f"{files_key(filter(Path.exists, sources), CACHE_VERSION)}.json"
     with suppress(ChatuiError):
-        return parse_tokenizer(cached)
+        return _parse(cache.folder / name)
     backend = convert()
-    with suppress(OSError), replacing(cached) as file:  # Without the cache, the next load is only slower.
-        file.write(backend.to_str().encode())
+    cache.write(name, backend.to_str().encode())
     return backend
 
 

@@ -24,7 +24,7 @@ _BARE_NUMBER = re.compile(r"(?<![\d.])(\d{1,18})(k?)(?![\d.]|[mb](?![a-z]))", re
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     path: Path
     step: int | None = None
     loss: float | None = None
@@ -34,30 +34,39 @@ class Saved:
 
     @property
     def summary(self) -> str:
-        facts = [f"step {self.step:,}"] if self.step is not None else []
-        facts += [f"loss {self.loss:.4g}"] if self.loss is not None else []
-        return ", ".join([*facts, *["unreadable"] * bool(self.fault)])
+        facts = []
+        if self.step is not None:
+            facts.append(f"step {self.step:,}")
+        if self.loss is not None:
+            facts.append(f"loss {self.loss:.4g}")
+        if self.fault:
+            facts.append("unreadable")
+        return ", ".join(facts)
+
+    @property
+    def label(self) -> str:
+        return f"{self.path.name} ({self.summary})" if self.summary else self.path.name
 
 
 def is_checkpoint_file(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not _NOT_WEIGHTS.fullmatch(path.name)
 
 
-def holds_series(folder: Path) -> bool:
+def is_training_run(folder: Path) -> bool:
     """Whether a folder holds checkpoints, and is not a model itself."""
     with suppress(OSError, ChatuiError):
         return bool(_members(folder)) and not is_adapter(folder) and bool(missing_files(folder))
     return False
 
 
-def list_series(folder: Path) -> list[Saved]:
+def list_checkpoints(folder: Path) -> list[SavedCheckpoint]:
     """The latest first, and those that cannot be read last."""
     return _latest_first([_describe(path) for path in _members(folder)])
 
 
 def latest_name(names: Iterable[str]) -> str | None:
     """The latest checkpoint among files of which only the names are known."""
-    named = [Saved(path, _step_in_name(path)) for path in map(Path, names) if is_checkpoint_file(path)]
+    named = [SavedCheckpoint(path, _step_in_name(path)) for path in map(Path, names) if is_checkpoint_file(path)]
     return _latest_first(named)[0].path.as_posix() if named else None
 
 
@@ -69,29 +78,36 @@ def _members(folder: Path) -> list[Path]:
     ]
 
 
-def _latest_first(series: Sequence[Saved]) -> list[Saved]:
+def _latest_first(checkpoints: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
     # Steps in names may count from the start of each epoch.
-    by_epoch = all(_EPOCH.search(saved.path.name) and not saved.step_is_stored for saved in series)
+    by_epoch = all(_EPOCH.search(saved.path.name) and not saved.step_is_stored for saved in checkpoints)
 
-    def order(saved: Saved) -> tuple[object, ...]:
-        is_end, epoch = saved.path.stem.lower().endswith("end"), _EPOCH.search(saved.path.name)
-        epochs, step = int(epoch[1]) if epoch else -1, -1 if saved.step is None else saved.step
-        progress = (epochs, step) if by_epoch else (step, epochs)
+    def order(saved: SavedCheckpoint) -> tuple[object, ...]:
+        epoch_in_name = _EPOCH.search(saved.path.name)
+        epoch = int(epoch_in_name[1]) if epoch_in_name else -1
+        step = -1 if saved.step is None else saved.step
+        progress = (epoch, step) if by_epoch else (step, epoch)
+        is_readable = not saved.fault
+        is_final = saved.path.stem.lower().endswith("end")
+        is_final_by_name_alone = is_final and not saved.step_is_stored
         written = saved.path.stat().st_mtime if saved.size else 0
-        return not saved.fault, is_end and not saved.step_is_stored, *progress, is_end, written, saved.path.name
+        return is_readable, is_final_by_name_alone, *progress, is_final, written, saved.path.name
 
-    return sorted(series, key=order, reverse=True)
+    return sorted(checkpoints, key=order, reverse=True)
 
 
 def _step_in_name(path: Path) -> int | None:
     numbers = _STEP.findall(path.stem) or _BARE_NUMBER.findall(_EPOCH.sub("", path.stem))
-    return int(numbers[-1][0]) * (1000 if numbers[-1][1] else 1) if numbers else None
+    if not numbers:
+        return None
+    digits, thousands = numbers[-1]
+    return 1000 * int(digits) if thousands else int(digits)
 
 
-def _describe(path: Path) -> Saved:
-    saved = Saved(path, _step_in_name(path))
+def _describe(path: Path) -> SavedCheckpoint:
+    saved = SavedCheckpoint(path, _step_in_name(path))
     try:
-        facts, files = _trainer_facts(path) if path.is_dir() else _pickled_facts(path)
+        facts, files = _trainer_state(path) if path.is_dir() else _pickled_state(path)
         saved = replace(saved, size=sum(file.stat().st_size for file in files))
     except (ChatuiError, OSError) as error:
         return replace(saved, fault=str(error))
@@ -101,7 +117,7 @@ def _describe(path: Path) -> Saved:
     return replace(saved, step=int(step), loss=loss, step_is_stored=True)
 
 
-def _pickled_facts(path: Path) -> tuple[Mapping[str, Any], list[Path]]:
+def _pickled_state(path: Path) -> tuple[Mapping[str, Any], list[Path]]:
     from chatui.engines.formats.pickle import read_pickle, weights_in
 
     content = read_pickle(path)
@@ -109,7 +125,7 @@ def _pickled_facts(path: Path) -> tuple[Mapping[str, Any], list[Path]]:
     return content, [path]
 
 
-def _trainer_facts(folder: Path) -> tuple[Mapping[str, Any], list[Path]]:
+def _trainer_state(folder: Path) -> tuple[Mapping[str, Any], list[Path]]:
     files = adapter_files(folder) if is_adapter(folder) else weight_files(folder)
     facts: dict[str, Any] = {}
     with suppress(ChatuiError, TypeError, ValueError):  # The weights are of use without their history.
@@ -125,3 +141,7 @@ def _number(facts: Mapping[str, Any], keys: Sequence[str]) -> float | None:
         with suppress(KeyError, TypeError, ValueError, RuntimeError, OverflowError):
             return float(facts[key])
     return None
+
+
+holds_series = is_training_run  # BRIDGE: is_training_run
+list_series = list_checkpoints  # BRIDGE: list_checkpoints

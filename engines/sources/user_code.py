@@ -60,7 +60,7 @@ def running(doing: str, advice: str = "Check the code, and that it belongs to th
         raise
     except (Exception, SystemExit) as error:
         _LOG.warning("%s failed", doing, exc_info=error)
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_own(Path(frame.filename))]
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(Path(frame.filename))]
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
         if isinstance(error, ModuleNotFoundError):
             advice = f"Install {error.name} where chatui is installed, or start chatui in the project's folder."
@@ -71,12 +71,14 @@ def running(doing: str, advice: str = "Check the code, and that it belongs to th
 
 def import_code(path: Path) -> ModuleType:
     path = path.absolute()
-    if not (path.suffix == ".py" and path.is_file()) and not (path / "__init__.py").is_file():
+    is_module = path.suffix == ".py" and path.is_file()
+    is_package = (path / "__init__.py").is_file()
+    if not (is_module or is_package):
         raise ChatuiError(f"There is no Python file or package at {path}. Check --code FILE[:CLASS].")
     if _last.module and _last.path == path and all(_stamp(file) == stamp for file, stamp in _last.stamps.items()):
         return _last.module
     _last.forget()
-    root, name = _place(path)
+    root, name = _import_root_and_name(path)
     before, search_path, writes = set(sys.modules), list(sys.path), sys.dont_write_bytecode
     if name.startswith(_FOLDER_PACKAGE):
         specification = importlib.machinery.ModuleSpec(_FOLDER_PACKAGE, None, is_package=True)
@@ -84,7 +86,7 @@ def import_code(path: Path) -> ModuleType:
         sys.modules[_FOLDER_PACKAGE] = importlib.util.module_from_spec(specification)
     elif (top := name.partition(".")[0]) in before:
         raise ChatuiError(f"The package {root / top} has the name of one that is in use. Rename its folder.")
-    # Its own folder comes first only while it is imported, lest it hide a library from chatui later.
+    # Its own folder comes first only during the import, so that it cannot shadow a library later.
     sys.path[:] = [str(root), *search_path, str(Path.cwd())]
     sys.dont_write_bytecode = True
     importlib.invalidate_caches()
@@ -93,10 +95,10 @@ def import_code(path: Path) -> ModuleType:
             _last.module = importlib.import_module(name)
     finally:
         added = [entry for entry in sys.path if entry not in (*search_path, str(root), str(Path.cwd()))]
-        _last.roots = [str(root)] * (str(root) not in search_path) + added
+        _last.roots = added if str(root) in search_path else [str(root), *added]
         sys.path[:], sys.dont_write_bytecode = [*search_path, *_last.roots], writes
         files = {new: Path(file) for new in set(sys.modules) - before if (file := _file_of(sys.modules[new]))}
-        own = {new: file for new, file in files.items() if _is_own(file)}
+        own = {new: file for new, file in files.items() if _is_users(file)}
         _last.top_names = {new.partition(".")[0] for new in (name, *own)}
         _last.path, _last.stamps = path, {file: _stamp(file) for file in own.values()}
     return _last.module
@@ -141,9 +143,11 @@ def call_in(path: Path, text: str) -> Any:
         return maker(*arguments, **keywords)
 
 
-def _place(path: Path) -> tuple[Path, str]:
+def _import_root_and_name(path: Path) -> tuple[Path, str]:
     """The folder to search, and the module's name from there."""
-    module = path.parent if path.name == "__init__.py" else path if path.is_dir() else path.with_suffix("")
+    if path.name == "__init__.py":
+        path = path.parent
+    module = path if path.is_dir() else path.with_suffix("")
     root = next(folder for folder in module.parents if not (folder / "__init__.py").exists() or folder == folder.parent)
     parts = module.relative_to(root).parts
     if any("." in part for part in parts):
@@ -157,12 +161,14 @@ def _file_of(module: object) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def _is_own(file: Path) -> bool:
+def _is_users(file: Path) -> bool:
     """Whether a file is the user's, rather than Python's, a library's or chatui's."""
     ours = Path(__file__).parents[2]
     homes = (Path(ast.__file__).parent, ours / "engines", ours / "kernels", ours / "app")
-    is_library = {"site-packages", "dist-packages"} & set(file.parts) or any(map(file.is_relative_to, homes))
-    return file.is_absolute() and file.suffix == ".py" and not is_library
+    is_installed = "site-packages" in file.parts or "dist-packages" in file.parts
+    if is_installed or any(map(file.is_relative_to, homes)):
+        return False
+    return file.is_absolute() and file.suffix == ".py"
 
 
 def _stamp(file: Path) -> tuple[int, ...] | None:

@@ -5,30 +5,24 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import jinja2
 
-from chatui.engines.core.conversation import Message
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import read_json_object, read_text
+from chatui.engines.core.messages import Message
 from chatui.engines.core.options import TEMPLATES
 from chatui.engines.core.paths import user_path
 from chatui.engines.core.progress import Monitor
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.sandbox import LimitExceeded, compile_template, render_template
+from chatui.engines.text.special_tokens import TEMPLATE_MARKERS
 from chatui.engines.text.tokenizer import Tokenizer
 
 _BUILT_IN_FOLDER = Path(__file__).parents[2] / "assets" / "templates"
-_MARKERS = {
-    "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
-    "chatml": ("<|im_start|>", "<|im_end|>"),
-    "gemma": ("<start_of_turn>", "<end_of_turn>"),
-    "gemma4": ("<|turn>", "<turn|>"),
-    "phi3": ("<|user|>", "<|assistant|>", "<|end|>"),
-    "granite": ("<|start_of_role|>", "<|end_of_role|>"),
-    "mistral": ("[INST]", "[/INST]"),
-}
+# Where a model folder may keep its chat template. The first that holds one counts.
+TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PROBE = (Message("user", "question"), Message("assistant", "answer", "thought"), Message("user", "question"))
 _PROBE_TOKENS = {"bos_token": "", "eos_token": ""}
@@ -56,19 +50,24 @@ class _WatchedMessage(dict[str, str]):
 
 
 class ChatTemplate:
-    system = ""
-    """The system prompt of chats that have none."""
-    stops: tuple[str, ...] = ()
-    """Texts that end a reply, besides the end tokens."""
-
-    def __init__(self, source: str, name: str, *, built_in: bool = False) -> None:
-        self.source = source
-        self.name = name
-        self.built_in = built_in
+    def __init__(
+        self, source: str, name: str, *, built_in: bool = False, system: str = "", stops: tuple[str, ...] = ()
+    ) -> None:
+        """`system` is the system prompt of chats that have none. `stops` end a reply, as the end tokens do."""
+        self.source: Final = source
+        self.name: Final = name
+        self.built_in: Final = built_in
+        self.system: Final = system
+        self.stops: Final = stops
         try:
             self._compiled = compile_template(source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ChatuiError(f"The chat template {name} is not valid Jinja: {error}. {_ADVICE}") from error
+
+    def with_defaults(self, system: str, stops: tuple[str, ...]) -> "ChatTemplate":
+        if system == self.system and stops == self.stops:
+            return self
+        return ChatTemplate(self.source, self.name, built_in=self.built_in, system=system, stops=stops)
 
     @property
     def is_plain(self) -> bool:
@@ -99,10 +98,12 @@ class ChatTemplate:
         def run(shape: Sequence[Message]) -> str:
             return self._run([_as_variable(message) for message in shape], named_tokens, thinking, clock or Clock())
 
-        if self.system and not self.is_plain and messages and messages[0].role != "system":
+        lacks_system = bool(messages) and messages[0].role != "system"
+        if self.system and lacks_system and not self.is_plain:
             with suppress(TemplateRefused):
                 if self.system in (text := run([Message("system", self.system), *messages])):
                     return text
+            # The template has no system role, so the prompt goes into the first message.
             messages = [replace(messages[0], content=f"{self.system}\n\n{messages[0].content}"), *messages[1:]]
         return run(messages)
 
@@ -140,49 +141,40 @@ def named_template(name: str) -> ChatTemplate:
     path = user_path(name)
     if not path.is_file():
         raise ChatuiError(f"There is no template named {name}, and no such file. {_ADVICE}")
-    template = _from_file(path)
-    if template is None:
+    text = _read_source(path)
+    if text is None:
         raise ChatuiError(f"{path} holds no chat template. {_ADVICE}")
-    return template
+    return ChatTemplate(text, f"in {path}")
 
 
-def model_template(path: Path, tokenizer: Tokenizer, monitor: Monitor) -> ChatTemplate:
-    """The own template of a folder or GGUF file, or the best stand-in, of which the user is told."""
-    own, usual = _from_gguf(path) if path.is_file() else (_from_folder(path), None)
-    if own:
-        return own
-    marked = [name for name, markers in _MARKERS.items() if all(marker in tokenizer.controls for marker in markers)]
+def template_in_folder(folder: Path) -> tuple[str, Path] | None:
+    """The Jinja source of a folder's chat template, and the file that holds it."""
+    for name in TEMPLATE_FILES:
+        path = folder / name
+        if path.exists() and (source := _read_source(path)):
+            return source, path
+    return None
+
+
+def fallback_template(tokenizer: Tokenizer, monitor: Monitor, family_template: str | None = None) -> ChatTemplate:
+    """The best built-in template for a model that has none. The user is told which."""
+    controls = tokenizer.controls
+    marked = [name for name, markers in TEMPLATE_MARKERS.items() if all(marker in controls for marker in markers)]
     if marked:
-        name = usual if usual in marked else marked[0]
+        name = family_template if family_template in marked else marked[0]
         monitor.notice(f"This model has no chat template. Using {name}, whose markers are in its vocabulary.")
         return named_template(name)
-    if usual:
-        monitor.notice(f"This file has no chat template. Using {usual}, as is usual in its family. {_ADVICE}")
-        return named_template(usual)
+    if family_template:
+        monitor.notice(f"This file has no chat template. Using {family_template}, as is usual in its family. {_ADVICE}")
+        return named_template(family_template)
     monitor.notice("This model has no chat template, so it continues your text instead of answering it.")
     return named_template("plain")
 
 
-def _from_folder(folder: Path) -> ChatTemplate | None:
-    paths = (folder / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"))
-    return next((template for path in paths if path.exists() and (template := _from_file(path))), None)
-
-
-def _from_gguf(path: Path) -> tuple[ChatTemplate | None, str | None]:
-    """Its own template, and its family's: a folder without one is a base model, but GGUF files often just lack it."""
-    from chatui.engines.formats.gguf.chat_settings import chat_template
-    from chatui.engines.formats.gguf.header import read_gguf
-    from chatui.engines.models.checkpoints.gguf_config import gguf_family
-
-    header = read_gguf(path)
-    source, family = chat_template(header), gguf_family(header)
-    return ChatTemplate(source, f"in {path}") if source else None, family.template if family else None
-
-
-def _from_file(path: Path) -> ChatTemplate | None:
+def _read_source(path: Path) -> str | None:
     source = read_json_object(path).get("chat_template") if path.suffix.lower() == ".json" else read_text(path)
     if isinstance(source, list):
         source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
     if isinstance(source, dict):
         source = source.get("default")
-    return ChatTemplate(source, f"in {path}") if isinstance(source, str) and source.strip() else None
+    return source if isinstance(source, str) and source.strip() else None

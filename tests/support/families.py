@@ -3,9 +3,9 @@
 import numpy as np
 
 from chatui.engines.backends.native.loader import open_engine
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
+from chatui.engines.sources.model_files import files_at
 from support.scripted import END, VOCAB_SIZE, byte_backend
 
 SIZES = {
@@ -158,7 +158,7 @@ def true_logits(module, ids):
 def open_native(path, monitor=None, **options):
     """In float32 unless told otherwise."""
     options = LoadOptions(**{"device": "cpu", "quant": "none", "bf16": False, "threads": 1, **options})
-    return open_engine(ModelSource(str(path), path), options, monitor or Monitor())
+    return open_engine(files_at(path, options), options, monitor or Monitor())
 
 
 def relative_error(found, expected):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from chatui.engines.hardware import Device, cuda, registry
+from chatui.engines.hardware import Device, cuda
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 EMULATING = "EMULATED_CARD" in os.environ
@@ -22,6 +22,6 @@ def pretend_cards(monkeypatch, *found):
     """Loads go as if these cards were here, but their operations run on the CPU."""
     real_open = Device.open
     monkeypatch.setattr(cuda, "visible_cards", lambda: list(found))
-    monkeypatch.setattr(registry, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(cuda, "torch_has_cuda", lambda: True)
     monkeypatch.setattr(Device, "start", lambda device, monitor: device)
     monkeypatch.setattr(Device, "open", lambda device, *rest: real_open(replace(device, name="cpu"), *rest))

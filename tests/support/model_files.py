@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import struct
 
 import numpy as np
@@ -83,3 +84,15 @@ def put_in_ollama(root, place, weights, kind="model"):
         root, {f"manifests/{place}": json.dumps({"layers": layers}).encode(), f"blobs/sha256-{digest}": weights}
     )
     return root / "blobs" / f"sha256-{digest}"
+
+
+def write_sparse_safetensors(path, shapes):
+    """Zeros in bfloat16, as a hole in the file: a large model's header without its disk space."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + end)

@@ -1,4 +1,4 @@
-"""The pane that describes the chosen row: below the list, or beside it on a wide screen."""
+"""The pane that describes the selected row: below the list, or beside it on a wide screen."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,19 +6,20 @@ from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.items import Facts, Item
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, gauge, joined, paragraph, spread
-from chatui.engines.planning.estimates import Estimate, choices, expected, wanted_context
-from chatui.engines.planning.machine import Machine
+from chatui.engines.planning.estimates import choices, expected
+from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.planner import wanted_context
 
-_PLACES = {"": ("too large", "warn"), "split": ("GPU + CPU", "warn")}
+_PARTS_FIT_FROM = 70
 
 
 class Details(Canvas):
-    def __init__(self, knowledge: Knowledge, downloads: DownloadBar, item: Callable[[], Item | None]) -> None:
+    def __init__(self, info: ModelInfo, downloads: DownloadBar, item: Callable[[], Item | None]) -> None:
         super().__init__()
-        self._knowledge, self._downloads, self._item = knowledge, downloads, item
+        self._info, self._downloads, self._item = info, downloads, item
 
     def draw(self, width: int, height: int) -> list[Row]:
         item, is_beside = self._item(), self.screen.has_class("wide")
@@ -29,15 +30,15 @@ class Details(Canvas):
         return [(Span("─" * width, "faint"),), *((Span("  "), *row) for row in rows)]
 
     def _below(self, item: Item, width: int) -> list[Row]:
-        facts = self._knowledge.facts(item)
+        facts = self._info.facts(item)
         summary = joined(Span(short, ink) for _, _, short, ink in _listed(item, facts) if short)
         head = [clipped(summary, width)] if summary else []
         if facts.fault:
             return [*head, *paragraph(facts.fault, width, "warn")]
-        return [*head, *(self._outlook(item, facts, width, is_roomy=False) or self._about(item, facts, width))]
+        return [*head, *(self._estimates(item, facts, width, is_roomy=False) or self._about(item, facts, width))]
 
     def _beside(self, item: Item, width: int) -> list[Row]:
-        facts = self._knowledge.facts(item)
+        facts = self._info.facts(item)
         table = [
             row
             for label, value, _, ink in _listed(item, facts)
@@ -45,12 +46,12 @@ class Details(Canvas):
         ]
         fault = paragraph(facts.fault, width, "warn") if facts.fault else []
         where = paragraph(str(item.local.path), width, "muted")[:3] if item.local and item.name.startswith("/") else []
-        outlook = self._outlook(item, facts, width, is_roomy=True)
+        estimates = self._estimates(item, facts, width, is_roomy=True)
         blocks = [
             paragraph(item.label, width, "bold")[:2],
             table,
             fault,
-            outlook,
+            estimates,
             self._about(item, facts, width),
             where,
         ]
@@ -60,17 +61,19 @@ class Details(Canvas):
         text = "Asking the Hub…" if facts.is_pending and item.hub else item.about or facts.profile.reason
         return paragraph(text, width, "muted") if text else []
 
-    def _outlook(self, item: Item, facts: Facts, width: int, *, is_roomy: bool) -> list[Row]:
+    def _estimates(self, item: Item, facts: Facts, width: int, *, is_roomy: bool) -> list[Row]:
         if download := self._downloads.running.get(item.name):
             return [gauge(download.share, width), clipped([Span(download.figures(), "muted")], width)]
-        machine, options = self._knowledge.machine(), self._knowledge.options(item.name)
+        machine, options = self._info.machine(), self._info.options(item.name)
         if machine is None or (chosen := expected(facts.profile, machine, options)) is None:
             return []
         context = wanted_context(facts.profile, options)
-        free = f"{formatting.size(machine.card_bytes or machine.free_bytes)} free{' on the GPU' * bool(machine.card_bytes)}"
+        free = f"{formatting.size(_main_memory(chosen))} free"
+        if machine.gpu_memory is not None:
+            free += " on the GPU"
         rows = [spread([Span(f"Memory at {context:,} tokens", "muted", "ctrl+t")], [Span(free, "muted")], width)]
         for one in choices(facts.profile, machine, options):
-            rows.append(clipped(_estimate_row(one, chosen, machine, width, with_parts=not is_roomy), width))
+            rows.append(clipped(_estimate_row(one, chosen, width, with_parts=not is_roomy), width))
             if is_roomy:
                 rows.append((Span(f"  {_parts(one)}", "muted"),))
         return rows
@@ -102,25 +105,40 @@ def _listed(item: Item, facts: Facts) -> Iterator[tuple[str, str, str, str]]:
         yield "Access", "gated: accept its terms first", "gated", "warn"
 
 
-def _estimate_row(one: Estimate, chosen: Estimate, machine: Machine, width: int, *, with_parts: bool) -> Row:
-    is_chosen = one.quant == chosen.quant
-    name = one_line(one.quant, 8) if one.quant != "none" else "16-bit" if one.sixteen_bits else "32-bit"
-    ink, action = "" if is_chosen else "muted", f"quant {one.quant}"
+def _main_memory(plan: Plan) -> int:
+    """The free bytes that a row's gauge is measured against."""
+    gpu_memory = plan.machine.gpu_memory
+    return plan.machine.free_bytes if gpu_memory is None else gpu_memory
+
+
+def _estimate_row(plan: Plan, chosen: Plan, width: int, *, with_parts: bool) -> Row:
+    is_chosen = plan.quant == chosen.quant
+    ink, action = "" if is_chosen else "muted", f"quant {plan.quant}"
     left = [
-        Span("● " if is_chosen else "○ ", "accent" if is_chosen else "faint", action),
-        Span(f"{name:<8}", ink, action),
+        Span("● ", "accent", action) if is_chosen else Span("○ ", "faint", action),
+        Span(f"{_precision(plan):<8}", ink, action),
+        Span(f"{formatting.size(plan.total):>8}  ", ink, action),
     ]
-    left.append(Span(f"{formatting.size(one.total):>8}  ", ink, action))
-    share = one.total / max(machine.card_bytes or machine.free_bytes, 1)
-    left += gauge(max(share, 0.1), 10, "warn" if share > 1 else "accent" if is_chosen else "muted")
-    if with_parts and width >= 70:
-        left.append(Span(f"  {_parts(one, short=True)}", "muted"))
-    verdict = Span(_speed(one.tokens_per_s) if one.tokens_per_s else "fits", ink)
-    if is_chosen and chosen.fits and chosen.context < one.context:
+    share = plan.total / max(_main_memory(plan), 1)
+    gauge_ink = "accent" if is_chosen else "muted"
+    left += gauge(max(share, 0.1), 10, "warn" if share > 1 else gauge_ink)
+    if with_parts and width >= _PARTS_FIT_FROM:
+        left.append(Span(f"  {_parts(plan, short=True)}", "muted"))
+    if is_chosen and chosen.fits and chosen.context < plan.context:
         verdict = Span(f"fits {chosen.context:,}", "warn")
-    elif one.place in _PLACES:
-        verdict = Span(*_PLACES[one.place])
+    elif not plan.fits:
+        verdict = Span("too large", "warn")
+    elif plan.place == "split" or not plan.fits_on_gpu:
+        verdict = Span("GPU + CPU", "warn")
+    else:
+        verdict = Span(_speed(plan.tokens_per_s) if plan.tokens_per_s else "fits", ink)
     return spread(left, [verdict], width)
+
+
+def _precision(plan: Plan) -> str:
+    if plan.quant != "none":
+        return one_line(plan.quant, 8)
+    return "16-bit" if plan.sixteen_bits else "32-bit"
 
 
 def _speed(tokens_per_s: float) -> str:
@@ -128,6 +146,6 @@ def _speed(tokens_per_s: float) -> str:
     return f"~{float(f'{tokens_per_s:.2g}'):,g} tok/s"
 
 
-def _parts(one: Estimate, *, short: bool = False) -> str:
-    weights, cache = formatting.size(one.weights), formatting.size(one.cache)
+def _parts(plan: Plan, *, short: bool = False) -> str:
+    weights, cache = formatting.size(plan.weights), formatting.size(plan.cache)
     return f"{weights} + {cache} cache" if short else f"{weights} of weights, {cache} of cache"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from chatui.engines.backends.remote.endpoints import Endpoint
 from chatui.engines.planning.profile import Profile
-from chatui.engines.sources.catalogue import LocalModel
+from chatui.engines.sources.catalogue import CatalogueEntry
 from chatui.engines.sources.hub.names import HubName
 from chatui.engines.sources.hub.repos import Repo
 
@@ -27,7 +27,7 @@ class Item:
     format: str = ""
     licence: str = ""
     profile: Profile | None = None
-    local: LocalModel | None = None
+    local: CatalogueEntry | None = None
     hub: HubName | None = None
     repo: Repo | None = None
     endpoint: Endpoint | None = None
@@ -47,7 +47,7 @@ class Facts:
     is_pending: bool = False
 
 
-def local_item(model: LocalModel, group: str = "") -> Item:
+def local_item(model: CatalogueEntry, group: str = "") -> Item:
     return Item(
         name=model.name,
         label=model.label,

@@ -1,9 +1,10 @@
-"""From a checkpoint file and its code to a `Model`."""
+"""Loads a checkpoint with the user's own model code."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,110 +13,99 @@ from safetensors.torch import load_file
 
 from chatui.engines.backends.custom_code import module_builder
 from chatui.engines.backends.custom_code.caller import Caller
-from chatui.engines.backends.custom_code.config import Settings, read_settings, trained_length
-from chatui.engines.backends.custom_code.engine import CheckpointEngine, probe_cache
-from chatui.engines.backends.transformers.placement import Placement, choose_context, choose_placement
-from chatui.engines.core.contract import Engine, EngineInfo, ModelSource
+from chatui.engines.backends.custom_code.config import ModelArgs, read_settings, trained_length
+from chatui.engines.backends.custom_code.engine import CustomCodeEngine, probe_cache
+from chatui.engines.backends.transformers.placement import Placement, limit_context, place
+from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError, summary
 from chatui.engines.core.files import damaged
 from chatui.engines.core.options import DEFAULT_CONTEXT, LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.pickle import read_pickle, weights_in
 from chatui.engines.formats.state_dict import without_wrappers
-from chatui.engines.generation.saved_states import states_folder
-from chatui.engines.model import Model
-from chatui.engines.sources.folder import weight_files
-from chatui.engines.sources.generation_defaults import read_defaults, read_end_ids
-from chatui.engines.sources.tokenizer_choice import BYTES, has_vocabulary
-from chatui.engines.sources.tokenizer_files import read_tokenizer
+from chatui.engines.planning.plan import Plan
+from chatui.engines.sources.folder import has_vocabulary
+from chatui.engines.sources.model_files import ModelFiles
+from chatui.engines.sources.tokenizer_files import BYTES
 from chatui.engines.sources.user_code import code_files, import_code, own_classes, running, split_code
-from chatui.engines.text.custom_tokenizer import OwnTokenizer
-from chatui.engines.text.template import model_template, named_template
-from chatui.engines.text.tokenizer import Tokenizer
+from chatui.engines.text.custom_tokenizer import CustomTokenizer
+from chatui.engines.text.special_tokens import TEXT_ENDS
 
 ASSUMED_WINDOW = 1024
 
 
-def load_checkpoint(source: ModelSource, options: LoadOptions, monitor: Monitor) -> Model:
-    """Without `options.code`, the config beside the file is one that transformers wrote."""
-    folder = source.path if source.path.is_dir() else source.path.parent
-    engine: Engine
-    if options.code:
-        content, weights = _read(source.path)
-        settings = read_settings(source.path, content, options.config)
-        options = _with_code_and_tokenizer(folder, options, monitor)
-        tokenizer = read_tokenizer(folder, options)
-        engine = _open_engine(source, weights, settings, options, monitor)
-        reason = "The checkpoint runs its own code."
-    else:
-        from chatui.engines.backends.transformers.loader import open_engine
+@dataclass(frozen=True)
+class CodeCheckpoint:
+    """A checkpoint that has been read, and whose code has been imported."""
 
-        settings, tokenizer = Settings(), read_tokenizer(folder, options)
-        engine, reason = open_engine(source, options, monitor), "The config beside the checkpoint is transformers'."
-    return Model(
-        name=source.name,
-        engine=engine,
-        engine_reason=reason,
-        tokenizer=tokenizer,
-        template=named_template(options.template) if options.template else model_template(folder, tokenizer, monitor),
-        end_ids=read_end_ids(folder, tokenizer) | _end_ids(settings, tokenizer, options, engine.info.vocab_size),
-        defaults=read_defaults(folder, monitor),
-        states_folder=states_folder(options.cache_dir),
-    )
+    files: ModelFiles
+    weights: dict[str, Any]
+    settings: ModelArgs
+    code: ModuleType
+    class_name: str | None
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self.weights.values() if isinstance(tensor, torch.Tensor))
 
 
-def _files(path: Path) -> list[Path]:
-    return weight_files(path) if path.is_dir() else [path]
+def open_with_code(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> CodeCheckpoint:
+    """The result's `files` also name the tokenizer, which may be a class in the code."""
+    content, weights = _read(files.weight_files)
+    settings = read_settings(files.path, content, options.config)
+    path, class_name = split_code(str(files.code))
+    if not path.exists() and (files.folder / path).exists():
+        path = files.folder / path
+    monitor.report(Progress("Importing the model's code"))
+    code = import_code(path)
+    files = replace(files, code=str(path))
+    if not files.tokenizer_name and not has_vocabulary(files.folder):
+        files = replace(files, tokenizer_name=_find_tokenizer(files.folder, code, monitor))
+    # A tokenizer in another file displaces the last import, so it is read first and the model's code imported again.
+    _ = files.tokenizer
+    return CodeCheckpoint(files, weights, settings, import_code(path), class_name)
 
 
-def _read(path: Path) -> tuple[Mapping[str, Any], dict[str, Any]]:
+def _read(paths: list[Path]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """The last file's whole content, and the weights of all."""
     content: Mapping[str, Any] = {}
     weights: dict[str, Any] = {}
-    for file in _files(path):
+    for path in paths:
         try:
-            content = load_file(file) if file.suffix == ".safetensors" else read_pickle(file)
+            content = load_file(path) if path.suffix == ".safetensors" else read_pickle(path)
         except (SafetensorError, OSError) as error:
-            raise damaged(file, summary(error)) from error
-        weights |= weights_in(content, file)
+            raise damaged(path, summary(error)) from error
+        weights |= weights_in(content, path)
     return content, without_wrappers(weights)
 
 
-def _with_code_and_tokenizer(folder: Path, options: LoadOptions, monitor: Monitor) -> LoadOptions:
-    path, name = split_code(str(options.code))
-    if not path.exists() and (folder / path).exists():
-        path = folder / path
-    options = replace(options, code=f"{path}:{name}" if name else str(path))
-    monitor.report(Progress("Importing the model's code"))
-    code = import_code(path)
-    if options.tokenizer or has_vocabulary(folder):
-        return options
+def _find_tokenizer(folder: Path, code: ModuleType, monitor: Monitor) -> str:
     files = [str(file) for file in sorted(folder.glob("*tokenizer.json"))]
     classes = [
         f"{kind.__name__}()" for kind in own_classes(code) if hasattr(kind, "encode") and hasattr(kind, "decode")
     ]
-    if len(found := files or classes) != 1:
+    found = files or classes
+    if len(found) != 1:
         raise ChatuiError(
             f"There is no single tokenizer beside the checkpoint or in its code. Name one with --tokenizer: "
             f"{', '.join([*found, BYTES])}, a tokenizer file, a Hub id or a class."
         )
     monitor.notice(f"Using the tokenizer {found[0]}.")
-    return replace(options, tokenizer=found[0])
+    return found[0]
 
 
-def _open_engine(
-    source: ModelSource, weights: dict[str, Any], settings: Settings, options: LoadOptions, monitor: Monitor
-) -> CheckpointEngine:
-    path, name = split_code(str(options.code))
-    code = import_code(path)
-    parameters = sum(tensor.numel() for tensor in weights.values() if isinstance(tensor, torch.Tensor))
-    placement = choose_placement(options, parameters, monitor, can_spread=False)
+def load_engine(checkpoint: CodeCheckpoint, plan: Plan, options: LoadOptions, monitor: Monitor) -> CustomCodeEngine:
+    files, weights, code, name = checkpoint.files, checkpoint.weights, checkpoint.code, checkpoint.class_name
+    placement = place(plan, checkpoint.parameters, options, monitor)
     monitor.report(Progress("Building the model"))
-    settings = module_builder.with_stored_vocabulary(settings, weights, monitor)
+    settings = module_builder.with_stored_vocabulary(checkpoint.settings, weights, monitor)
     maker = module_builder.model_class(code, name)
-    module = module_builder.build(maker, code, settings, weights, source.name, monitor)
+    module = module_builder.build(maker, code, settings, weights, files.name, monitor)
     trained = trained_length((getattr(module, "config", None), module, settings, module_builder.defaults_of(maker)))
-    window = choose_context(options.context, trained, monitor) if trained else options.context or ASSUMED_WINDOW
-    if not (trained or options.context):
+    if trained or options.context:
+        window = limit_context(plan.context, trained, options, monitor)
+    else:
+        window = ASSUMED_WINDOW
         monitor.notice(f"The config gives no context length, so {window:,} tokens are assumed. Set it with --context.")
     prepare = getattr(module, "prepare_for_inference", None)
     if prepare:
@@ -129,9 +119,9 @@ def _open_engine(
     else:
         from chatui.engines.backends.transformers.packed_layers import Packing
 
-        identity = (*_files(source.path), *code_files()), (name, repr(settings), bool(prepare) and placement.bf16)
+        identity = (*files.weight_files, *code_files()), (name, repr(settings), bool(prepare) and placement.bf16)
         packing = Packing(
-            source, options, placement, monitor, *identity, module_builder.stored_vocabulary(weights), window
+            files, options, placement, monitor, *identity, module_builder.stored_vocabulary(weights), window
         )
         packing.apply(caller.forward, {}, settle, caller)
     cache_use = probe_cache(caller, exact=not placement.bf16 and placement.quant == "none")
@@ -150,7 +140,7 @@ def _open_engine(
         vocab_size=caller([[0]])[0].shape[-1],
         threads=placement.home.threads,
     )
-    engine = CheckpointEngine(caller, info, cache_use, window)
+    engine = CustomCodeEngine(caller, info, cache_use, window)
     caller.forward.notice_bypassed_layers(monitor)
     if options.compile:
         caller.forward.compile(engine, monitor, steps_only=cache_use != "none")
@@ -167,14 +157,15 @@ def _settle(module: torch.nn.Module, placement: Placement) -> None:
     module.to(placement.device)
 
 
-def _end_ids(settings: Settings, tokenizer: Tokenizer, options: LoadOptions, vocabulary: int) -> frozenset[int]:
-    declared = [settings.get(key) for key in ("eos_token_id", "eos_id")]
-    found = {
-        token for value in declared for token in (value if isinstance(value, list) else [value]) if type(token) is int
-    }
-    if isinstance(tokenizer, OwnTokenizer):
+def end_ids(checkpoint: CodeCheckpoint, vocabulary: int) -> frozenset[int]:
+    """The end tokens that the checkpoint's settings and its tokenizer declare, or else the usual ones."""
+    tokenizer = checkpoint.files.tokenizer
+    found: set[int] = set()
+    for key in ("eos_token_id", "eos_id"):
+        declared = checkpoint.settings.get(key)
+        found |= {token for token in (declared if isinstance(declared, list) else [declared]) if type(token) is int}
+    if isinstance(tokenizer, CustomTokenizer):
         found |= tokenizer.end_ids
-    if str(options.tokenizer).strip().lower() == BYTES:
+    if str(checkpoint.files.tokenizer_name).strip().lower() == BYTES:
         found |= set(range(256, vocabulary))  # They have no text, so a reply can only end with one.
-    markers = ("<|endoftext|>", "</s>", "<eos>", "<|eos|>", "[EOS]")
-    return frozenset(found or (tokenizer.controls[marker] for marker in markers if marker in tokenizer.controls))
+    return frozenset(found or (tokenizer.controls[marker] for marker in TEXT_ENDS if marker in tokenizer.controls))

@@ -1,4 +1,4 @@
-"""The engine contract over a decoder's recorded steps."""
+"""The native engine: implements the `Engine` protocol by replaying a decoder's recorded steps."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,19 +6,19 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from chatui.engines.backends.native.state_snapshots import StateCopies
+from chatui.engines.backends.native.state_snapshots import StateSnapshots
 from chatui.engines.core.contract import EngineInfo, Wanted
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.hardware.out_of_memory import is_out_of_memory, release
 from chatui.engines.models.allocator import Workshop
 from chatui.engines.models.decoder import Decoder
 from chatui.engines.planning.weight_sizes import step_bytes
-from chatui.kernels.cuda import KernelFailure
 from chatui.kernels.layouts import Floats
+from chatui.kernels.ops import KernelFailure
 
 LOGIT_ROWS = 12
 PROMPT_TAIL = 12
-"""The tokens at a prompt's end that the next prompt may spell otherwise, such as an opened reasoning block."""
+"""A snapshot is taken this many tokens before a prompt's end, since the next prompt may render that end differently."""
 
 
 class NativeEngine:
@@ -26,10 +26,10 @@ class NativeEngine:
         ops = self.ops = workshop.ops
         self.info, self.state_key, self.chunk_tokens = info, state_key, ops.capacity
         self.draft_tokens = 0 if workshop.states else LOGIT_ROWS - 1
-        self.step_bytes = partial(step_bytes, decoder.model, workshop.matrix_bytes, info.bf16)
+        self.step_bytes = partial(step_bytes, decoder.arch, workshop.matrix_bytes, info.bf16)
         self._ids: list[int] = []
         self._caches = workshop.caches
-        self._copies = StateCopies(ops, workshop.states) if workshop.states else None
+        self._snapshots = StateSnapshots(ops, workshop.states) if workshop.states else None
         self._switching_angles, self._is_long = workshop.switching_angles, False
         self._short_limit = min((rope.original_context for rope in self._switching_angles), default=info.context)
         self._logit_rows = min(LOGIT_ROWS, ops.capacity)
@@ -78,64 +78,70 @@ class NativeEngine:
         """`feed` without its checks, and with the device's own errors."""
         if wanted == "all" or (wanted == "last" and len(ids) == 1):
             return self._decode(ids)
-        # Until logits are wanted, a prompt may yet turn out long.
+        # Only the last chunk tells a prompt's length, so LongRoPE does not switch back before it.
         if wanted == "last" or not self._is_long:
-            self._fit_angles(self.length + len(ids))
-        turn_end = max(0, len(ids) - PROMPT_TAIL) if self._copies and wanted == "last" else 0
+            self._switch_rope_for(self.length + len(ids))
+        turn_end = max(0, len(ids) - PROMPT_TAIL) if self._snapshots and wanted == "last" else 0
         self._prefill(ids[:turn_end])
         self._prefill(ids[turn_end:])
-        if wanted == "last":
-            self._steps["head"].run(1, 0)
-        return self.ops.read(self._logits, int(wanted == "last"))
+        if wanted == "none":
+            return self.ops.read(self._logits, 0)
+        self._steps["head"].run(1, 0)
+        return self.ops.read(self._logits, 1)
 
     def rewind(self, length: int) -> int:
         length = max(0, length)
-        if self._copies and (length < self.length or length == 0):
-            length = self._copies.go_back(length)
+        if self._snapshots and (length < self.length or length == 0):
+            length = self._snapshots.restore(length)
         del self._ids[length:]
         return self.length
 
     def save_state(self) -> dict[str, NDArray[np.uint8]]:
         caches = {f"cache.{index}": cache.save(self.length) for index, cache in enumerate(self._caches)}
         held = {"ids": np.array(self._ids, np.int32).view(np.uint8), "long": np.array([self._is_long], np.uint8)}
-        return caches | held | (self._copies.save(self.length) if self._copies else {})
+        return caches | held | (self._snapshots.save(self.length) if self._snapshots else {})
 
     def load_state(self, state: dict[str, NDArray[np.uint8]], length: int) -> None:
         self.rewind(0)
         ids, is_long = state["ids"].view(np.int32).tolist(), bool(state["long"][0])
-        if length > self.info.context or length != len(ids) or (is_long and not self._switching_angles):
+        if length != len(ids):
+            raise ValueError("the saved state has another length")
+        lacks_long_rope = is_long and not self._switching_angles
+        if length > self.info.context or lacks_long_rope:
             raise ValueError("the saved state does not fit the context")
         for index, cache in enumerate(self._caches):
             cache.load(state[f"cache.{index}"], length)
-        if self._copies:
-            self._copies.load(state, length)
+        if self._snapshots:
+            self._snapshots.load(state, length)
         self._set_angles(is_long)
         self._ids = ids
 
     def close(self) -> None:
-        self._steps, self._caches, self._switching_angles, self._copies, self._logits = {}, [], {}, None, None
+        self._steps, self._caches, self._switching_angles, self._snapshots, self._logits = {}, [], {}, None, None
         self.ops.close()
         release(self.info.device)
 
     def _prefill(self, ids: Sequence[int]) -> None:
         for start in range(0, len(ids), self.chunk_tokens):
-            if self._copies:
-                self._copies.keep(self.length)
+            if self._snapshots:
+                self._snapshots.take(self.length)
             self._advance("prefill", ids[start : start + self.chunk_tokens])
 
     def _decode(self, ids: Sequence[int]) -> Floats:
         pieces: list[Floats] = []
         while True:
-            self._fit_angles(self.length + 1)
-            count = min(len(ids), self._logit_rows, len(ids) if self._is_long else self._short_limit - self.length)
+            self._switch_rope_for(self.length + 1)
+            count = min(len(ids), self._logit_rows)
+            if not self._is_long:  # A step must not cross LongRoPE's switch.
+                count = min(count, self._short_limit - self.length)
             self._advance("decode", ids[:count])
             logits, ids = self.ops.read(self._logits, count), ids[count:]
             if not ids:
                 return np.concatenate([*pieces, logits]) if pieces else logits
             pieces.append(logits.copy())
 
-    def _fit_angles(self, length: int) -> None:
-        """A long text has other angles at every position, so what is held must be computed again."""
+    def _switch_rope_for(self, length: int) -> None:
+        """LongRoPE switches frequencies past the original context, so the KV cache is then rebuilt."""
         if (is_long := length > self._short_limit) != self._is_long:
             held = list(self._ids)
             self.rewind(0)

@@ -1,48 +1,98 @@
-"""From a model on disk to a native engine."""
+"""Loads a model into the native engine: plans it, reads or packs its weights, and recovers from a failed build."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
+from chatui.engines.backends.native.builder import EngineConfig, build_engine
+from chatui.engines.backends.native.device_timing import with_timed_gpu
 from chatui.engines.backends.native.engine import NativeEngine
-from chatui.engines.backends.native.starting import start_engine
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
-from chatui.engines.models.architecture import Unsupported
-from chatui.engines.models.checkpoints import open_checkpoint
+from chatui.engines.hardware import cpu_device
+from chatui.engines.hardware.out_of_memory import clear_tracebacks, is_out_of_memory, release
+from chatui.engines.models.architecture import Architecture
+from chatui.engines.models.checkpoints import Checkpoint, open_checkpoint
 from chatui.engines.models.weights import Expanded, Overlay, Weights
-from chatui.engines.planning.planner import weight_bytes
+from chatui.engines.planning.guard import out_of_memory_error, plan_load
+from chatui.engines.planning.machine import find_machine
+from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.profile import Profile
+from chatui.engines.planning.profile_reader import native_profile
 from chatui.engines.quantization.packed_cache import PackedCache, source_key
 from chatui.engines.quantization.packing import packed_matrices
+from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Matrix
+from chatui.kernels.ops import KernelFailure
 
 # Raise this when a change to the quantizers outdates what users have cached.
 QUANTIZER_VERSION = 1
 
-
-def obstacles(source: ModelSource) -> list[str]:
-    """Every reason why the native engine cannot run this model exactly."""
-    try:
-        open_checkpoint(source.path, source.adapter)
-    except Unsupported as error:
-        return error.obstacles
-    return []
+# Returns the weights and a key that identifies them. A build consumes its weights, so a retry calls it again.
+ReadWeights = Callable[[], tuple[Weights, str]]
 
 
-def open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> NativeEngine:
-    checkpoint = open_checkpoint(source.path, source.adapter)
-    model, inventory = checkpoint.model, checkpoint.inventory
-
-    def read_weights(quant: str, sixteen_bits: bool) -> tuple[Weights, str]:
-        for notice in checkpoint.notices if quant == inventory.stored_quant else ():
+def load_engine(
+    files: ModelFiles, checkpoint: Checkpoint, plan: Plan, options: LoadOptions, monitor: Monitor
+) -> NativeEngine:
+    if plan.quant == checkpoint.inventory.stored_quant:
+        for notice in checkpoint.notices:
             monitor.notice(notice)
-        key = source_key(checkpoint.files, model, quant, QUANTIZER_VERSION)
+
+    def read_weights() -> tuple[Weights, str]:
+        key = source_key(checkpoint.files, checkpoint.model, plan.quant, QUANTIZER_VERSION)
         packed: dict[str, Matrix] = {}
-        if quant != "none":
+        if plan.quant != "none":
             packed = PackedCache(options.cache_dir).fetch(
                 key,
-                {"model": source.name, "quant": quant},
-                weight_bytes(inventory, quant, sixteen_bits),
-                lambda: packed_matrices(source, checkpoint, quant, options, monitor),
+                {"model": files.name, "quant": plan.quant},
+                plan.weights,
+                lambda: packed_matrices(files, checkpoint, plan.quant, options, monitor),
                 monitor,
             )
-        return Overlay(Expanded(checkpoint), packed, sixteen_bits), key
+        return Overlay(Expanded(checkpoint), packed, plan.sixteen_bits), key
 
-    return start_engine(source.name, model, inventory, read_weights, options, monitor)
+    return start_engine(files.name, checkpoint.model, read_weights, plan, options, monitor)
+
+
+def start_engine(
+    name: str, arch: Architecture, read_weights: ReadWeights, plan: Plan, options: LoadOptions, monitor: Monitor
+) -> NativeEngine:
+    """Builds the engine that the plan describes. If a Triton kernel fails, builds it again on torch's operations."""
+    config = _engine_config(plan, options, monitor)
+    while True:
+        try:
+            return build_engine(arch, *read_weights(), config, monitor)
+        except BaseException as error:
+            clear_tracebacks(error)
+            release(config.device.name)
+            if is_out_of_memory(error):
+                raise out_of_memory_error(name, plan) from error
+            if not isinstance(error, KernelFailure) or config.device.kernels != "triton":
+                raise
+            monitor.notice(f"A Triton kernel failed ({error}), so torch's operations run, which are slower.")
+        config = replace(config, device=replace(config.device, kernels="torch"))
+
+
+def open_engine(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> NativeEngine:
+    """Open, plan and build in one call, for a caller that wants an engine without a tokenizer or a template."""
+    checkpoint = open_checkpoint(files)
+    plan = plan_here(files.name, native_profile(checkpoint.model, checkpoint.inventory), options, monitor)
+    return load_engine(files, checkpoint, plan, options, monitor)
+
+
+def plan_here(name: str, profile: Profile, options: LoadOptions, monitor: Monitor) -> Plan:
+    """The native engine's plan on this machine."""
+    machine = with_timed_gpu(find_machine(options, monitor), options, monitor)
+    return plan_load(name, profile, machine, replace(options, engine="native"), monitor)
+
+
+def _engine_config(plan: Plan, options: LoadOptions, monitor: Monitor) -> EngineConfig:
+    device = plan.gpu or cpu_device(options, monitor)
+    return EngineConfig(
+        device=replace(device, sixteen_bits=plan.sixteen_bits),
+        quant=plan.quant,
+        context=plan.context,
+        chunk_tokens=plan.chunk_tokens,
+        host=cpu_device(options, monitor) if plan.place == "split" else None,
+        gpu_layers=plan.gpu_layers,
+    )

@@ -1,52 +1,58 @@
-"""Copies of the recurrent layers' state, which cannot be cut back like a KV cache and so must be gone back to."""
+"""Snapshots of the recurrent layers' state. Unlike a KV cache it cannot be truncated, so a rewind restores one."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chatui.engines.planning.plan import MAX_STATE_SNAPSHOTS
 from chatui.kernels.layouts import Floats
 from chatui.kernels.ops import Buffer, Ops
 
-MAX_COPIES = 8
-SAVED_COPIES = 2
+SAVED_SNAPSHOTS = 2
 
 
-class StateCopies:
+class StateSnapshots:
     def __init__(self, ops: Ops, states: list[Buffer]) -> None:
         self._ops, self._states = ops, states
         self._sizes = [state.shape[0] * state.shape[1] for state in states]
-        self._copies: dict[int, Floats] = {}
+        self._snapshots: dict[int, Floats] = {}
 
-    def keep(self, length: int) -> None:
-        """Copy the present state, which is that after `length` tokens."""
-        if length == 0 or length in self._copies:
+    def take(self, length: int) -> None:
+        """Snapshot the current state, which follows `length` tokens."""
+        if length == 0 or length in self._snapshots:
             return
-        self._copies[length] = self._read()
-        if len(self._copies) > MAX_COPIES:
+        self._snapshots[length] = self._read()
+        if len(self._snapshots) > MAX_STATE_SNAPSHOTS:
             # Edits are mostly near the end, so gaps may be wider the further back they lie.
-            marks = [0, *sorted(self._copies)]
+            positions = [0, *sorted(self._snapshots)]
             costs = {
-                mark: (after - before) / (length - before)
-                for before, mark, after in zip(marks, marks[1:], marks[2:], strict=False)
+                position: (after - before) / (length - before)
+                for before, position, after in zip(positions, positions[1:], positions[2:], strict=False)
             }
-            del self._copies[min(costs, key=costs.__getitem__)]
+            del self._snapshots[min(costs, key=costs.__getitem__)]
 
-    def go_back(self, length: int) -> int:
-        """Restore the latest copy within `length`, and return its length."""
-        self._copies = {mark: copy for mark, copy in self._copies.items() if mark <= length}
-        reached = max(self._copies, default=0)
-        self._write(self._copies[reached] if reached else np.zeros(sum(self._sizes), np.float32))
+    def restore(self, length: int) -> int:
+        """Restore the latest snapshot within `length`, and return its length."""
+        self._snapshots = {position: snapshot for position, snapshot in self._snapshots.items() if position <= length}
+        reached = max(self._snapshots, default=0)
+        self._write(self._snapshots[reached] if reached else np.zeros(sum(self._sizes), np.float32))
         return reached
 
     def save(self, length: int) -> dict[str, NDArray[np.uint8]]:
-        copies = {mark: self._copies[mark] for mark in sorted(self._copies)[-SAVED_COPIES:]} | {length: self._read()}
-        return {f"state.{mark}": copy.view(np.uint8) for mark, copy in copies.items()}
+        snapshots = {position: self._snapshots[position] for position in sorted(self._snapshots)[-SAVED_SNAPSHOTS:]}
+        snapshots[length] = self._read()
+        return {f"state.{position}": snapshot.view(np.uint8) for position, snapshot in snapshots.items()}
 
     def load(self, saved: dict[str, NDArray[np.uint8]], length: int) -> None:
-        copies = {int(key[6:]): copy.view(np.float32) for key, copy in saved.items() if key.startswith("state.")}
-        if length not in copies or any(copy.size != sum(self._sizes) for copy in copies.values()):
+        snapshots = {
+            int(key.removeprefix("state.")): data.view(np.float32)
+            for key, data in saved.items()
+            if key.startswith("state.")
+        }
+        has_other_size = any(snapshot.size != sum(self._sizes) for snapshot in snapshots.values())
+        if length not in snapshots or has_other_size:
             raise ValueError("the saved state belongs to other layers")
-        self._copies = copies
-        self.go_back(length)
+        self._snapshots = snapshots
+        self.restore(length)
 
     def _read(self) -> Floats:
         return np.concatenate([self._ops.read(state, state.shape[0]).flatten() for state in self._states])

@@ -1,58 +1,53 @@
-"""From a model on disk to the transformers engine."""
+"""Loads a model into the transformers engine."""
 
-import math
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from chatui.engines.backends.transformers.engine import HostedEngine
+from chatui.engines.backends.transformers.engine import TransformersEngine
 from chatui.engines.backends.transformers.forward import Forward
 from chatui.engines.backends.transformers.module_loader import STAGE, ModuleLoader
-from chatui.engines.backends.transformers.placement import Placement, choose_context, choose_placement
-from chatui.engines.backends.transformers.prequantized import check_method, stored_method
+from chatui.engines.backends.transformers.placement import Placement, limit_context, place
+from chatui.engines.backends.transformers.prequantized import check_method
 from chatui.engines.core.contract import Engine, EngineInfo, ModelSource
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import read_json_object
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.formats.state_dict import read_tensors, trained_tensors
-from chatui.engines.sources.adapters import adapter_files
-from chatui.engines.sources.folder import weight_files
+from chatui.engines.formats.prequantized import quantization_method
+from chatui.engines.planning.guard import plan_load
+from chatui.engines.planning.machine import find_machine
+from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.profile_reader import transformers_profile
+from chatui.engines.sources.model_files import ModelFiles, open_files
 
 
-def open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> Engine:
-    """`source.path` is a folder, or a file of weights beside a config."""
+def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Monitor) -> Engine:
+    """`files` is a folder, or a file of weights beside a config."""
     monitor.report(Progress(STAGE))
-    folder = source.path if source.path.is_dir() else source.path.parent
-    files = weight_files(folder) if source.path.is_dir() else [source.path]
-    method = _check_config(source.name, folder, options)
+    method = _check_config(files, options)
+    tensors = files.tensors  # Also finds a damaged file, whose name transformers would not tell.
+    placement = place(plan, files.parameters, options, monitor)
     if method:
         if options.quant != "auto":
             monitor.notice(f"This model is already quantized ({method}), so --quant {options.quant} does not apply.")
-        options = replace(options, quant="none")
-    tensors = trained_tensors(
-        files, source.adapter
-    )  # Also finds a damaged file, whose name transformers would not tell.
-    placement = choose_placement(options, sum(math.prod(t.shape) for t in tensors.values()), monitor, can_spread=True)
-    if method and placement.home.is_card and ":" not in options.device:
-        placement = replace(placement, spreads=True)  # Its size in memory is known only to its own library.
-    loader = ModuleLoader(source.name, folder, placement, options.trust_remote_code, monitor)
-    is_plain = files[0].suffix == ".safetensors" and not source.adapter and tensors.keys() == read_tensors(files).keys()
+        # Only its own library knows its size in memory, so accelerate may use every GPU.
+        spreads = placement.home.backend.has_own_memory and ":" not in options.device
+        placement = replace(placement, quant="none", spreads=spreads)
+    loader = ModuleLoader(files.name, files.folder, placement, options.trust_remote_code, monitor)
+    is_plain = files.is_safetensors and not files.adapter and tensors.keys() == files.stored_tensors.keys()
     module = (
         loader.from_folder() if method or (is_plain and placement.quant == "none") else loader.from_tensors(tensors)
     )
     config = module.config.get_text_config()
-    context = choose_context(options.context, getattr(config, "max_position_embeddings", None), monitor)
+    context = limit_context(plan.context, getattr(config, "max_position_embeddings", None), options, monitor)
     forward = Forward(module)
     if placement.quant != "none":
         from chatui.engines.backends.transformers.packed_layers import Packing
 
-        origins = [*files, *(adapter_files(source.adapter) if source.adapter else ())]
-        packing = Packing(source, options, placement, monitor, origins, None, config.vocab_size, context)
+        packing = Packing(files, options, placement, monitor, files.weight_sources, None, config.vocab_size, context)
         packing.apply(forward, loader.readers, partial(loader.settle, module), partial(_run, module, placement.device))
     info = EngineInfo(
         engine="transformers",
@@ -66,17 +61,25 @@ def open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> 
         threads=placement.home.threads,
     )
     monitor.check()
-    engine = HostedEngine(forward, info)
+    engine = TransformersEngine(forward, info)
     forward.notice_bypassed_layers(monitor)
     if options.compile:
         forward.compile(engine, monitor, steps_only=True)
     return engine
 
 
-def _check_config(name: str, folder: Path, options: LoadOptions) -> str | None:
-    """Refuses what cannot run here, and answers with the method that the weights are quantized by."""
-    config = read_json_object(folder / "config.json")
-    if method := stored_method(config):
+# BRIDGE: tests/engines/backends/transformers/test_engine.py should call `load` and take the model's `engine`
+def open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> Engine:
+    files = open_files(source, options)
+    profile = transformers_profile(files, [], files.parameters)
+    plan = plan_load(files.name, profile, find_machine(options, monitor), options, monitor)
+    return load_engine(files, plan, options, monitor)
+
+
+def _check_config(files: ModelFiles, options: LoadOptions) -> str | None:
+    """Refuses what cannot run here. Returns the tool that quantized the weights, if one did."""
+    name, config = files.name, files.config
+    if method := quantization_method(config):
         check_method(method, name)
     kind = str(config.get("model_type"))
     if kind in transformers.CONFIG_MAPPING or ("auto_map" in config and options.trust_remote_code):
@@ -96,6 +99,7 @@ def _run(module: Any, device: str, rows: list[list[int]]) -> None:
 def _devices_used(module: Any, placement: Placement, monitor: Monitor) -> str:
     places = set(getattr(module, "hf_device_map", {}).values()) if placement.spreads else set()
     if places & {"cpu", "disk"}:
-        monitor.notice("The model does not fit on the cards, so some layers wait in the host's memory, which is slow.")
-    cards = [f"cuda:{index}" for index in sorted(place for place in places if isinstance(place, int))]
-    return ",".join(cards) or (str(module.device) if placement.spreads and not places else placement.device)
+        monitor.notice("The model does not fit on the GPUs, so some layers are offloaded to RAM, which is slow.")
+    if gpus := sorted(where for where in places if isinstance(where, int)):
+        return ",".join(f"cuda:{index}" for index in gpus)
+    return str(module.device) if placement.spreads and not places else placement.device

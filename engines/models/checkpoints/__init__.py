@@ -1,14 +1,24 @@
-"""Opening the files of a model for the native engine. Only their headers are read until a tensor is asked for."""
+"""Opening a model's files for the native engine. Only their headers are read until a tensor is asked for."""
 
 from pathlib import Path
 
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.checkpoints.folder import open_folder
-from chatui.engines.models.checkpoints.gguf_file import open_gguf
+from chatui.engines.models.checkpoints.gguf_config import gguf_family
+from chatui.engines.models.checkpoints.gguf_file import gguf_checkpoint
+from chatui.engines.sources.model_files import GgufFiles, ModelFiles, files_at
 
-__all__ = ["Checkpoint", "open_checkpoint"]
+__all__ = ["Checkpoint", "family_template", "open_checkpoint"]
 
 
-def open_checkpoint(path: Path, adapter: Path | None = None) -> Checkpoint:
-    """From a folder or a GGUF file. Raises `Unsupported` with every obstacle, or `ChatuiError` for damage."""
-    return open_gguf(path) if path.is_file() else open_folder(path, adapter)
+def open_checkpoint(files: ModelFiles) -> Checkpoint:
+    """Raises `Unsupported` with all that the native engine lacks, or `ChatuiError` for damage."""
+    if isinstance(files, Path):  # BRIDGE: test_gguf_models.py and test_unsupported.py should pass `files_at(path)`
+        files = files_at(files)
+    return gguf_checkpoint(files.header) if isinstance(files, GgufFiles) else open_folder(files)
+
+
+def family_template(files: ModelFiles) -> str | None:
+    """The fallback template. A folder without a template is a base model, but GGUF files often just lack it."""
+    family = gguf_family(files.header) if isinstance(files, GgufFiles) else None
+    return family.template if family else None

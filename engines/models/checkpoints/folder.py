@@ -2,22 +2,18 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from chatui.engines.core.files import read_json_object
 from chatui.engines.formats.bitnet import take_ternary_entries
 from chatui.engines.formats.entries import float_entry
 from chatui.engines.formats.packed import PACKED, take_packed_entries
 from chatui.engines.formats.safetensors import StoredTensor
-from chatui.engines.formats.state_dict import trained_tensors
 from chatui.engines.models.architecture import Unsupported, survey
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.decoder import EMBEDDING, HEAD
 from chatui.engines.models.families import FAMILIES
-from chatui.engines.sources.adapters import adapter_files
-from chatui.engines.sources.folder import weight_files
+from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import widen
 
 _RENAMES = {
@@ -28,30 +24,30 @@ _RENAMES = {
 }
 
 
-def open_folder(folder: Path, adapter: Path | None = None) -> Checkpoint:
-    config, files = folder / "config.json", weight_files(folder)
-    model, obstacles = survey(read_json_object(config), config)
-    if any(path.suffix != ".safetensors" for path in files):
+def open_folder(files: ModelFiles) -> Checkpoint:
+    folder = files.folder
+    arch, obstacles = survey(files.config, folder / "config.json")
+    if not files.is_safetensors:
         obstacles.append("the weights are not in safetensors files")
-    if model is None or obstacles:
+    if arch is None or obstacles:
         raise Unsupported(obstacles)
-    renames = [(re.compile(old), new) for old, new in {**_RENAMES, **FAMILIES[model.family].renames}.items()]
+    renames = [(re.compile(old), new) for old, new in {**_RENAMES, **FAMILIES[arch.family].renames}.items()]
     tensors = {}
-    for name, tensor in trained_tensors(files, adapter).items():
+    for name, tensor in files.tensors.items():
         for pattern, replacement in renames:
             name = pattern.sub(replacement, name)
         tensors[name] = tensor
-    if model.tied and _has_own_head(tensors):
-        model = replace(model, tied=False)
+    if arch.tied and _has_own_head(tensors):
+        arch = replace(arch, tied=False)
     quant: str | None
-    if model.bitnet:
-        quant, entries = "ternary", take_ternary_entries(tensors, model.bitnet)
+    if arch.bitnet:
+        quant, entries = "ternary", take_ternary_entries(tensors, arch.bitnet)
     else:
         quant, entries = take_packed_entries(folder, tensors)
     entries |= {name: float_entry(tensor) for name, tensor in tensors.items()}
-    if (quant or adapter) and EMBEDDING in entries:  # The config leaves their added tokens out.
-        model = replace(model, vocabulary=entries[EMBEDDING].shape[0] or model.vocabulary)
-    return Checkpoint(folder, [*files, *(adapter_files(adapter) if adapter else ())], model, entries, quant=quant)
+    if (quant or files.adapter) and EMBEDDING in entries:  # The config leaves their added tokens out.
+        arch = replace(arch, vocabulary=entries[EMBEDDING].shape[0] or arch.vocabulary)
+    return Checkpoint(folder, files.weight_sources, arch, entries, quant=quant)
 
 
 def _has_own_head(tensors: dict[str, StoredTensor]) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from chatui.engines.sources.catalogue import places
-from chatui.engines.sources.catalogue.entries import LocalModel
+from chatui.engines.sources.catalogue.entries import CatalogueEntry
 
-__all__ = ["LocalModel", "models_on_disk"]
+__all__ = ["CatalogueEntry", "models_on_disk"]
 
 
-def models_on_disk(folders: Iterable[Path] = ()) -> list[LocalModel]:
+def models_on_disk(folders: Iterable[Path] = ()) -> list[CatalogueEntry]:
     """By place, then by name. `folders` are the user's own; each may also be one model."""
-    models: dict[object, LocalModel] = {}
+    models: dict[object, CatalogueEntry] = {}
     groups = (places.hugging_face(), places.ollama(), places.lm_studio(), places.llama_cpp(), places.own(folders))
     for group in groups:
         for model in sorted(group, key=lambda model: model.label.casefold()):

@@ -10,6 +10,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import read_json_object
 from chatui.engines.formats.gguf.files import shards, tag_of
 from chatui.engines.formats.gguf.metadata import leading_keys
+from chatui.engines.formats.prequantized import quantization_method
 from chatui.engines.sources import adapters
 from chatui.engines.sources.folder import TOKENIZER_FILES, weight_files
 
@@ -20,7 +21,7 @@ _NOT_FOR_CHAT = re.compile(r"bert|clip|t5|embed|whisper|wavtokenizer|flux|sd\d|s
 
 
 @dataclass(frozen=True)
-class LocalModel:
+class CatalogueEntry:
     """`name` is what `load` takes, and `size` the bytes of weights on disk. `fault` says why it cannot be read."""
 
     name: str
@@ -33,7 +34,7 @@ class LocalModel:
     fault: str | None = None
 
 
-def looked_at(model: LocalModel, names: Collection[str] | None = None) -> LocalModel | None:
+def inspect_entry(model: CatalogueEntry, names: Collection[str] | None = None) -> CatalogueEntry | None:
     """`model` with what its files say; `None` if it cannot chat. A folder comes with the `names` in it."""
     try:
         return _gguf(model) if names is None else _folder(model, names)
@@ -47,7 +48,7 @@ def holds_model(names: Collection[str]) -> bool:
     return "config.json" in names or adapters.SETTINGS_FILE in names
 
 
-def _folder(model: LocalModel, names: Collection[str]) -> LocalModel | None:
+def _folder(model: CatalogueEntry, names: Collection[str]) -> CatalogueEntry | None:
     folder = model.path
     if adapters.SETTINGS_FILE in names and adapters.is_adapter(folder):
         if adapters.read_settings(folder).get("task_type") not in (None, "CAUSAL_LM"):
@@ -62,7 +63,10 @@ def _folder(model: LocalModel, names: Collection[str]) -> LocalModel | None:
     has_tokenizer = any(name in names for name in (*TOKENIZER_FILES, "tokenizer_config.json"))
     # Outside the Hub's cache, a tokenizer may come from the model's base.
     complete = all(sizes) and (has_tokenizer or model.name == str(folder))
-    kind = "MLX" if "quantization" in config else "safetensors" if files[0].suffix == ".safetensors" else "PyTorch"
+    if quantization_method(config) == "mlx":
+        kind = "MLX"
+    else:
+        kind = "safetensors" if files[0].suffix == ".safetensors" else "PyTorch"
     return replace(model, format=kind, size=sum(sizes), complete=complete)
 
 
@@ -73,7 +77,7 @@ def _generates_text(config: dict[str, Any]) -> bool:
     return any(kind in classes for kind in _GENERATING_CLASSES)
 
 
-def _gguf(model: LocalModel) -> LocalModel | None:
+def _gguf(model: CatalogueEntry) -> CatalogueEntry | None:
     sizes, tag = _sizes(shards(model.path)), tag_of(model.path.name)
     model = replace(model, format="GGUF" if tag == model.path.name else f"GGUF {tag}", size=sum(sizes))
     if not all(sizes):
@@ -86,7 +90,10 @@ def _gguf(model: LocalModel) -> LocalModel | None:
         return replace(model, fault=str(error))
     kind = str(keys.get("general.architecture"))
     is_model = "general.architecture" in keys and keys.get("general.type", "model") == "model"
-    return model if is_model and not (_NOT_FOR_CHAT.search(kind) or keys.get(f"{kind}.pooling_type")) else None
+    is_embedding_model = bool(keys.get(f"{kind}.pooling_type"))
+    if not is_model or is_embedding_model or _NOT_FOR_CHAT.search(kind):
+        return None
+    return model
 
 
 def _leading_keys(path: Path) -> dict[str, Any]:
@@ -106,3 +113,7 @@ def _sizes(paths: list[Path]) -> list[int]:
         except FileNotFoundError:
             sizes.append(0)
     return sizes
+
+
+LocalModel = CatalogueEntry  # BRIDGE: CatalogueEntry
+looked_at = inspect_entry  # BRIDGE: inspect_entry

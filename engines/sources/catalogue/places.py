@@ -13,7 +13,7 @@ from chatui.engines.core.files import read_json_object, read_text
 from chatui.engines.core.paths import user_path
 from chatui.engines.formats.gguf.files import gguf_models
 from chatui.engines.sources import ollama as ollama_files
-from chatui.engines.sources.catalogue.entries import LocalModel, holds_model, looked_at
+from chatui.engines.sources.catalogue.entries import CatalogueEntry, holds_model, inspect_entry
 from chatui.engines.sources.hub.cache import REPO_PREFIX, hub_cache_folder, repo_id_of, snapshots_in
 from chatui.engines.sources.hub.file_selection import tag_for
 
@@ -24,21 +24,23 @@ MAX_FOLDERS = 3000
 _UNFINISHED = re.compile(r"(?:downloading_)?(.*\.gguf)\.(?:part|downloadInProgress)", re.IGNORECASE)
 
 
-def hugging_face() -> Iterator[LocalModel]:
+def hugging_face() -> Iterator[CatalogueEntry]:
     return _hub_layout(hub_cache_folder(), HUGGING_FACE)
 
 
-def ollama() -> Iterator[LocalModel]:
+def ollama() -> Iterator[CatalogueEntry]:
     for name, manifest in ollama_files.manifests():
-        model = LocalModel(ollama_files.PREFIX + name, name, manifest, OLLAMA)
+        model = CatalogueEntry(ollama_files.PREFIX + name, name, manifest, OLLAMA)
         try:
-            if (weights := ollama_files.weights_of(manifest)) and (found := looked_at(replace(model, path=weights))):
+            if (weights := ollama_files.weights_of(manifest)) and (
+                found := inspect_entry(replace(model, path=weights))
+            ):
                 yield found
         except (ChatuiError, OSError) as error:
             yield replace(model, fault=str(error))
 
 
-def lm_studio() -> Iterator[LocalModel]:
+def lm_studio() -> Iterator[CatalogueEntry]:
     homes = [os.environ.get("LMSTUDIO_HOME", ""), "~/.cache/lm-studio", "~/.lmstudio"]
     with suppress(ChatuiError):
         homes.insert(1, read_text(user_path("~/.lmstudio-home-pointer")))
@@ -51,25 +53,27 @@ def lm_studio() -> Iterator[LocalModel]:
     return _walk(root, LM_STUDIO)
 
 
-def llama_cpp() -> Iterator[LocalModel]:
+def llama_cpp() -> Iterator[CatalogueEntry]:
     caches = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}
     cache = caches.get(sys.platform) or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return _walk(user_path(os.environ.get("LLAMA_CACHE") or f"{cache}/llama.cpp"), LLAMA_CPP)
 
 
-def own(folders: Iterable[Path]) -> Iterator[LocalModel]:
+def own(folders: Iterable[Path]) -> Iterator[CatalogueEntry]:
     for folder in folders:
         if folder.suffix.lower() != ".gguf":
             yield from _walk(folder, OWN)
-        elif any(_listing(folder.parent)) and (found := looked_at(LocalModel(str(folder), folder.stem, folder, OWN))):
-            yield from [found] if found.size else []
+        elif any(_listing(folder.parent)):
+            found = inspect_entry(CatalogueEntry(str(folder), folder.stem, folder, OWN))
+            if found and found.size:
+                yield found
 
 
-def _hub_layout(cache: Path, place: str) -> Iterator[LocalModel]:
+def _hub_layout(cache: Path, place: str) -> Iterator[CatalogueEntry]:
     """Only the cache that chatui downloads into is known by Hub ids; any other's models are known by their paths."""
     for name in _listing(cache)[0]:
         if name.startswith(REPO_PREFIX):
-            best: dict[str, LocalModel] = {}
+            best: dict[str, CatalogueEntry] = {}
             for revision in snapshots_in(cache / name):
                 for model in _in_revision(repo_id_of(cache / name), revision, place):
                     if model.name not in best or (model.complete and not best[model.name].complete):
@@ -78,20 +82,20 @@ def _hub_layout(cache: Path, place: str) -> Iterator[LocalModel]:
                 yield model if place == HUGGING_FACE else replace(model, name=str(model.path))
 
 
-def _in_revision(repo_id: str, revision: Path, place: str) -> Iterator[LocalModel]:
+def _in_revision(repo_id: str, revision: Path, place: str) -> Iterator[CatalogueEntry]:
     folders, files = _listing(revision)
     names = [*files, *(f"{folder}/{name}" for folder in folders for name in _listing(revision / folder)[1])]
-    found = [looked_at(LocalModel(repo_id, repo_id, revision, place), files)] if holds_model(files) else []
+    found = [inspect_entry(CatalogueEntry(repo_id, repo_id, revision, place), files)] if holds_model(files) else []
     ggufs = gguf_models(names)
     if ggufs and found and not (found[0] and found[0].size):
-        found = []  # A config beside GGUF files is no unfinished model.
+        found = []  # A config beside GGUF files is not an unfinished download.
     for name in ggufs:
         label = f"{repo_id}:{tag_for(name, ggufs)}"
-        found.append(looked_at(LocalModel(label, label, revision / name, place)))
+        found.append(inspect_entry(CatalogueEntry(label, label, revision / name, place)))
     return filter(None, found)
 
 
-def _walk(root: Path, place: str) -> Iterator[LocalModel]:
+def _walk(root: Path, place: str) -> Iterator[CatalogueEntry]:
     queue = [(Path(os.path.realpath(root)), 0)]
     seen: set[Path] = set()
     for folder, depth in queue:
@@ -102,11 +106,11 @@ def _walk(root: Path, place: str) -> Iterator[LocalModel]:
         if any(name.startswith(REPO_PREFIX) for name in folders):
             yield from _hub_layout(folder, place)
         label = folder.name if depth < 2 else f"{folder.parent.name}/{folder.name}"
-        found = [looked_at(LocalModel(str(folder), label, folder, place), files)] if holds_model(files) else []
+        found = [inspect_entry(CatalogueEntry(str(folder), label, folder, place), files)] if holds_model(files) else []
         found = [model for model in found if model and (model.size or model.fault)]
         unfinished = [match[1] for match in map(_UNFINISHED.fullmatch, files) if match]
         for path in (folder / name for name in gguf_models([*files, *unfinished])):
-            found.append(looked_at(LocalModel(str(path), re.sub(r"-0+1-of-\d+$", "", path.stem), path, place)))
+            found.append(inspect_entry(CatalogueEntry(str(path), re.sub(r"-0+1-of-\d+$", "", path.stem), path, place)))
         yield from filter(None, found)
         if depth < MAX_DEPTH:
             inner = (folder / name for name in folders if not name.startswith((".", REPO_PREFIX)))

@@ -1,19 +1,19 @@
-"""Calls to the Hub that can be given up at any moment, and whose faults have plain words."""
+"""Cancellable calls to the Hub, with its errors turned into messages for the user."""
 
+import math
 import os
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
 
+from chatui.engines.core.background import run_in_background, wait_for
 from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.progress import Monitor
 from chatui.engines.sources.hub.cache import hub_cache_folder
 
 T = TypeVar("T")
 ANSWER_TIMEOUT_S = 10.0
-_POLL_S = 0.05
+_CLEAN_UP_S = 1.0
 
 
 class HubUnreachable(ChatuiError):
@@ -24,36 +24,24 @@ class HubUnreachable(ChatuiError):
         self.cause = cause
 
 
-def call_hub(subject: str, work: Callable[[], T], monitor: Monitor, *, patient: bool = False) -> T:
-    """The client's own waits cannot be interrupted, so `work` runs on another thread. `subject` is a repository."""
+def call_hub(repo_id: str, work: Callable[[], T], monitor: Monitor, *, wait_forever: bool = False) -> T:
+    """huggingface_hub's calls cannot be interrupted, so `work` runs on another thread. A search has no `repo_id`."""
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # A Xet download cannot be cancelled through a public call.
-    from huggingface_hub import HfApi  # noqa: F401  The import is not to count as waiting for the Hub.
+    from huggingface_hub import HfApi  # noqa: F401  Imported here, so that its time does not count in the timeout.
 
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="chatui-hub", daemon=True).start()
-    deadline = time.monotonic() + ANSWER_TIMEOUT_S
+    future = run_in_background(work, "chatui-hub")
     try:
-        while not wait([result], _POLL_S).done:
-            monitor.check()
-            if not patient and time.monotonic() > deadline:
-                raise TimeoutError
-        return result.result()
+        return wait_for(future, monitor.check, math.inf if wait_forever else ANSWER_TIMEOUT_S)
     except (KeyboardInterrupt, Cancelled):
         monitor.cancel()
-        wait([result], 1 if patient else 0)  # A download removes its partial file as it ends.
+        if wait_forever:
+            wait([future], _CLEAN_UP_S)  # A download removes its partial file as it ends.
         raise
     except ChatuiError:
         raise
     except Exception as error:
         monitor.check()
-        raise _explained(subject, error) from error
+        raise _explained(repo_id, error) from error
 
 
 def _explained(repo_id: str, error: BaseException) -> ChatuiError:
@@ -69,7 +57,8 @@ def _explained(repo_id: str, error: BaseException) -> ChatuiError:
             else f"{repo_id} is a gated model. Log in with `hf auth login` or set HF_TOKEN, then try again."
         )
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if repo_id and (isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404):
+    is_not_found = status == 404 or isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+    if repo_id and is_not_found:
         return ChatuiError(
             f"There is no model named {repo_id} on the Hugging Face Hub, and no such folder. "
             "Check the name; for a private model, log in with `hf auth login`."
@@ -102,7 +91,7 @@ def _explained(repo_id: str, error: BaseException) -> ChatuiError:
 
 
 def _proxy_variable() -> str | None:
-    """Its name alone, since its value may hold a password."""
+    """The name of the variable that sets the Hub's proxy. Its value is never shown: it may hold a password."""
     from urllib.parse import urlsplit
     from urllib.request import getproxies, proxy_bypass
 

@@ -14,19 +14,15 @@ from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.core.units import sizes_apart
 from chatui.engines.sources.hub.cache import hub_cache_folder, repo_folder, snapshots
 from chatui.engines.sources.hub.client import call_hub
-from chatui.engines.sources.hub.file_selection import needed_files, small_files
-from chatui.engines.sources.hub.names import HubName
+from chatui.engines.sources.hub.file_selection import small_files
 from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
 
 _CHUNK_BYTES = 1 << 20
 _ABANDONED_AFTER_S = 600
 
 
-def download(model: HubName, monitor: Monitor, *, with_code: bool = False) -> Path:
-    """The model's folder or its first GGUF file. Finished files outlast a cancel or a fault."""
-    monitor.report(Progress(f"Looking up {model.repo}"))
-    repo = look_up(model.repo, monitor)
-    names = needed_files(model, repo.files, with_code)
+def download(repo: Repo, names: list[str], monitor: Monitor) -> Path:
+    """The model's folder or its first GGUF file. Finished files survive a cancel or an error."""
     folder = _fetch(repo, names, monitor)
     return folder / names[0] if names[0].lower().endswith(".gguf") else folder
 
@@ -51,7 +47,8 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
 
     def report(received: int) -> None:
         done = finished + received
-        monitor.report(Progress("Downloading", done, total if 0 < total >= done else None, "bytes"))
+        is_total_right = total > 0 and done <= total  # A mirror may not tell the sizes.
+        monitor.report(Progress("Downloading", done, total if is_total_right else None, "bytes"))
 
     def fetch_all() -> Path:
         nonlocal finished
@@ -65,7 +62,7 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
         report(0)
         return Path(path).parents[name.count("/")]
 
-    return call_hub(repo.id, fetch_all, monitor, patient=True)
+    return call_hub(repo.id, fetch_all, monitor, wait_forever=True)
 
 
 def _reporting_bar(report: Callable[[int], None]) -> Any:
@@ -86,7 +83,7 @@ def _reporting_bar(report: Callable[[int], None]) -> Any:
 
 
 def _remove_abandoned(repo_id: str) -> None:
-    """A killed download leaves its partial file behind, and the client never takes that up again."""
+    """A killed download leaves its partial file behind, and the client never resumes it."""
     for partial in repo_folder(repo_id).glob("blobs/*.incomplete"):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:

@@ -25,7 +25,8 @@ def needed_files(model: HubName, names: Collection[str], with_code: bool = False
     """One format of the weights, and what describes them. Weights come last, so a model with them all is whole."""
     if not model.tag:
         if "config.json" in names and (weights := _plain_weights(names)):
-            return [*small_files(names), *_matching(names, *["*.py"] * with_code), *weights]
+            code = _matching(names, "*.py") if with_code else []
+            return [*small_files(names), *code, *weights]
         adapter = [name for name in adapters.WEIGHT_FILES if name in names]
         if adapter and adapters.SETTINGS_FILE in names:
             return [*small_files(names), adapters.SETTINGS_FILE, adapter[0]]
@@ -46,7 +47,9 @@ def needed_files(model: HubName, names: Collection[str], with_code: bool = False
 
 def small_files(names: Collection[str]) -> list[str]:
     """The config, the tokenizer and the chat template."""
-    return _matching(names, *_SMALL_FILES, *(() if "tokenizer.json" in names else _OLDER_TOKENIZER_FILES))
+    if "tokenizer.json" in names:
+        return _matching(names, *_SMALL_FILES)
+    return _matching(names, *_SMALL_FILES, *_OLDER_TOKENIZER_FILES)
 
 
 def tag_for(name: str, names: Collection[str]) -> str:

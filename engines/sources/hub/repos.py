@@ -1,4 +1,4 @@
-"""What the Hub tells about its repositories, before any download."""
+"""Searching the Hub and reading a repository's metadata, before any download."""
 
 from __future__ import annotations
 
@@ -73,7 +73,9 @@ def with_sizes(repo: Repo, names: list[str], monitor: Monitor) -> Repo:
         return get_hf_file_metadata(hf_hub_url(repo.id, name), timeout=client.ANSWER_TIMEOUT_S).size or 0
 
     unsized = [name for name in names if not repo.files[name]]
-    sizes = call_hub(repo.id, lambda: {name: ask(name) for name in unsized}, monitor, patient=True) if unsized else {}
+    if not unsized:
+        return repo
+    sizes = call_hub(repo.id, lambda: {name: ask(name) for name in unsized}, monitor, wait_forever=True)
     return replace(repo, files=repo.files | sizes)
 
 
@@ -101,8 +103,10 @@ def read_start(repo_id: str, name: str, size: int, monitor: Monitor) -> bytes:
 
 def _can_chat(info: ModelInfo) -> bool:
     tags = info.tags or ()
-    is_readable = "gguf" in tags or "mlx" not in tags
-    return is_readable and (info.pipeline_tag in _CHAT_TASKS or (not info.pipeline_tag and "gguf" in tags))
+    is_gguf = "gguf" in tags
+    if "mlx" in tags and not is_gguf:
+        return False
+    return info.pipeline_tag in _CHAT_TASKS if info.pipeline_tag else is_gguf
 
 
 def _repo(repo_id: str, info: ModelInfo) -> Repo:

@@ -9,14 +9,15 @@ import pytest
 
 from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.conversation import Message, Request
-from chatui.engines.core.options import TEMPLATES, LoadOptions
+from chatui.engines.core.options import TEMPLATES
 from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.formats.gguf.files import choose_gguf
 from chatui.engines.formats.gguf.ollama import Preset, read_preset
 from chatui.engines.loader import load
+from chatui.engines.models.checkpoints import family_template
 from chatui.engines.models.families import FAMILIES
-from chatui.engines.sources.tokenizer_files import read_tokenizer
-from chatui.engines.text.template import ChatTemplate, model_template, named_template
+from chatui.engines.sources.model_files import files_at
+from chatui.engines.text.template import ChatTemplate, named_template
 from support.gguf_files import Types, convert_case, smollm_vocabulary_keys, vocabulary_keys, write_gguf
 from support.scripted import END, START, TURN_START
 from support.tiny_models import sentencepiece_backend, write_json
@@ -35,9 +36,9 @@ def test_a_byte_level_vocabulary_gives_the_ids_of_its_tokenizer_json(smollm_fold
     path = write_gguf(
         tmp_path / "m.gguf", {"general.architecture": "llama"} | smollm_vocabulary_keys(smollm_folder), {}
     )
-    expected = read_tokenizer(smollm_folder, LoadOptions()).encode_markup(f"<|im_start|>{TEXT}")
+    expected = files_at(smollm_folder).tokenizer.encode_markup(f"<|im_start|>{TEXT}")
     for _ in ("converted", "cached"):
-        tokenizer = read_tokenizer(path, LoadOptions())
+        tokenizer = files_at(path).tokenizer
         assert tokenizer.encode_markup(f"<|im_start|>{TEXT}") == expected
         assert (tokenizer.decode(expected), tokenizer.start_ids) == (f"<|im_start|>{TEXT}", [])
 
@@ -50,7 +51,7 @@ def test_a_sentencepiece_vocabulary_merges_by_score(tmp_path):
     keys = {"model": "llama", "tokens": tokens, "token_type": types, "scores": scores, "bos_token_id": 256}
     keys = {"general.architecture": "llama"} | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     path = write_gguf(tmp_path / "m.gguf", keys, {})
-    tokenizer, text = read_tokenizer(path, LoadOptions()), "red green   blue猫"
+    tokenizer, text = files_at(path).tokenizer, "red green   blue猫"
     assert tokenizer.start_ids + tokenizer.encode(text) == backend.encode(text).ids
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
@@ -88,8 +89,8 @@ def test_template_end_tokens_and_sampling_come_from_the_file(llama, tmp_path):
 def test_a_file_without_a_template_gets_its_familys(architecture, controls, expected, tmp_path):
     keys = vocabulary_keys() | {"general.architecture": architecture}
     keys["tokenizer.ggml.tokens"][256:], keys["tokenizer.ggml.token_type"][256:] = controls, [3] * len(controls)
-    path, notices = write_gguf(tmp_path / "m.gguf", keys, {}), []
-    assert model_template(path, read_tokenizer(path, LoadOptions()), Monitor(notices.append)).name == expected
+    files, notices = files_at(write_gguf(tmp_path / "m.gguf", keys, {})), []
+    assert files.chat_template(Monitor(notices.append), family_template(files)).name == expected
     assert expected in notices[0].text
 
 
@@ -166,8 +167,7 @@ def test_ollamas_system_prompt_and_parameters_apply(llama, tmp_path, monkeypatch
     ["{{ raise_exception('no') if m.role == 'system' else m.content }}", "{{ m.content if m.role == 'user' }}"],
 )
 def test_a_preset_system_prompt_reaches_a_template_without_that_role(source):
-    template = ChatTemplate(f"{{% for m in messages %}}{source}{{% endfor %}}", "strict")
-    template.system = "Arr."
+    template = ChatTemplate(f"{{% for m in messages %}}{source}{{% endfor %}}", "strict", system="Arr.")
     assert template.render(HELLO.messages, {}) == "Arr.\n\nHi"
 
 

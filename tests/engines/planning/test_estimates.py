@@ -5,19 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace as replace_fields
 
 from chatui.engines import ChatuiError, LoadOptions, load
+from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.progress import Monitor
-from chatui.engines.hardware import cuda, registry
+from chatui.engines.hardware import apple, cuda
 from chatui.engines.planning import machine
 from chatui.engines.planning.estimates import choices, expected
-from chatui.engines.planning.hub_profile import offer_of
+from chatui.engines.planning.hub_profile import inspect_hub_model
 from chatui.engines.planning.local_profile import profile_of
-from chatui.engines.planning.machine import Machine, measured, this_machine
+from chatui.engines.planning.machine import Machine, after_unloading, measured, this_machine
 from chatui.engines.planning.profile_reader import from_config
 from chatui.engines.planning.suggestions import STARTER, suggestions
+from chatui.engines.sources.hub.file_selection import needed_files
 from chatui.engines.sources.hub.names import HubName
 from chatui.engines.sources.hub.repos import look_up
+from support.gpus import card, pretend_cards
 from support.mock_hub import serving_hub
 from support.model_files import LLAMA_8B, described, gguf_start, model_files, write_files
 
@@ -65,7 +69,8 @@ def test_the_estimate_is_within_15_percent_of_a_real_peak(smollm_folder):
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "outcome"), [(11, ("int8", 8192)), (9.3, ("int8", 4096)), (7, ("int4", 8192)), (4, None)]
+    ("gigabytes", "outcome"),
+    [(11, ("int8", 8192)), (9.3, ("int4", 8192)), (7, ("int4", 8192)), (5.9, ("int4", 4096)), (4, None)],
 )
 def test_precision_and_context_give_way_to_the_free_memory(gigabytes, outcome):
     one = expected(EIGHT_B, Machine(int(gigabytes * GB)), CPU)
@@ -78,8 +83,8 @@ def test_a_card_s_memory_and_bandwidth_count(monkeypatch):
         monkeypatch.setattr(cuda, "visible_cards", lambda: [card])
         return expected(EIGHT_B, replace(this_machine(LoadOptions()), bandwidth=3e10), LoadOptions())
 
-    monkeypatch.setattr(sys, "platform", "linux")
-    monkeypatch.setattr(registry, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(apple, "has_gpu", lambda: False)
+    monkeypatch.setattr(cuda, "torch_has_cuda", lambda: True)
     free(monkeypatch, 4 * GB)
     large, middling, small = map(on_card, (24, 12, 4))
     assert [(one.quant, one.place) for one in (large, middling, small)] == [
@@ -106,7 +111,7 @@ def test_the_bandwidth_is_measured_once_and_never_during_a_reply():
 
 def test_the_hub_s_config_and_sizes_give_the_same_profile_as_the_download(hub, tmp_path):
     hub.repos["org/tiny"] = model_files()
-    offer = offer_of(HubName("org/tiny"), look_up("org/tiny", Monitor()), Monitor())
+    offer = inspect_hub_model(HubName("org/tiny"), look_up("org/tiny", Monitor()), Monitor())
     assert offer.profile == profile_of(write_files(tmp_path / "tiny", hub.repos["org/tiny"]))
     assert (offer.profile.has_template, offer.size) == (True, sum(map(len, hub.repos["org/tiny"].values())))
     assert hub.downloads == []
@@ -127,7 +132,7 @@ def test_a_kept_profile_follows_its_files(tmp_path):
         ("org/8b", 7, r"needs about 9.7 GB as int8 .* only 7.0 GB is free.*would fit .* --quant int4 --context 8192"),
         ("org/8b", 2, r"Nothing was downloaded. Models of up to about 2.3B.*--ignore-memory"),
         ("org/8b-GGUF:Q8_0", 2, r"org/8b-GGUF:Q8_0 needs about 9.\d GB as Q8_0"),
-        ("org/8b-GGUF:Q4_0", 99, r"was not downloaded.*no mamba architecture"),
+        ("org/8b-GGUF:Q4_0", 99, r"was not downloaded.*unsupported architecture: mamba"),
     ],
 )
 def test_a_model_that_cannot_run_is_stopped_before_its_download(hub, monkeypatch, name, gigabytes, message):
@@ -154,3 +159,36 @@ def test_suggestions_grow_with_memory_and_speed():
 
     assert best(1, 1e11) < best(2, 1e11) < best(6, 1e11) < best(12, 1e11) < best(32, 1e11)
     assert best(12, 1e10) < best(12, 1e11)
+
+
+def test_the_starter_s_figures_are_those_of_the_real_model():
+    from huggingface_hub import snapshot_download
+
+    patterns = {"allow_patterns": ["*.json", "*.safetensors", "*.txt"], "ignore_patterns": ["*/*"]}
+    folder = Path(snapshot_download(STARTER.name, **patterns))
+    real, typed = profile_of(folder), STARTER.profile
+    assert replace_fields(typed, sizes={}) == replace_fields(real, sizes={})
+    assert typed.sizes.keys() == real.sizes.keys()
+    for quant in real.sizes:
+        for sixteen_bits in (False, True):
+            ours, theirs = typed.sizes[quant].at(sixteen_bits), real.sizes[quant].at(sixteen_bits)
+            assert (ours.total, ours.per_token) == pytest.approx((theirs.total, theirs.per_token), rel=0.005)
+    needed = needed_files(HubName(STARTER.name), [path.name for path in folder.iterdir()])
+    assert STARTER.size == pytest.approx(sum((folder / name).stat().st_size for name in needed), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("engine", "device", "quant", "freed"),
+    [
+        ("native", "cpu", "int8", (0, 0)),  # Its packed file is mapped, which counts as free already.
+        ("native", "cpu", "none", (GB, 0)),
+        ("transformers", "cpu", "int8", (GB, 0)),
+        ("native", "cuda:0", "int8", (0, GB)),
+    ],
+)
+def test_the_loaded_model_s_memory_counts_as_free(engine, device, quant, freed, monkeypatch):
+    pretend_cards(monkeypatch, card())
+    rest = {"kernels": "", "bf16": True, "context": 16, "vocab_size": 1, "threads": 1}
+    before = this_machine(LoadOptions(device="cuda"))
+    after = after_unloading(before, EngineInfo(engine=engine, device=device, quant=quant, weight_bytes=GB, **rest))
+    assert (after.free_bytes - before.free_bytes, after.gpu_memory - before.gpu_memory) == freed

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from chatui.app.cli import main
+from chatui.engines.bench.quantized_export import quantize
 from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.formats import safetensors
 from chatui.engines.quantization.checkpoint_writer import Lut
-from chatui.engines.quantization.export import quantize
 from chatui.engines.quantization.kmeans import fit_lut
 from support.families import open_native, random_ids, relative_error, save_case, true_logits
 from support.loaded import loaded

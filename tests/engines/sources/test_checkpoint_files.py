@@ -8,12 +8,11 @@ import torch
 
 from chatui.engines.backends.custom_code.config import read_settings
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import LoadOptions
 from chatui.engines.formats.pickle import read_pickle
 from chatui.engines.formats.state_dict import read_tensors
 from chatui.engines.sources.code_search import code_candidates, needs_code
-from chatui.engines.sources.tokenizer_choice import chosen_tokenizer
-from chatui.engines.sources.training_runs import latest_name, list_series
+from chatui.engines.sources.tokenizer_files import named_tokenizer
+from chatui.engines.sources.training_runs import latest_name, list_checkpoints
 from support.research_models import DIFFERENTIAL
 
 WEIGHTS = {"layer.weight": torch.arange(12.0).view(3, 4)}
@@ -39,7 +38,7 @@ def test_a_series_lists_stored_steps_and_losses_and_puts_damage_last(tmp_path):
     torch.save({"model": WEIGHTS, "step": 9, "best_loss": torch.tensor(2.5)}, tmp_path / "z_500.pt")
     torch.save({"model_state_dict": WEIGHTS, "step": 10, "loss": 1.25}, tmp_path / "a.pt")
     (tmp_path / "step_11.pt").write_bytes((tmp_path / "a.pt").read_bytes()[:-30])
-    assert [(saved.path.name, saved.summary) for saved in list_series(tmp_path)] == [
+    assert [(saved.path.name, saved.summary) for saved in list_checkpoints(tmp_path)] == [
         ("a.pt", "step 10, loss 1.25"),
         ("z_500.pt", "step 9, loss 2.5"),
         ("step_11.pt", "step 11, unreadable"),
@@ -115,7 +114,7 @@ def test_a_text_tokenizer_keeps_typed_markers_as_text_and_survives_half_a_charac
         "        return [self.first] * add_bos + list(text.replace('<|im_end|>', '\\0').encode())\n"
         "    def decode(self, ids): return bytes(ids).decode().replace('\\0', '<|im_end|>')\n"
     )
-    tokenizer = chosen_tokenizer(LoadOptions(tokenizer=f"{tmp_path}/text.py:Text(1, eos_id=2)"))
+    tokenizer = named_tokenizer(f"{tmp_path}/text.py:Text(1, eos_id=2)", None)
     assert (tokenizer.start_ids, tokenizer.end_ids, tokenizer.controls) == ([1], {2}, {"<|im_end|>": 0})
     assert tokenizer.encode_markup("a<|im_end|>") == [97, 0]
     assert tokenizer.encode("a<|im_end|>") == list(b"a<|im_end|>")

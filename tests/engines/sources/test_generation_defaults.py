@@ -2,8 +2,7 @@ import pytest
 
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Monitor
-from chatui.engines.sources.generation_defaults import read_defaults, read_end_ids
-from chatui.engines.text.tokenizer import Tokenizer
+from chatui.engines.sources.model_files import files_at
 from support.scripted import byte_backend
 from support.tiny_models import write_json
 
@@ -21,10 +20,12 @@ from support.tiny_models import write_json
 def test_defaults_come_from_the_model(tmp_path, config, expected, notices):
     write_json(tmp_path / "generation_config.json", config)
     told = []
-    assert (read_defaults(tmp_path, Monitor(told.append)), len(told)) == (expected, notices)
+    assert (files_at(tmp_path).generation_defaults(Monitor(told.append)), len(told)) == (expected, notices)
 
 
 def test_end_ids_from_all_sources_count(tmp_path):
     write_json(tmp_path / "generation_config.json", {"eos_token_id": [2, "9"]})
     write_json(tmp_path / "config.json", {"eos_token_id": 3, "text_config": {"eos_token_id": [4]}})
-    assert read_end_ids(tmp_path, Tokenizer(byte_backend(), {"eos_token": "!"})) == {2, 9, 3, 4, ord("!")}
+    write_json(tmp_path / "tokenizer_config.json", {"eos_token": "!"})
+    byte_backend().save(str(tmp_path / "tokenizer.json"))
+    assert files_at(tmp_path).end_ids() == {2, 9, 3, 4, ord("!")}

@@ -3,7 +3,7 @@ import pytest
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor
 from chatui.engines.text import sandbox
-from chatui.engines.text.template import ChatTemplate, model_template, named_template
+from chatui.engines.text.template import ChatTemplate, fallback_template, named_template, template_in_folder
 from chatui.engines.text.tokenizer import Tokenizer
 from support.scripted import byte_backend, chat
 from support.tiny_models import write_json
@@ -93,17 +93,17 @@ def test_plain_continues_the_text():
         ([], "plain", "continues your text"),
     ],
 )
-def test_a_stand_in_template_follows_the_vocabulary_and_is_announced(tmp_path, markers, name, told):
+def test_a_stand_in_template_follows_the_vocabulary_and_is_announced(markers, name, told):
     backend = type(byte_backend())(byte_backend().model)
     backend.add_special_tokens(markers)
     notices = []
-    assert model_template(tmp_path, Tokenizer(backend, {}), Monitor(notices.append)).name == name
+    assert fallback_template(Tokenizer(backend, {}), Monitor(notices.append)).name == name
     assert told in notices[0].text
 
 
 def test_a_models_own_template_is_found_in_each_of_its_places(tmp_path):
     def found():
-        return model_template(tmp_path, Tokenizer(byte_backend(), {}), Monitor()).source
+        return template_in_folder(tmp_path)[0]
 
     write_json(tmp_path / "chat_template.json", {"chat_template": "processor"})
     assert found() == "processor"

@@ -7,10 +7,10 @@ import pytest
 
 from chatui.engines.backends.native.loader import open_engine
 from chatui.engines.bench import quality
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.loader import load
+from chatui.engines.sources.model_files import files_at
 from chatui.kernels.cpu import instruction_sets
 from support.tiny_models import save_tiny_model
 
@@ -30,7 +30,7 @@ def test_batches_threads_and_rewinding_change_no_bit(tmp_path, monkeypatch, inst
 
     def engine(threads):
         options = LoadOptions(device="cpu", quant=quant, threads=threads)
-        return closing(open_engine(ModelSource("tiny", tmp_path / "model"), options, Monitor()))
+        return closing(open_engine(files_at(tmp_path / "model"), options, Monitor()))
 
     with engine(1) as alone:
         expected = np.concatenate([alone.feed([token], "last").copy() for token in ids])

@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,9 @@ from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.hardware import Device, choose_device
-from chatui.engines.models.architecture import read_architecture
-from chatui.engines.models.decoder import take_inventory
-from chatui.engines.planning.planner import make_plan, needed_bytes
+from chatui.engines.planning.machine import this_machine
+from chatui.engines.planning.planner import make_plan
+from chatui.engines.planning.profile_reader import from_config
 from chatui.kernels.reference.ops import TorchOps
 from support.gpus import INTERPRETING, card, pretend_cards
 
@@ -57,12 +58,12 @@ def torch_on_a_card(monkeypatch):
 )
 def test_a_model_is_fitted_to_the_card(shape, free_gb, chosen, planned, told, monkeypatch):
     pretend_cards(monkeypatch, card(free_gb=free_gb))
-    model, options, heard = read_architecture(shape_config(shape), Path(shape)), LoadOptions(**chosen), Listener()
-    device, inventory = choose_device(options, Monitor()), take_inventory(model)
-    plan = make_plan(model, inventory, device, options, Monitor(heard.hear))
+    profile, options = from_config(shape_config(shape), Path(shape), 0, True, 0), LoadOptions(**chosen)
+    machine = replace(this_machine(options), free_bytes=64 * 10**9)
+    plan = make_plan(profile, machine, options)
     assert (plan.quant, plan.context, plan.gpu_layers) == planned
-    assert told in " ".join(heard) and bool(told) == bool(heard)
-    assert needed_bytes(model, inventory, device, plan) <= device.free_bytes
+    assert told in " ".join(plan.notices) and bool(told) == bool(plan.notices)
+    assert plan.gpu_bytes <= machine.gpu.free_bytes
 
 
 def test_a_full_card_leaves_the_model_to_the_cpu_at_its_usual_precision(monkeypatch):
