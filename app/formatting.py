@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from chatui.app.safe_text import one_line
 from chatui.engines.core.units import size as size
@@ -74,11 +73,3 @@ def setting_value(value: object) -> str:
 
 def settings(values: Mapping[str, object]) -> str:
     return ", ".join(f"{key.replace('_', ' ')} {setting_value(value)}" for key, value in values.items())
-
-
-def speaker(message: Any) -> str:  # BRIDGE: message.speaker
-    return str(message.speaker)
-
-
-def figures(generation: Any) -> list[str]:  # BRIDGE: generation.figures
-    return list(generation.figures)

@@ -125,6 +125,3 @@ class RunningReply:
         before, self._sampling = self._sampling, asdict(event.sampling)
         changed = {key: value for key, value in self._sampling.items() if value != before[key]}
         self.generation.changes.append(SettingChange(event.position, len(self.message.content), changed))
-
-
-Recording = RunningReply  # BRIDGE: RunningReply

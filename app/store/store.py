@@ -32,7 +32,6 @@ class Store:
         self._database = Database(path, on_notice or self.notices.append)
         self.backlog = Backlog(self._database)
         self.preferences = Preferences(self._database, self.backlog)
-        self.memory = self.preferences  # BRIDGE: store.preferences
         self._unsaved: dict[str, _Unsaved] = {}
         self._drafts: list[Draft] = []
 

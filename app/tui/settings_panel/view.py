@@ -9,7 +9,7 @@ from chatui.app.store.records import DrawnToken, Value
 from chatui.app.tui.settings_panel.fields import FIELDS, LOADING, MORE, PROMPT, SAMPLING, Field
 from chatui.app.tui.settings_panel.sampler_preview import kept_rows
 from chatui.app.tui.toolkit.canvas import ActionClicked, Canvas
-from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, inked, paragraph, spread
+from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, paragraph, spread, styled
 from chatui.engines.core.model import Ability
 
 _EDGE = 3
@@ -83,7 +83,7 @@ class SettingsPanel(Canvas, can_focus=True):
         self._keys = [key for key, _ in lines]
         cursor = self.cursor if self.screen.focused is self else None
         return [
-            (Span("│", "faint"), *inked((Span("❯ ", "accent bold"), *row, Span(" ")), "on-tint"))
+            (Span("│", "faint"), *styled((Span("❯ ", "accent bold"), *row, Span(" ")), "on-tint"))
             if key == cursor
             else (Span("│  ", "faint"), *row)
             for key, row in lines
@@ -107,8 +107,8 @@ class SettingsPanel(Canvas, can_focus=True):
         def fields(group: tuple[Field, ...]) -> list[tuple[str, Row]]:
             return [(field.key, self._field_row(field, width)) for field in group]
 
-        def button(key: str, text: str, ink: str = "accent") -> tuple[str, Row]:
-            return key, spread([Span(text, ink)], BLANK, width)
+        def button(key: str, text: str, style: str = "accent") -> tuple[str, Row]:
+            return key, spread([Span(text, style)], BLANK, width)
 
         return [
             *heading("Sampling"),
@@ -129,14 +129,14 @@ class SettingsPanel(Canvas, can_focus=True):
     def _field_row(self, field: Field, width: int) -> Row:
         value = self._session.setting(field.key)
         label = Span(field.label.ljust(_LABEL))
-        ink = "muted" if value == self._session.settings.default(field.key) else "accent"
+        style = "muted" if value == self._session.settings.default(field.key) else "accent"
         if field.kind != "slider" or not isinstance(value, int | float):
-            return spread([label], clipped([Span(self._described(field, value), ink)], width - _LABEL - 1), width)
+            return spread([label], clipped([Span(self._described(field, value), style)], width - _LABEL - 1), width)
         low, high, _ = field.track
         cells = width - _LABEL - _VALUE
         knob = round(min(max((value - low) / (high - low), 0), 1) * (cells - 1))
         track = Span("━" * knob + "●", "accent", "slide"), Span("─" * (cells - 1 - knob), "faint", "slide")
-        return label, *track, Span(field.show(value).rjust(_VALUE)[:_VALUE], ink)
+        return label, *track, Span(field.show(value).rjust(_VALUE)[:_VALUE], style)
 
     def _described(self, field: Field, value: Value) -> str:
         model = self._session.slot.model
