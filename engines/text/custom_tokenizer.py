@@ -27,6 +27,8 @@ class Bytes:
 
 
 class CustomTokenizer(Tokenizer):
+    """Wraps a user's tokenizer object, whose conventions are found by probing it."""
+
     def __init__(self, wrapped: Any, name: str) -> None:
         self._wrapped, self._name, self._lock = wrapped, name, threading.Lock()
         if not all(callable(getattr(wrapped, method, None)) for method in ("encode", "decode")):
@@ -47,7 +49,6 @@ class CustomTokenizer(Tokenizer):
         self.special_ids = frozenset(token for marker, token in self.controls.items() if marker in PROBED_SPECIAL)
         spellings = {key: getattr(wrapped, key, None) for key in ("bos_token", "eos_token")}
         self.named_tokens = {key: text for key, text in spellings.items() if isinstance(text, str)}
-        self.start_ids = self._added_start()
 
     def decode(self, ids: Sequence[int]) -> str:
         try:
@@ -114,6 +115,3 @@ def _switch_off(method: Any, *names: str) -> dict[str, bool]:
     with suppress(TypeError, ValueError):  # Methods written in C may have no signature.
         return {name: False for name in names if name in inspect.signature(method).parameters}
     return {}
-
-
-OwnTokenizer = CustomTokenizer  # BRIDGE: CustomTokenizer

@@ -2,9 +2,6 @@
 
 import re
 
-# BRIDGE: import TEMPLATE_MARKERS (text/template.py), TURN_ENDS (the local model), TEXT_ENDS (custom_code/loader.py) and
-# REASONING_TAGS (text/reasoning.py) from here, and delete the copies.
-
 # By built-in chat template, the tokens that it needs. A vocabulary that has them all was made for that template.
 TEMPLATE_MARKERS = {
     "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),

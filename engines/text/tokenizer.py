@@ -1,7 +1,8 @@
-"""A model's tokenizer, which keeps the control tokens of a template apart from the same text typed by a user."""
+"""The tokenizer interface, which keeps a template's control tokens apart from the same text typed by a user."""
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -15,8 +16,68 @@ _STAND_IN = f"{_CLOSE}{os.urandom(8).hex()}{_CLOSE}"  # A control token that no 
 _PLACEHOLDER = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
 
 
-class Tokenizer:
-    """Safe to use from any thread. `named_tokens` maps `bos_token` and its kin to their text."""
+class Tokenizer(ABC):
+    """What prompts and generation need from a tokenizer. Safe to use from any thread."""
+
+    named_tokens: Mapping[str, str]
+    """The text of `bos_token`, `eos_token` and the like, for chat templates."""
+    controls: dict[str, int]
+    """The id of each control token: those that mark up a prompt, such as the end of a turn."""
+    control_ids: frozenset[int]
+    special_ids: frozenset[int]
+    """The control tokens that are left out of a reply's text."""
+
+    # BRIDGE: test_sampler.py and test_template.py should construct `FastTokenizer`; then delete this method.
+    def __new__(cls, *_: object) -> "Tokenizer":
+        return object.__new__(FastTokenizer if cls is Tokenizer else cls)
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """With special tokens spelled out. An unfinished character becomes U+FFFD."""
+
+    @abstractmethod
+    def token_id(self, token: str) -> int | None:
+        """None unless the text is exactly one token."""
+
+    @abstractmethod
+    def mask(self, text: str, *, describes_format: bool = False) -> str:
+        """Escapes what looks like a control token, so that `encode_markup` encodes it as ordinary text.
+
+        A text that `describes_format`, as a system prompt may, can keep its reasoning tags as tokens.
+        """
+
+    @abstractmethod
+    def unmask(self, text: str) -> str:
+        """Reverses `mask`."""
+
+    @abstractmethod
+    def encode_markup(self, text: str) -> list[int]:
+        """The ids of a rendered prompt, in which control tokens count unless they are masked."""
+
+    @abstractmethod
+    def _added_start(self) -> list[int]:
+        """Computes `start_ids`."""
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer itself puts before every text, such as a BOS token."""
+        return self._added_start()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of plain text: whatever looks like a control token stays text."""
+        return self.encode_markup(self.mask(text))
+
+    def piece(self, token: int) -> str:
+        """One token's text. It is decoded after another token, since some decoders drop a space at the start."""
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode("a")
+
+
+class FastTokenizer(Tokenizer):
+    """A tokenizer of Hugging Face's `tokenizers` library, from tokenizer.json or a GGUF vocabulary."""
 
     def __init__(self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
         backend.no_truncation()
@@ -25,7 +86,7 @@ class Tokenizer:
         self.named_tokens = named_tokens
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
-        self.controls: dict[str, int] = {
+        self.controls = {
             token.content: index
             for index, token in added.items()
             if token.special or CONTROL_PATTERN.fullmatch(token.content)
@@ -37,33 +98,19 @@ class Tokenizer:
         self._reasoning_markup = set(filter(REASONING_PATTERN.fullmatch, ordinary))
         self._maskable = [_OPEN, *sorted(self.controls.keys() - tool_markup, key=lambda text: (-len(text), text))]
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of plain text: whatever looks like a control token stays text."""
-        return self.encode_markup(self.mask(text))
-
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
-
-    def piece(self, token: int) -> str:
-        """One token's text, with the leading space that some decoders drop at the start."""
-        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
 
     def token_id(self, token: str) -> int | None:
         index: int | None = self._backend.token_to_id(token)
         return index
 
-    @cached_property
-    def start_ids(self) -> list[int]:
-        """What the tokenizer itself puts before every text."""
+    def _added_start(self) -> list[int]:
         encoding = self._backend.encode("a", add_special_tokens=True)
         added = encoding.special_tokens_mask
         return list(encoding.ids[: added.index(0)]) if 0 in added else []
 
     def mask(self, text: str, *, describes_format: bool = False) -> str:
-        """Swap control text for placeholders, which `encode_markup` encodes as ordinary text.
-
-        A text that `describes_format`, as a system prompt may, keeps its reasoning tags as tokens.
-        """
         text = text.encode("utf-8", "replace").decode()  # The backend refuses lone surrogates.
         present = {spelling: index for index, spelling in enumerate(self._maskable) if spelling in text}
         if describes_format:
@@ -76,7 +123,6 @@ class Tokenizer:
         return _PLACEHOLDER.sub(lambda match: self._maskable[int(match[1]) % len(self._maskable)], text)
 
     def encode_markup(self, text: str) -> list[int]:
-        """The ids of a rendered prompt, in which control tokens count unless they are masked."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         if _OPEN not in text:
             return list(encoding.ids)
@@ -119,12 +165,3 @@ class Tokenizer:
         plain.pre_tokenizer = self._backend.pre_tokenizer
         plain.add_special_tokens([_STAND_IN])
         return plain
-
-    @cached_property
-    def _anchor(self) -> list[int]:
-        return self.encode("a")
-
-
-# BRIDGE: construct or subclass `FastTokenizer(backend, named_tokens)`, and annotate with `Tokenizer`, which becomes
-# an abstract class as soon as nothing constructs it.
-FastTokenizer = Tokenizer
