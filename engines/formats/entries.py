@@ -64,6 +64,3 @@ def float_entry(tensor: StoredTensor) -> LazyTensor:
         fault=None if tensor.dtype in FLOAT_TYPES else f"holds {tensor.dtype}, not floats",
         read_rows=(lambda rows: Dense(tensor.rows(rows).read())) if is_plain_matrix else None,
     )
-
-
-Entry = LazyTensor  # BRIDGE: LazyTensor

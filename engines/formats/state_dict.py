@@ -51,16 +51,6 @@ def read_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-# BRIDGE: `tensors = without_wrappers(read_tensors(files))`, then with an adapter
-# `formats.lora.merge_adapter(tensors, read_settings(adapter), *adapter_files(adapter))`.
-def trained_tensors(files: Iterable[Path], adapter: Path | None = None) -> dict[str, StoredTensor]:
-    from chatui.engines.formats.lora import merge_adapter
-    from chatui.engines.sources.adapters import adapter_files, read_settings
-
-    tensors = without_wrappers(read_tensors(files))
-    return merge_adapter(tensors, read_settings(adapter), *adapter_files(adapter)) if adapter else tensors
-
-
 def _pickled(path: Path) -> dict[str, StoredTensor]:
     import torch
 

@@ -61,7 +61,6 @@ class Head:
 class Decoder:
     def __init__(self, parts: Parts, arch: Architecture) -> None:
         self.arch, self.embedding = arch, Embedding(parts, arch)
-        self.model = arch  # BRIDGE: Decoder.arch
         self.hidden = self.embedding.hidden
         self.layers = [Layer(parts, arch, index) for index in range(arch.layers)]
         self.head = Head(parts, arch, self.embedding)

@@ -75,10 +75,6 @@ class LayerSpec:
     mlp: MlpSpec | None
     experts: ExpertsSpec | None = None
 
-    @property
-    def mixer(self) -> AnyAttentionSpec:  # BRIDGE: LayerSpec.attention
-        return self.attention
-
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:

@@ -129,6 +129,3 @@ def _round_with_feedback(block: Tensor, scales: Tensor, offsets: Tensor, hessian
             level = torch.div(target, scale, out=levels[index]).round_().clamp_(LOWEST, HIGHEST)
             errors[index].addcmul_(level, scale, value=-1)
     return levels[order.argsort()]
-
-
-Segment = HessianBlock  # BRIDGE: HessianBlock

@@ -91,6 +91,3 @@ def _as_args(value: Any, from_yaml: bool = False) -> Any:
     if from_yaml and isinstance(value, str) and _SMALL_NUMBER.fullmatch(value):
         return float(value)
     return value
-
-
-Settings = ModelArgs  # BRIDGE: ModelArgs

@@ -84,6 +84,3 @@ class CustomCodeEngine:
         logits, self._cache = self._caller([self._ids[start:end]], cache, keep)
         self._cached = end
         return logits
-
-
-CheckpointEngine = CustomCodeEngine  # BRIDGE: CustomCodeEngine

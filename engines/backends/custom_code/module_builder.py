@@ -16,6 +16,7 @@ from chatui.engines.backends.custom_code.config import ModelArgs
 from chatui.engines.backends.transformers.state_dict import notice_unused, refuse_mismatches, without_outer_prefix
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor
+from chatui.engines.sources.code_search import outermost_classes
 from chatui.engines.sources.user_code import find_in, own_classes, running
 
 VOCABULARY_KEYS = ("vocab_size", "n_vocab", "vocabulary_size", "num_tokens")
@@ -31,8 +32,8 @@ def model_class(code: ModuleType, name: str | None) -> Callable[..., Any]:
     modules = [
         kind for kind in own_classes(code) if issubclass(kind, nn.Module) and kind.forward is not nn.Module.forward
     ]
-    parts = {used for kind in modules for used in _names_used(kind) - {kind.__name__}}
-    outermost = [kind for kind in modules if kind.__name__ not in parts]
+    outermost_names = outermost_classes((kind.__name__, _names_used(kind)) for kind in modules)
+    outermost = [kind for kind in modules if kind.__name__ in outermost_names]
     whole = [kind for kind in outermost if re.search(r"LM|Model|GPT|Transformer$", kind.__name__)]
     for candidates in (outermost, whole, [kind for kind in whole if "LM" in kind.__name__]):
         if len(candidates) == 1:

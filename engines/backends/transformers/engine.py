@@ -94,6 +94,3 @@ class TransformersEngine:
         self._forward.close()
         gc.collect()  # Modules form reference cycles.
         release(self._device)
-
-
-HostedEngine = TransformersEngine  # BRIDGE: TransformersEngine

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from chatui.engines.backends.transformers.forward import Forward
 from chatui.engines.backends.transformers.lazy_linear import LazyLinear, calibrate, is_transposed
 from chatui.engines.backends.transformers.placement import Placement
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.quantization.calibration import calibration_tokens
 from chatui.engines.quantization.packed_cache import PackedCache, source_key
 from chatui.engines.quantization.rounding import round_to_int8
+from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import BLOCK, Affine, Dense, Matrix
 from chatui.kernels.torch_layers import Workspace
 
@@ -52,7 +52,7 @@ def packable_layers(module: nn.Module, vocabulary: int | None) -> dict[str, nn.M
 class Packing:
     """Quantizes a module's layers through the packed cache. `files` and `settings` make up the cache key."""
 
-    source: ModelSource
+    source: ModelFiles
     options: LoadOptions
     placement: Placement
     monitor: Monitor
@@ -114,8 +114,7 @@ class Packing:
         return PackedCache(self.options.cache_dir).fetch(key, about, size, pack, self.monitor)
 
     def _calibration_rows(self) -> list[list[int]]:
-        source = self.source if self.source.path.is_dir() else replace(self.source, path=self.source.path.parent)
-        ids = calibration_tokens(source, self.options)
+        ids = calibration_tokens(self.source)
         if self.vocabulary:
             ids = [token for token in ids if token < self.vocabulary]
         width = min(CALIBRATION_ROW, self.context, len(ids))

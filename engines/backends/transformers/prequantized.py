@@ -3,7 +3,6 @@
 from importlib.util import find_spec
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.formats.prequantized import quantization_method
 
 _ALTERNATIVE = "open the original model with --quant int4, or a GGUF file of it"
 # Each method's usual name, and the packages that transformers needs for it.
@@ -15,9 +14,6 @@ _METHODS = {
     "hqq": ("HQQ", ("hqq",)),
     "torchao": ("torchao", ("torchao",)),
 }
-
-
-stored_method = quantization_method  # BRIDGE: formats.prequantized.quantization_method (also for the profile reader)
 
 
 def check_method(method: str, name: str) -> None:

@@ -1,7 +1,6 @@
 """What a GGUF file says about chatting: its tokens, its template and its sampling settings."""
 
 from collections.abc import Collection
-from functools import lru_cache
 from typing import Any
 
 from chatui.engines.core.files import damaged
@@ -16,15 +15,10 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# BRIDGE: pass `text.special_tokens.GGUF_ENDS` to `generation_settings`; then this copy and the default go.
-_END_SPELLINGS = {
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
-    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>"),
-}
 _TOKEN_NAMES = {"bos": "bos", "eos": "eos", "eot": "eot", "unknown": "unk", "padding": "pad"}
 
 
-def generation_settings(header: Header, end_spellings: Collection[str] = _END_SPELLINGS) -> dict[str, Any]:
+def generation_settings(header: Header, end_spellings: Collection[str]) -> dict[str, Any]:
     """In the form of a generation_config.json. Tokens spelled as in `end_spellings` count as end tokens too."""
     metadata = header.metadata
     ends = [token_id(header, kind) for kind in ("eos", "eot", "eom")]
@@ -57,7 +51,7 @@ def token_list(header: Header) -> list[str]:
     tokens = header.metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, Strings) or not tokens:
         raise damaged(header.files[0], "it has no vocabulary")
-    return _decoded(tokens)
+    return tokens.decoded
 
 
 def token_types(header: Header) -> list[int]:
@@ -66,8 +60,3 @@ def token_types(header: Header) -> list[int]:
     if not isinstance(types, list) or len(types) != count:
         raise damaged(header.files[0], f"it does not give a type for each of its {count:,} tokens")
     return types
-
-
-@lru_cache(maxsize=1)
-def _decoded(tokens: Strings) -> list[str]:
-    return list(tokens)

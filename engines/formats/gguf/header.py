@@ -3,12 +3,11 @@
 import math
 import mmap
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import damaged, file_stamp
+from chatui.engines.core.files import damaged
 from chatui.engines.formats.entries import Shape
 from chatui.engines.formats.gguf.blocks import FLOAT_TYPES, BlockType
 from chatui.engines.formats.gguf.files import shards
@@ -51,13 +50,13 @@ def read_gguf(path: Path) -> Header:
 
 def _read_file(path: Path) -> Header:
     try:
-        return _parse_file(path, *file_stamp(path))
+        return _parse_file(path)
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-@lru_cache(maxsize=4)  # The tokenizer, the template and the engine each ask during one load.
-def _parse_file(path: Path, size: int, *_stamp: int) -> Header:
+def _parse_file(path: Path) -> Header:
+    size = path.stat().st_size
     if size == 0:
         raise damaged(path, "it is empty")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -4,6 +4,7 @@ import mmap
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,10 @@ class Strings:
 
     def __len__(self) -> int:
         return self.count
+
+    @cached_property
+    def decoded(self) -> list[str]:
+        return list(self)
 
     def __iter__(self) -> Iterator[str]:
         end = 0

@@ -41,7 +41,6 @@ def read_preset(source: ModelSource) -> Preset:
     )
 
 
-# BRIDGE: `sources.ollama.weights_of(manifest)` is `manifest_blobs(manifest).get("model")`.
 def manifest_blobs(manifest: Path) -> dict[str, Path]:
     """The files that a manifest names, which may be missing, by their kind: model, adapter, params or system."""
     layers = read_json_object(manifest).get("layers") or []

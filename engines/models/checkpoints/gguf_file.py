@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from chatui.engines.core import units
 from chatui.engines.formats.entries import LazyTensor, flattened, float_entry, pack_in_pieces
-from chatui.engines.formats.gguf.header import Header, Tensor, read_gguf
+from chatui.engines.formats.gguf.header import Header, Tensor
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.checkpoints.gguf_config import ROPE_TENSORS, gguf_architecture
@@ -36,10 +35,6 @@ _MIXES = {
     29: "IQ2_M",
     30: "IQ4_XS",
 }
-
-
-def open_gguf(path: Path) -> Checkpoint:  # BRIDGE: gguf_checkpoint(header)
-    return gguf_checkpoint(read_gguf(path))
 
 
 def gguf_checkpoint(header: Header) -> Checkpoint:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from chatui.engines.core.contract import ModelSource
-from chatui.engines.core.conversation import Message, Request
+from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.options import TEMPLATES
 from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.formats.gguf.files import choose_gguf

@@ -12,6 +12,7 @@ from chatui.engines.loader import load
 from chatui.engines.models.checkpoints import open_checkpoint
 from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
 from chatui.engines.models.decoder import take_inventory
+from chatui.engines.sources.model_files import files_at
 from chatui.kernels.layouts import Packed
 from chatui.kernels.reference import ops as reference
 from support.families import open_native, random_ids, relative_error, true_logits
@@ -32,7 +33,8 @@ def test_every_family_gives_the_logits_of_transformers(case, tmp_path, monkeypat
     path = write_gguf(tmp_path / "floats.gguf", keys, tensors)
     assert relative_error(logits_of(path), true_logits(module, IDS)[40:]) < 1e-4
 
-    floats, packed = open_checkpoint(path), open_checkpoint(write_gguf(tmp_path / "q.gguf", keys, tensors, Types.Q8_0))
+    floats = open_checkpoint(files_at(path))
+    packed = open_checkpoint(files_at(write_gguf(tmp_path / "q.gguf", keys, tensors, Types.Q8_0)))
     for name, shape in floats.inventory.matrices.items():
         matrix = packed.matrix(name, *shape)
         assert isinstance(matrix, Packed) or name.endswith("mlp.gate.weight")

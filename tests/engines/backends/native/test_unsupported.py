@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.models.architecture import Unsupported, read_architecture
 from chatui.engines.models.checkpoints import open_checkpoint
+from chatui.engines.sources.model_files import files_at
 from support.families import CASES, case_config, save_case
 
 
@@ -83,7 +84,7 @@ def test_a_tensor_that_the_family_does_not_use_is_never_ignored(tmp_path):
         "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)
     }
     save_file(tensors, tmp_path / "model.safetensors")
-    assert open_checkpoint(tmp_path).model.family == "mistral"
+    assert open_checkpoint(files_at(tmp_path)).model.family == "mistral"
     save_file(tensors | {"model.layers.0.self_attn.k_norm.weight": torch.ones(16)}, tmp_path / "model.safetensors")
     with pytest.raises(Unsupported, match=r"self_attn\.k_norm"):
-        open_checkpoint(tmp_path)
+        open_checkpoint(files_at(tmp_path))

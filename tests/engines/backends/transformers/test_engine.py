@@ -2,19 +2,18 @@ import numpy as np
 import pytest
 import torch
 
-from chatui.engines.backends.transformers.loader import open_engine
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice
+from chatui.engines.loader import load
 from support.tiny_models import save_tiny_model
 
 IDS = list(range(3, 33))
 
 
 def opened(folder, monitor=None, **options):
-    chosen = LoadOptions(**{"device": "cpu", "threads": 1, **options})
-    return open_engine(ModelSource("tiny", folder), chosen, monitor or Monitor())
+    chosen = LoadOptions(**{"engine": "transformers", "device": "cpu", "threads": 1, **options})
+    return load(str(folder), chosen, monitor or Monitor()).engine
 
 
 @pytest.mark.parametrize(
@@ -53,7 +52,7 @@ def test_a_context_beyond_the_trained_one_is_lowered_with_a_notice(tmp_path):
     events = []
     info = opened(tmp_path, Monitor(events.append), context=1000).info
     assert (info.quant, info.context) == ("none", 512)
-    assert sum(isinstance(event, Notice) for event in events) == 1
+    assert sum(isinstance(event, Notice) and "chat template" not in event.text for event in events) == 1
 
 
 def test_a_device_that_is_not_there_is_refused(tmp_path):

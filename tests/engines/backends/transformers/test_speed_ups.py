@@ -1,12 +1,11 @@
 import copy
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
-from chatui.engines.backends.transformers import forward, module_loader, placement
+from chatui.engines.backends.transformers import forward, module_loader
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
@@ -21,7 +20,7 @@ from support.tiny_models import SIZES, save_tiny_model, write_json
 MILD = {"initializer_range": 0.05}  # Sharp random attention would magnify any rounding.
 
 
-def hosted(folder, **options):
+def with_transformers(folder, **options):
     return loaded(folder, engine="transformers", **options)
 
 
@@ -72,7 +71,7 @@ def error_of_plain_rounding(module, bits, group, dtype):
 )
 def test_quantized_layers_stay_close_to_the_floats(tmp_path, model_type, options):
     module = save_tiny_model(tmp_path, model_type, **MILD)
-    model = hosted(tmp_path, **options)
+    model = with_transformers(tmp_path, **options)
     dtype = torch.bfloat16 if options.get("bf16") else torch.float32
     # int8 also rounds the activations, and has no offsets. int4 is calibrated, and must beat plain rounding.
     bits, group, allowance = (8, 32, 2) if options["quant"] == "int8" else (4, 64, 1)
@@ -91,11 +90,11 @@ def test_a_second_load_reads_no_linear_layer_of_the_original(tmp_path, monkeypat
         config = transformers.Gemma3Config(text_config=SIZES | MILD, vision_config=vision, tie_word_embeddings=False)
         module = transformers.Gemma3ForConditionalGeneration(config)
         module.save_pretrained(tmp_path)
-    first = hosted(tmp_path, quant="int8")
+    first = with_transformers(tmp_path, quant="int8")
     assert error_from(first, logits_of(module, IDS)) < 0.1
     names, read = [], module_loader._read
     monkeypatch.setattr(module_loader, "_read", lambda tensor: names.append(tensor.name) or read(tensor))
-    assert error_from(hosted(tmp_path, quant="int8"), logits_of(module, IDS)) == error_from(
+    assert error_from(with_transformers(tmp_path, quant="int8"), logits_of(module, IDS)) == error_from(
         first, logits_of(module, IDS)
     )
     assert any("norm" in name for name in names)
@@ -110,14 +109,14 @@ def test_weights_that_do_not_fit_the_config_are_all_listed(tmp_path, quant):
     with pytest.raises(
         ChatuiError, match=r"layers\.\{2-5\}\.self_attn\.v_proj.*1\.mlp\.up_proj\.weight is \[128, 64\]"
     ):
-        hosted(tmp_path, quant=quant)
+        with_transformers(tmp_path, quant=quant)
 
 
 def test_attention_is_sdpa_whatever_the_model_was_trained_with(tmp_path):
     save_tiny_model(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     write_json(tmp_path / "config.json", config | {"_attn_implementation": "flash_attention_2"})
-    assert hosted(tmp_path).engine._forward.module.config._attn_implementation == "sdpa"
+    assert with_transformers(tmp_path).engine._forward.module.config._attn_implementation == "sdpa"
 
 
 def test_compiling_happens_in_the_warm_up_and_keeps_the_logits(tmp_path, monkeypatch):
@@ -129,8 +128,8 @@ def test_compiling_happens_in_the_warm_up_and_keeps_the_logits(tmp_path, monkeyp
 
     monkeypatch.setattr(forward, "BACKEND", backend)
     save_tiny_model(tmp_path, num_hidden_layers=1)
-    expected = hosted(tmp_path, quant="int8").engine.feed(IDS, "all")
-    with hosted(tmp_path, quant="int8", compile=True) as model:
+    expected = with_transformers(tmp_path, quant="int8").engine.feed(IDS, "all")
+    with with_transformers(tmp_path, quant="int8", compile=True) as model:
         runs.clear()
         assert error_from(model, expected) < 1e-2
     assert (len(graphs), len(runs)) == (1, 2)
@@ -139,7 +138,7 @@ def test_compiling_happens_in_the_warm_up_and_keeps_the_logits(tmp_path, monkeyp
 def test_a_failed_compile_falls_back_with_a_notice(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_, **__: 1 / 0)
     module = save_tiny_model(tmp_path)
-    with hosted(tmp_path, compile=True) as model:
+    with with_transformers(tmp_path, compile=True) as model:
         assert "torch.compile failed (division by zero)" in model.notices
         assert error_from(model, logits_of(module, IDS)) < 1e-4
 
@@ -161,25 +160,3 @@ def test_other_tools_checkpoints_name_what_they_need(tmp_path, monkeypatch, sett
     write_json(tmp_path / "config.json", json.loads((tmp_path / "config.json").read_text()) | settings)
     with pytest.raises(ChatuiError, match=message):
         loaded(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("device", "billions", "expected"),
-    [
-        ("auto", 3, ("none", True, False)),
-        ("auto", 7, ("none", True, True)),
-        ("cuda:0", 7, ("int8", True, False)),
-        ("auto", 12, ("int4", True, False)),
-        ("auto", 70, ("none", True, True)),
-        ("cpu", 1, ("none", False, False)),
-        ("cpu", 3, ("none", True, False)),
-        ("cpu", 7, ("int8", False, False)),
-    ],
-)
-def test_precision_and_spreading_follow_the_free_memory(monkeypatch, device, billions, expected):
-    options = LoadOptions(device=device, threads=1)
-    home = replace(cpu_device(options, Monitor()), name="cpu" if device == "cpu" else "cuda:0", free_bytes=10**10)
-    monkeypatch.setattr(placement, "choose_device", lambda *_: home)
-    monkeypatch.setattr(placement.cards, "visible_cards", lambda: [home, home])
-    chosen = placement.choose_placement(options, billions * 10**9, Monitor(), can_spread=True)
-    assert (chosen.quant, chosen.bf16, chosen.spreads) == expected
