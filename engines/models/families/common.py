@@ -8,11 +8,10 @@ from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families.rope_settings import FULL, PLAIN_ROPE, SLIDING, RopeOptions, read_rope
 from chatui.engines.models.specs import AnyAttentionSpec, Architecture, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
 from chatui.kernels.layouts import ROW_MULTIPLE
-from chatui.kernels.ops import Activation
+from chatui.kernels.ops import MAX_HEAD_SIZE, Activation
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
-MAX_HEAD_SIZE = 512
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
