@@ -18,7 +18,7 @@ from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.core.validation import expect, plain
 from chatui.engines.formats.gguf.vocabulary import split_notice
 from chatui.engines.generation.saved_states import states_folder
-from chatui.engines.model import LocalModel, Model
+from chatui.engines.model import LocalModel, Model  # BRIDGE: core.model.Model, once app/cli/bench.py uses that
 from chatui.engines.models.architecture import Unsupported
 from chatui.engines.models.checkpoints import Checkpoint, family_template, open_checkpoint
 from chatui.engines.planning.guard import check_download, plan_load
@@ -101,17 +101,17 @@ def _open(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> _Opened:
     if isinstance(files, GgufFiles):
         return _open_gguf(files, options, monitor)
     if isinstance(files, PickleFiles):
-        return _on_transformers(files, "The config beside the checkpoint is transformers'.")
+        return _opened_for_transformers(files, "The config beside the checkpoint is transformers'.")
     if options.engine == "transformers":
-        return _open_on_transformers(files)
+        return _open_when_transformers_is_asked_for(files)
     try:
-        return _on_native(files, open_checkpoint(files))
+        return _opened_for_native(files, open_checkpoint(files))
     except Unsupported as error:
         reason = f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in error.obstacles)}."
         if options.engine == "native":
             raise ChatuiError(f"{reason} Use --engine transformers.") from error
     monitor.notice(f"{reason} Using the transformers engine.")
-    return _on_transformers(files, reason)
+    return _opened_for_transformers(files, reason)
 
 
 def _open_gguf(files: GgufFiles, options: LoadOptions, monitor: Monitor) -> _Opened:
@@ -126,15 +126,15 @@ def _open_gguf(files: GgufFiles, options: LoadOptions, monitor: Monitor) -> _Ope
         ) from error
     if notice := split_notice(files.header):
         monitor.notice(notice)
-    return _on_native(files, checkpoint)
+    return _opened_for_native(files, checkpoint)
 
 
-def _open_on_transformers(files: ModelFiles) -> _Opened:
+def _open_when_transformers_is_asked_for(files: ModelFiles) -> _Opened:
     """The picker knows a supported model by its native profile, so the load plans with that too."""
     try:
         checkpoint = open_checkpoint(files)
     except ChatuiError:  # transformers may still read it, and explains damage itself.
-        return _on_transformers(files, _TRANSFORMERS_ASKED_FOR)
+        return _opened_for_transformers(files, _TRANSFORMERS_ASKED_FOR)
     profile = native_profile(checkpoint.model, checkpoint.inventory)
     return _Opened(files, profile, _TRANSFORMERS_ASKED_FOR, partial(_build_on_transformers, files))
 
@@ -152,7 +152,7 @@ def _open_with_code(files: ModelFiles, options: LoadOptions, monitor: Monitor) -
     )
 
 
-def _on_native(files: ModelFiles, checkpoint: Checkpoint) -> _Opened:
+def _opened_for_native(files: ModelFiles, checkpoint: Checkpoint) -> _Opened:
     profile = native_profile(checkpoint.model, checkpoint.inventory)
     if not files.adapter:
         cache_profile(files.path, files.options.cache_dir, lambda: replace(profile, has_template=files.has_template))
@@ -160,7 +160,7 @@ def _on_native(files: ModelFiles, checkpoint: Checkpoint) -> _Opened:
     return _Opened(files, profile, "The native engine supports this model.", build)
 
 
-def _on_transformers(files: ModelFiles, reason: str) -> _Opened:
+def _opened_for_transformers(files: ModelFiles, reason: str) -> _Opened:
     profile = transformers_profile(files, [], files.parameters)
     return _Opened(files, profile, reason, partial(_build_on_transformers, files))
 

@@ -35,9 +35,9 @@ def nearest_that_fits(refused: Plan, options: LoadOptions) -> Plan | None:
 def _smaller(refused: Plan, options: LoadOptions) -> Iterator[tuple[str, int]]:
     """Quantizations and contexts, in the planner's order: precision gives way before the default context does."""
     profile = refused.profile
-    quants = [
-        quant for quant in _quants(profile) if profile.sizes[quant].at(refused.sixteen_bits).total <= refused.weights
-    ]
+    weights = {quant: profile.sizes[quant].at(refused.sixteen_bits).total for quant in _quants(profile)}
+    lighter = [quant for quant in weights if weights[quant] < refused.weights]
+    quants = [refused.quant, *lighter]
     long_contexts = halvings(wanted_context(profile, options), DEFAULT_CONTEXT)
     for quant in quants:
         for context in long_contexts:

@@ -31,7 +31,7 @@ class Details(Canvas):
 
     def _below(self, item: Item, width: int) -> list[Row]:
         facts = self._info.facts(item)
-        summary = joined(Span(short, ink) for _, _, short, ink in _listed(item, facts) if short)
+        summary = joined(Span(short, style) for _, _, short, style in _fact_rows(item, facts) if short)
         head = [clipped(summary, width)] if summary else []
         if facts.fault:
             return [*head, *paragraph(facts.fault, width, "warn")]
@@ -40,9 +40,8 @@ class Details(Canvas):
     def _beside(self, item: Item, width: int) -> list[Row]:
         facts = self._info.facts(item)
         table = [
-            row
-            for label, value, _, ink in _listed(item, facts)
-            for row in [clipped([Span(label.ljust(12), "muted"), Span(value, ink)], width)]
+            clipped([Span(label.ljust(12), "muted"), Span(value, style)], width)
+            for label, value, _, style in _fact_rows(item, facts)
         ]
         fault = paragraph(facts.fault, width, "warn") if facts.fault else []
         where = paragraph(str(item.local.path), width, "muted")[:3] if item.local and item.name.startswith("/") else []
@@ -79,8 +78,8 @@ class Details(Canvas):
         return rows
 
 
-def _listed(item: Item, facts: Facts) -> Iterator[tuple[str, str, str, str]]:
-    """For each fact: its label, its value, the words for it where there are no labels, and its ink."""
+def _fact_rows(item: Item, facts: Facts) -> Iterator[tuple[str, str, str, str]]:
+    """For each fact: its label, its value, its short form for the one-line summary, and its style."""
     profile, repo = facts.profile, facts.repo
     if count := profile.parameters or (repo.parameters if repo else 0):
         yield "Parameters", formatting.magnitude(count), formatting.magnitude(count), ""
@@ -113,15 +112,15 @@ def _main_memory(plan: Plan) -> int:
 
 def _estimate_row(plan: Plan, chosen: Plan, width: int, *, with_parts: bool) -> Row:
     is_chosen = plan.quant == chosen.quant
-    ink, action = "" if is_chosen else "muted", f"quant {plan.quant}"
+    style, action = "" if is_chosen else "muted", f"quant {plan.quant}"
     left = [
         Span("● ", "accent", action) if is_chosen else Span("○ ", "faint", action),
-        Span(f"{_precision(plan):<8}", ink, action),
-        Span(f"{formatting.size(plan.total):>8}  ", ink, action),
+        Span(f"{_precision(plan):<8}", style, action),
+        Span(f"{formatting.size(plan.total):>8}  ", style, action),
     ]
     share = plan.total / max(_main_memory(plan), 1)
-    gauge_ink = "accent" if is_chosen else "muted"
-    left += gauge(max(share, 0.1), 10, "warn" if share > 1 else gauge_ink)
+    gauge_style = "accent" if is_chosen else "muted"
+    left += gauge(max(share, 0.1), 10, "warn" if share > 1 else gauge_style)
     if with_parts and width >= _PARTS_FIT_FROM:
         left.append(Span(f"  {_parts(plan, short=True)}", "muted"))
     if is_chosen and chosen.fits and chosen.context < plan.context:
@@ -131,7 +130,7 @@ def _estimate_row(plan: Plan, chosen: Plan, width: int, *, with_parts: bool) -> 
     elif plan.place == "split" or not plan.fits_on_gpu:
         verdict = Span("GPU + CPU", "warn")
     else:
-        verdict = Span(_speed(plan.tokens_per_s) if plan.tokens_per_s else "fits", ink)
+        verdict = Span(_speed(plan.tokens_per_s) if plan.tokens_per_s else "fits", style)
     return spread(left, [verdict], width)
 
 

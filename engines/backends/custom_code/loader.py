@@ -102,27 +102,24 @@ def load_engine(checkpoint: CodeCheckpoint, plan: Plan, options: LoadOptions, mo
     maker = module_builder.model_class(code, name)
     module = module_builder.build(maker, code, settings, weights, files.name, monitor)
     trained = trained_length((getattr(module, "config", None), module, settings, module_builder.defaults_of(maker)))
-    if trained or options.context:
-        window = limit_context(plan.context, trained, options, monitor)
-    else:
-        window = ASSUMED_WINDOW
-        monitor.notice(f"The config gives no context length, so {window:,} tokens are assumed. Set it with --context.")
+    window = _window(plan, trained, options, monitor)
     prepare = getattr(module, "prepare_for_inference", None)
     if prepare:
-        _settle(module, placement)
+        _copy_to_device(module, placement)
         with running("prepare_for_inference"), torch.no_grad():
             prepare()
     caller = Caller(module, placement.device, placement.bf16)
-    settle: Callable[[], None] = (lambda: None) if prepare else partial(_settle, module, placement)
+    settle: Callable[[], None] = (lambda: None) if prepare else partial(_copy_to_device, module, placement)
     if placement.quant == "none":
         settle()
     else:
         from chatui.engines.backends.transformers.packed_layers import Packing
 
-        identity = (*files.weight_files, *code_files()), (name, repr(settings), bool(prepare) and placement.bf16)
-        packing = Packing(
-            files, options, placement, monitor, *identity, module_builder.stored_vocabulary(weights), window
-        )
+        sources = (*files.weight_files, *code_files())
+        is_prepared_in_bf16 = bool(prepare) and placement.bf16
+        key_settings = (name, repr(settings), is_prepared_in_bf16)
+        vocabulary = module_builder.stored_vocabulary(weights)
+        packing = Packing(files, options, placement, monitor, sources, key_settings, vocabulary, window)
         packing.apply(caller.forward, {}, settle, caller)
     cache_use = probe_cache(caller, exact=not placement.bf16 and placement.quant == "none")
     if cache_use == "none":
@@ -147,8 +144,18 @@ def load_engine(checkpoint: CodeCheckpoint, plan: Plan, options: LoadOptions, mo
     return engine
 
 
-def _settle(module: torch.nn.Module, placement: Placement) -> None:
-    """Gives the parameters memory of their own: a trainer may overwrite the file that they are mapped from."""
+def _window(plan: Plan, trained: int | None, options: LoadOptions, monitor: Monitor) -> int:
+    """The most tokens that the module gets in one call."""
+    if trained or options.context:
+        return limit_context(plan.context, trained, options, monitor)
+    monitor.notice(
+        f"The config gives no context length, so {ASSUMED_WINDOW:,} tokens are assumed. Set it with --context."
+    )
+    return ASSUMED_WINDOW
+
+
+def _copy_to_device(module: torch.nn.Module, placement: Placement) -> None:
+    """Always copies, since a trainer may overwrite the file that the parameters are mapped from."""
     for parameter in module.parameters():
         dtype = placement.dtype if parameter.ndim > 1 else torch.float32  # Under autocast, norms take float32.
         parameter.data = parameter.data.to(

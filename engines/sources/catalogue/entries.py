@@ -1,4 +1,4 @@
-"""A quick look at one model on disk: enough to list it, or to know that it cannot chat."""
+"""One entry of the catalogue, from a quick read: enough to list a model, or to know that it cannot chat."""
 
 import re
 from collections.abc import Collection

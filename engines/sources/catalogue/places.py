@@ -76,7 +76,8 @@ def _hub_layout(cache: Path, place: str) -> Iterator[CatalogueEntry]:
             best: dict[str, CatalogueEntry] = {}
             for revision in snapshots_in(cache / name):
                 for model in _in_revision(repo_id_of(cache / name), revision, place):
-                    if model.name not in best or (model.complete and not best[model.name].complete):
+                    earlier = best.get(model.name)
+                    if earlier is None or (model.complete and not earlier.complete):
                         best[model.name] = model
             for model in best.values():
                 yield model if place == HUGGING_FACE else replace(model, name=str(model.path))
@@ -87,7 +88,8 @@ def _in_revision(repo_id: str, revision: Path, place: str) -> Iterator[Catalogue
     names = [*files, *(f"{folder}/{name}" for folder in folders for name in _listing(revision / folder)[1])]
     found = [inspect_entry(CatalogueEntry(repo_id, repo_id, revision, place), files)] if holds_model(files) else []
     ggufs = gguf_models(names)
-    if ggufs and found and not (found[0] and found[0].size):
+    has_weights = any(entry and entry.size for entry in found)
+    if ggufs and not has_weights:
         found = []  # A config beside GGUF files is not an unfinished download.
     for name in ggufs:
         label = f"{repo_id}:{tag_for(name, ggufs)}"

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace as replace_fields
 
 from chatui.app.tui.picker import model_info
 from chatui.app.tui.picker.items import local_item
@@ -18,8 +19,10 @@ from chatui.engines.models.architecture import read_architecture
 from chatui.engines.models.decoder import take_inventory
 from chatui.engines.planning import machine
 from chatui.engines.planning.estimates import expected, nearest_that_fits
+from chatui.engines.planning.guard import shortfall
 from chatui.engines.planning.machine import Machine, this_machine
 from chatui.engines.planning.planner import make_plan
+from chatui.engines.planning.profile import packed_sizes
 from chatui.engines.planning.profile_reader import custom_code_profile, from_config
 from chatui.engines.sources.catalogue import CatalogueEntry
 from support.gpus import card, pretend_cards
@@ -75,6 +78,24 @@ def test_the_advice_also_lowers_the_precision_before_the_context():
         return other.quant, other.context
 
     assert [advice(12), advice(9.3), advice(5.9)] == [("int8", 16384), ("int4", 16384), ("int4", 4096)]
+
+
+def test_the_advice_keeps_a_chosen_precision_that_the_picker_does_not_offer():
+    profile, options = profile_of_shape("llama-3-8b"), LoadOptions(quant="int4", context=8192)
+    sizes = profile.sizes | {"Q4_K_M": packed_sizes(5.4 * GB, 5 * GB)}
+    refused = make_plan(replace_fields(profile, stored_quant="Q4_K_M", sizes=sizes), Machine(int(5.9 * GB)), options)
+    other = nearest_that_fits(refused, options)
+    assert (refused.fits, other.quant, other.context) == (False, "int4", 4096)
+
+
+def test_a_refusal_names_the_memory_that_is_short(monkeypatch):
+    def refusal(ram_gb, **chosen):
+        options = LoadOptions(**chosen)
+        return shortfall(profile_of_shape("llama-3-8b"), with_gpus(monkeypatch, options, 3.6, ram_gb=ram_gb), options)
+
+    assert refusal(64) is None
+    assert refusal(64, gpu_layers=99)[0].endswith("only 3.0 GB is free on cuda:0.")
+    assert refusal(1)[0].endswith("only 4.0 GB is free in RAM and GPU memory together.")
 
 
 @pytest.mark.parametrize(
