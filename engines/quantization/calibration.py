@@ -1,7 +1,7 @@
 """GPTQ calibration: quantizes each layer to int4 while a short text passes through, one layer in memory at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
 from itertools import cycle
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Request, Role
 from chatui.engines.core.options import LoadOptions
@@ -22,7 +21,7 @@ from chatui.engines.models.decoder import Embedding
 from chatui.engines.models.layers import Layer
 from chatui.engines.models.weights import Weights
 from chatui.engines.quantization.gptq import HessianBlock, fit_int4, study_inputs
-from chatui.engines.sources.model_files import ModelFiles, PickleFiles
+from chatui.engines.sources.model_files import ModelFiles
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.kernels.layouts import Affine, Dense, Matrix, stack
@@ -33,12 +32,8 @@ MAX_TOKENS = 4096
 STAGE = "Calibrating to int4 (first load only)"
 
 
-def calibration_tokens(files: ModelSource, _: LoadOptions | None = None) -> list[int]:
+def calibration_tokens(files: ModelFiles) -> list[int]:
     """The calibration text, as a chat in the model's own template."""
-    # BRIDGE: packed_layers.py should hold a `ModelFiles` and pass it alone and unchanged; then these four lines go.
-    assert isinstance(files, ModelFiles)
-    if isinstance(files, PickleFiles) and files.path.is_dir():
-        files = replace(files, path=files.path / "weights.pt")
     text = resources.files("chatui.assets").joinpath("calibration.txt").read_text(encoding="utf-8")
     roles: tuple[Role, Role] = ("user", "assistant")
     messages = tuple(Message(role, turn.strip()) for role, turn in zip(cycle(roles), text.split("=====")))

@@ -42,7 +42,6 @@ def candidates_in(folder: Path) -> list[str]:
     return [f"{file}:{node.name}" for file, node in modules if node.name in outermost]
 
 
-# BRIDGE: `model_class` in backends/custom_code/module_builder.py should call this, with the names from its bytecode
 def outermost_classes(classes: Iterable[tuple[str, set[str]]]) -> set[str]:
     """The classes that no other one uses. Each is given by its name and the names that its code uses."""
     defined: set[str] = set()

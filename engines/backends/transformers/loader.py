@@ -12,16 +12,13 @@ from chatui.engines.backends.transformers.forward import Forward
 from chatui.engines.backends.transformers.module_loader import STAGE, ModuleLoader
 from chatui.engines.backends.transformers.placement import Placement, limit_context, place
 from chatui.engines.backends.transformers.prequantized import check_method
-from chatui.engines.core.contract import Engine, EngineInfo, ModelSource
+from chatui.engines.core.contract import Engine, EngineInfo
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.prequantized import quantization_method
-from chatui.engines.planning.guard import plan_load
-from chatui.engines.planning.machine import find_machine
 from chatui.engines.planning.plan import Plan
-from chatui.engines.planning.profile_reader import transformers_profile
-from chatui.engines.sources.model_files import ModelFiles, open_files
+from chatui.engines.sources.model_files import ModelFiles
 
 
 def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Monitor) -> Engine:
@@ -66,14 +63,6 @@ def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Mo
     if options.compile:
         forward.compile(engine, monitor, steps_only=True)
     return engine
-
-
-# BRIDGE: tests/engines/backends/transformers/test_engine.py should call `load` and take the model's `engine`
-def open_engine(source: ModelSource, options: LoadOptions, monitor: Monitor) -> Engine:
-    files = open_files(source, options)
-    profile = transformers_profile(files, [], files.parameters)
-    plan = plan_load(files.name, profile, find_machine(options, monitor), options, monitor)
-    return load_engine(files, plan, options, monitor)
 
 
 def _check_config(files: ModelFiles, options: LoadOptions) -> str | None:

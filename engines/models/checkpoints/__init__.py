@@ -1,20 +1,16 @@
 """Opening a model's files for the native engine. Only their headers are read until a tensor is asked for."""
 
-from pathlib import Path
-
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.checkpoints.folder import open_folder
 from chatui.engines.models.checkpoints.gguf_config import gguf_family
 from chatui.engines.models.checkpoints.gguf_file import gguf_checkpoint
-from chatui.engines.sources.model_files import GgufFiles, ModelFiles, files_at
+from chatui.engines.sources.model_files import GgufFiles, ModelFiles
 
 __all__ = ["Checkpoint", "family_template", "open_checkpoint"]
 
 
 def open_checkpoint(files: ModelFiles) -> Checkpoint:
     """Raises `Unsupported` with all that the native engine lacks, or `ChatuiError` for damage."""
-    if isinstance(files, Path):  # BRIDGE: test_gguf_models.py and test_unsupported.py should pass `files_at(path)`
-        files = files_at(files)
     return gguf_checkpoint(files.header) if isinstance(files, GgufFiles) else open_folder(files)
 
 

@@ -35,11 +35,8 @@ def counted(monkeypatch, owner, name, function=None):
 
 @pytest.mark.parametrize("quant", ["auto", "int4"])
 def test_a_gguf_load_reads_its_header_and_builds_its_checkpoint_once(quant, gguf, monkeypatch):
-    uncached = getattr(header._parse_file, "__wrapped__", header._parse_file)
-    parses, checkpoints = (
-        counted(monkeypatch, header, "_parse_file", uncached),
-        counted(monkeypatch, Checkpoint, "__init__"),
-    )
+    parses = counted(monkeypatch, header, "_parse_file")
+    checkpoints = counted(monkeypatch, Checkpoint, "__init__")
     for loads in (1, 2):  # With every disk cache cold, then warm.
         load(gguf, LoadOptions(device="cpu", quant=quant, threads=1)).close()
         assert (len(parses), len(checkpoints)) == (loads, loads)
