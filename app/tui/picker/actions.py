@@ -5,7 +5,7 @@ from collections.abc import Callable
 from chatui.app.store.records import Value
 from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.items import Facts, Item
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.picker.questions import TooLargeDialog, quant_setting, removal_of
 from chatui.app.tui.picker.views.repo_files import RepoFilesView
 from chatui.app.tui.picker.views.view import Navigator
@@ -14,8 +14,9 @@ from chatui.app.tui.toolkit.line import Hint
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import SMALLEST_CONTEXT
 from chatui.engines.formats.gguf.files import gguf_models
-from chatui.engines.planning.estimates import choices, expected, wanted_context
+from chatui.engines.planning.estimates import choices, expected
 from chatui.engines.planning.guard import shortfall
+from chatui.engines.planning.planner import wanted_context
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
 from chatui.engines.sources.names import downloaded
 
@@ -26,7 +27,7 @@ _SHORTEST_CONTEXT = 16
 class RowActions:
     def __init__(
         self,
-        info: Knowledge,
+        info: ModelInfo,
         downloads: DownloadBar,
         navigator: Navigator,
         download: Callable[[str], None],

@@ -104,9 +104,3 @@ class QueryQueue:
             self._answers[query.key] = ChatuiError(explain(error))
         self._start_next()
         self._on_answer()
-
-
-# BRIDGE: model_info.py should use QueryQueue(on_answer, max_waiting=..., debounce_s=...)
-class Lane(QueryQueue):
-    def __init__(self, on_answer: Callable[[], None], *, room: int = 1, pause: float = 0) -> None:
-        super().__init__(on_answer, max_waiting=room, debounce_s=pause)

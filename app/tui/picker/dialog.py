@@ -18,7 +18,7 @@ from chatui.app.store.records import Value
 from chatui.app.tui.picker.actions import RowActions
 from chatui.app.tui.picker.details import Details
 from chatui.app.tui.picker.downloads import DownloadBar
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.picker.model_list import ModelList
 from chatui.app.tui.picker.views.folder import browse
 from chatui.app.tui.picker.views.home import HomeView
@@ -50,7 +50,7 @@ class ModelPicker(Dialog):
         self._refill_is_due = False
         self._has_moved = False  # Whether the user chose the highlighted row, which a refill must then keep.
         self._problem = ""
-        self._info = Knowledge(session, self._on_answer)
+        self._info = ModelInfo(session, self._on_answer)
         self._actions = RowActions(self._info, downloads, self, self._download, self._warn)
         self.field = line_input()
         self.list = ModelList(self._info, downloads, session.slot, self._on_move)

@@ -7,7 +7,7 @@ from chatui.app.safe_text import one_line
 from chatui.app.session.model_slot import ModelSlot
 from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.items import Facts, Item
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
 from chatui.app.tui.toolkit.rows import Row, Span
 from chatui.engines.planning.estimates import expected
@@ -16,7 +16,7 @@ _FORMAT_FITS_FROM = 70
 
 
 class ModelList(ChoiceList[Item]):
-    def __init__(self, info: Knowledge, downloads: DownloadBar, slot: ModelSlot, on_move: Callable[[], None]) -> None:
+    def __init__(self, info: ModelInfo, downloads: DownloadBar, slot: ModelSlot, on_move: Callable[[], None]) -> None:
         super().__init__("Nothing matches.")
         self._info = info
         self._downloads = downloads

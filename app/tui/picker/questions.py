@@ -10,8 +10,8 @@ from chatui.app.store.records import Value
 from chatui.app.tui.picker.items import Item
 from chatui.app.tui.toolkit.dialog import Dialog, PlainText
 from chatui.engines.backends.remote.endpoints import remove_endpoint
-from chatui.engines.planning.estimates import Estimate
 from chatui.engines.planning.guard import settings_of
+from chatui.engines.planning.plan import Plan
 from chatui.engines.sources.catalogue.folders import remove_folder
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
 from chatui.engines.sources.hub.delete import delete_download
@@ -19,7 +19,7 @@ from chatui.engines.sources.hub.names import HubName
 
 
 class TooLargeDialog(Dialog):
-    def __init__(self, problem: str, alternative: Estimate | None, load: Callable[[dict[str, Value]], None]) -> None:
+    def __init__(self, problem: str, alternative: Plan | None, load: Callable[[dict[str, Value]], None]) -> None:
         """`alternative` is the nearest choice that fits. `load` gets the settings that the user agrees to."""
         hints = [("y", "try anyway", "y")]
         answers: dict[str, dict[str, Value]] = {"y": {"ignore_memory": True}}

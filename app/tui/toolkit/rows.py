@@ -125,6 +125,3 @@ def _lines(text: str, width: int, at_words: bool) -> Iterator[tuple[int, int]]:
             start = space + 1 if space > 0 else end
         yield start, stop
         start = stop + 1
-
-
-inked = styled  # BRIDGE: styled

@@ -1,6 +1,5 @@
 import numpy as np
 
-from chatui.engines.model import Model
 from support.app_driver import chat_app, prompt_of, stored_chats
 from support.scripted import logits_for
 
@@ -116,12 +115,13 @@ async def test_switching_branches_feeds_only_what_differs():
 
 async def test_case_9_nothing_removed_has_any_effect_on_a_real_model(smollm_folder):
     from chatui.app.session.running_reply import request_for
-    from chatui.engines.core.conversation import Control, Token
+    from chatui.engines.core.events import Token
+    from chatui.engines.core.messages import Control
     from chatui.engines.core.options import LoadOptions
     from chatui.engines.loader import load
     from chatui.engines.worker import load_model
 
-    fresh: Model = load(str(smollm_folder), LoadOptions(context=512))
+    fresh = load(str(smollm_folder), LoadOptions(context=512))
 
     def check(app):
         chat, settings = app.session.chat, app.session.settings

@@ -207,3 +207,11 @@ async def test_a_typed_path_may_hold_a_tilde_spaces_and_accents_and_is_never_loo
         await app.say("hi")
         assert app.last.generation.model == str(folder)
     assert (hub.requests, list(tmp_path.rglob("~"))) == ([], [])
+
+
+async def test_enter_before_the_hub_has_answered_loads_the_model_once_it_has(hub):
+    hub.repos["org/new"] = model_files()
+    async with picker() as app:
+        await app.send("org/new")
+        await app.see("new is ready")
+        assert [name for name, _ in app.loads] == ["org/new"]

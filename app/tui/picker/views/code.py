@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from chatui.app.tui.picker.items import Item
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.picker.views.view import Navigator, PickerView, matching
 from chatui.app.tui.toolkit.input_dialog import TextDialog
 from chatui.engines.core.paths import user_path
@@ -17,7 +17,7 @@ _OTHER_SETTINGS = {
 }
 
 
-def open_checkpoint(navigator: Navigator, info: Knowledge, file: Path) -> None:
+def open_checkpoint(navigator: Navigator, info: ModelInfo, file: Path) -> None:
     if needs_code(file):
         navigator.enter(CodeView(navigator, info, file))
     else:
@@ -27,7 +27,7 @@ def open_checkpoint(navigator: Navigator, info: Knowledge, file: Path) -> None:
 class CodeView(PickerView):
     placeholder = "Filter, or type FILE[:CLASS]"
 
-    def __init__(self, navigator: Navigator, info: Knowledge, file: Path) -> None:
+    def __init__(self, navigator: Navigator, info: ModelInfo, file: Path) -> None:
         super().__init__(f"The code that defines {file.name}")
         self._navigator = navigator
         self._info = info

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from chatui.app.tui.picker.items import Item, local_item
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.picker.views.code import open_checkpoint
 from chatui.app.tui.picker.views.view import FIRST_SCAN_WAIT_S, Navigator, PickerView, is_path, matching
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.paths import user_path
 from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf.files import gguf_models, is_gguf
-from chatui.engines.sources.catalogue.entries import LocalModel, holds_model, looked_at
+from chatui.engines.sources.catalogue.entries import CatalogueEntry, holds_model, inspect_entry
 from chatui.engines.sources.catalogue.folders import add_folder
-from chatui.engines.sources.training_runs import holds_series, is_checkpoint_file, list_series
+from chatui.engines.sources.training_runs import is_checkpoint_file, is_training_run, list_checkpoints
 
 MAX_ENTRIES = 5000
 
@@ -25,7 +25,7 @@ MAX_ENTRIES = 5000
 class FolderView(PickerView):
     placeholder = "Filter, or type a path"
 
-    def __init__(self, navigator: Navigator, info: Knowledge, folder: Path, came_from: Path | None = None) -> None:
+    def __init__(self, navigator: Navigator, info: ModelInfo, folder: Path, came_from: Path | None = None) -> None:
         folder, home = Path(os.path.realpath(folder)), user_path("~")
         super().__init__(f"~/{folder.relative_to(home)}" if home in folder.parents else str(folder))
         self._navigator = navigator
@@ -79,11 +79,11 @@ class FolderView(PickerView):
 
     def _with_training_figures(self, entries: list[Item]) -> list[Item]:
         folder = self._folder
-        series = self._info.listings.ask(("series", folder), lambda _: list_series(folder))
-        if not isinstance(series, list) or not series:
+        checkpoints = self._info.listings.ask(("checkpoints", folder), lambda _: list_checkpoints(folder))
+        if not isinstance(checkpoints, list) or not checkpoints:
             return entries
-        saved = {str(one.path): one for one in series}
-        self.start = [str(series[0].path)]
+        saved = {str(one.path): one for one in checkpoints}
+        self.start = [str(checkpoints[0].path)]
         return [
             replace(item, note=one.summary, size=one.size, about=one.fault or "")
             if (one := saved.get(item.name))
@@ -92,19 +92,23 @@ class FolderView(PickerView):
         ]
 
 
-def path_item(navigator: Navigator, info: Knowledge, path: Path, label: str) -> Item:
+def path_item(navigator: Navigator, info: ModelInfo, path: Path, label: str) -> Item:
     """A model to load, or a folder to look into."""
     with suppress(OSError, ValueError):
         if path.is_dir():
             folder, names = path.resolve(), os.listdir(path)  # noqa: PTH208
-            is_model = holds_model(names) and not holds_series(folder)
-            if is_model and (model := looked_at(LocalModel(str(folder), label, folder, ""), names)) and model.size:
+            is_model = holds_model(names) and not is_training_run(folder)
+            if (
+                is_model
+                and (model := inspect_entry(CatalogueEntry(str(folder), label, folder, ""), names))
+                and model.size
+            ):
                 is_training_step = folder.name.startswith("checkpoint-")
                 return replace(local_item(model), verb="load" if is_training_step else "")
             action = partial(browse, navigator, info, folder)
             return Item(name=str(folder), label=f"{label.rstrip('/')}/", verb="open", action=action)
         file = path.parent.resolve() / path.name
-        if is_gguf(file) and (model := looked_at(LocalModel(str(file), label, file, ""))):
+        if is_gguf(file) and (model := inspect_entry(CatalogueEntry(str(file), label, file, ""))):
             return local_item(model)
         if is_checkpoint_file(file):
             action = partial(open_checkpoint, navigator, info, file)
@@ -116,5 +120,5 @@ def path_item(navigator: Navigator, info: Knowledge, path: Path, label: str) -> 
     return Item(name=label, label=label, about="Nothing can be read at this path.")
 
 
-def browse(navigator: Navigator, info: Knowledge, folder: Path, came_from: Path | None = None) -> None:
+def browse(navigator: Navigator, info: ModelInfo, folder: Path, came_from: Path | None = None) -> None:
     navigator.enter(FolderView(navigator, info, folder, came_from))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from chatui.app import formatting
 from chatui.app.tui.picker.items import Item, local_item
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.picker.views.folder import browse, path_item
 from chatui.app.tui.picker.views.servers import add_server, server_items, typed_address_items
 from chatui.app.tui.picker.views.view import FIRST_SCAN_WAIT_S, Navigator, PickerView, is_path, matching
@@ -23,7 +23,7 @@ from chatui.engines.sources.catalogue.places import HUGGING_FACE
 from chatui.engines.sources.hub.client import HubUnreachable
 from chatui.engines.sources.hub.names import HubName, is_hub_url, parse_hub_name
 from chatui.engines.sources.hub.repos import Repo
-from chatui.engines.sources.training_runs import holds_series, is_checkpoint_file
+from chatui.engines.sources.training_runs import is_checkpoint_file, is_training_run
 
 _SHORTEST_SEARCH = 2
 _TYPED, _MORE = "As typed", "More"
@@ -41,7 +41,7 @@ class HomeView(PickerView):
     placeholder = "Filter, search Hugging Face, or paste a link or a path"
 
     def __init__(
-        self, navigator: Navigator, info: Knowledge, title: str, recent: Sequence[str], downloading: Collection[str]
+        self, navigator: Navigator, info: ModelInfo, title: str, recent: Sequence[str], downloading: Collection[str]
     ) -> None:
         """`downloading` is a live view of the names whose download is running."""
         super().__init__(title)
@@ -107,7 +107,7 @@ class HomeView(PickerView):
         except ChatuiError as error:
             listing.fault = str(error).partition(".toml: ")[2] or str(error)
         paths = [Path(name) for name in self._recent if os.path.isabs(name) and os.path.exists(name)]  # noqa: PTH110, PTH117
-        trained = [path for path in paths if is_checkpoint_file(path) or holds_series(path)]
+        trained = [path for path in paths if is_checkpoint_file(path) or is_training_run(path)]
         for model in models_on_disk([*listing.folders, *(path for path in paths if path not in trained)]):
             listing.models.append(local_item(model, "Downloaded" if model.place == HUGGING_FACE else ""))
         listing.models += [

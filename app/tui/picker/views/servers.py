@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from chatui.app.tui.picker.items import Item
-from chatui.app.tui.picker.model_info import Knowledge
+from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.picker.views.view import Navigator
 from chatui.app.tui.toolkit.input_dialog import TextDialog
 from chatui.engines.backends.remote.endpoints import Endpoint, add_endpoint, base_url, is_server_address
@@ -16,7 +16,7 @@ from chatui.engines.planning.profile import Profile
 _KEY_ABOUT = "The name of the environment variable that holds the key, such as LAB_API_KEY. Empty if it needs none."
 
 
-def server_items(info: Knowledge, endpoints: Sequence[Endpoint], recent: Sequence[str]) -> Iterator[Item]:
+def server_items(info: ModelInfo, endpoints: Sequence[Endpoint], recent: Sequence[str]) -> Iterator[Item]:
     listed, cache_dir = set(), info.options().cache_dir
     for endpoint in endpoints:
         answer, group = info.served(endpoint), _group(endpoint)
@@ -66,7 +66,7 @@ def _group(endpoint: Endpoint) -> str:
     return f"Server {endpoint.name}"
 
 
-def _status_item(info: Knowledge, endpoint: Endpoint, note: str, about: str = "") -> Item:
+def _status_item(info: ModelInfo, endpoint: Endpoint, note: str, about: str = "") -> Item:
     """Stands in for the models of a server that has listed none."""
     item = Item(name=endpoint.url, label=endpoint.url, group=_group(endpoint), endpoint=endpoint)
     return replace(item, note=note, about=about, verb="ask again", action=partial(info.ask_again, item))
