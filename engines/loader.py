@@ -13,12 +13,13 @@ from chatui.engines.backends.native.device_timing import with_timed_gpu
 from chatui.engines.backends.remote.loader import is_remote, open_remote
 from chatui.engines.core.contract import Engine
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.model import Model
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.core.validation import expect, plain
 from chatui.engines.formats.gguf.vocabulary import split_notice
 from chatui.engines.generation.saved_states import states_folder
-from chatui.engines.model import LocalModel, Model  # BRIDGE: core.model.Model, once app/cli/bench.py uses that
+from chatui.engines.model import LocalModel
 from chatui.engines.models.architecture import Unsupported
 from chatui.engines.models.checkpoints import Checkpoint, family_template, open_checkpoint
 from chatui.engines.planning.guard import check_download, plan_load

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
 
 from chatui.engines.core import model as protocol
 from chatui.engines.core.contract import Engine, EngineInfo
@@ -45,7 +44,6 @@ class LocalModel(protocol.Model):
         self.end_ids = end_ids
         self.defaults = defaults
         self.prefix_cache = PrefixCache(engine, states_folder)
-        self._memory = self.prefix_cache  # BRIDGE: prefix_cache
         self._replies = ReplyRunner(name)
 
     @property
@@ -134,7 +132,3 @@ def require_local(model: protocol.Model) -> LocalModel:
     if not isinstance(model, LocalModel):
         raise ChatuiError("A server gives text and no logits, so this works only with a local model.")
     return model
-
-
-# BRIDGE: construct `LocalModel`; annotate with `core.model.Model`; reach `.engine` through `require_local(model)`
-Model: Any = LocalModel

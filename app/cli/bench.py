@@ -30,14 +30,14 @@ from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.paths import cache_folder
 from chatui.engines.core.progress import Monitor
 from chatui.engines.loader import load
-from chatui.engines.model import Model
+from chatui.engines.model import LocalModel, require_local
 from chatui.engines.sources.locate import locate
 
 COUNT = click.IntRange(min=1)
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     work: Workload
     against: tuple[str, ...]
     gguf: Path | None
@@ -92,7 +92,7 @@ def bench_command(
         return
     with stderr_to_log() as stderr:
         reporter = Reporter(stderr)
-        job = Job(work=work, options=options, monitor=Monitor(reporter), **parts)
+        job = BenchJob(work=work, options=options, monitor=Monitor(reporter), **parts)
         try:
             report = _bench_model(model, job) if model else _bench_shape(str(random_weights), layout, job)
         finally:
@@ -109,7 +109,7 @@ def _bench_app(model: str, options: LoadOptions, parts: tuple[str, ...], as_json
         click.echo(f"{figure.name}: {figure.value:.1f} {figure.unit} ({figure.note})")
 
 
-def _bench_shape(shape: str, layout: str | None, job: Job) -> Report:
+def _bench_shape(shape: str, layout: str | None, job: BenchJob) -> Report:
     with closing(random_engine(shape, job.options, layout, job.monitor)) as engine:
         report = Report(f"{shape} (random weights)", engine.info, job.work.rounds)
         engine.feed([0], "last")
@@ -118,10 +118,10 @@ def _bench_shape(shape: str, layout: str | None, job: Job) -> Report:
     return report
 
 
-def _bench_model(name: str, job: Job) -> Report:
+def _bench_model(name: str, job: BenchJob) -> Report:
     if "llama.cpp" in job.against:
         import_llama_cpp()  # Fails now rather than after a long load.
-    with load(name, job.options, job.monitor) as model:
+    with require_local(load(name, job.options, job.monitor)) as model:
         report = Report(model.name, model.info, job.work.rounds)
     # The first load has filled the cache. It is closed, so that a large model is never in memory twice.
     report.startup = measure_startup(name, job.options, job.work.rounds, job.monitor)
@@ -129,7 +129,7 @@ def _bench_model(name: str, job: Job) -> Report:
     path = locate(name, job.monitor).path
     gguf = _llama_cpp_file(path, report.engine, job) if "llama.cpp" in job.against else None
 
-    with load(name, job.options) as model:
+    with require_local(load(name, job.options)) as model:
         if job.speculation:  # First, as the rest feeds the engine behind the model's back.
             report.speculation = measure_speculation(model, job.work.rounds, job.monitor)
         peers = _transformers(path, model.info, job)
@@ -145,7 +145,7 @@ def _bench_model(name: str, job: Job) -> Report:
     return report
 
 
-def _time(engine: Engine, peers: list[Contender], report: Report, job: Job) -> None:
+def _time(engine: Engine, peers: list[Contender], report: Report, job: BenchJob) -> None:
     if job.profile:
         profile(engine, replace(job.work, prompt_tokens=1, decode_tokens=1, depths=(0,)))  # Refuses early if it must.
     report.speeds = measure_speed(engine, peers, job.work, job.monitor)
@@ -154,7 +154,7 @@ def _time(engine: Engine, peers: list[Contender], report: Report, job: Job) -> N
         report.profile = profile(engine, job.work)
 
 
-def _transformers(model: Path | dict[str, Any], ours: EngineInfo, job: Job) -> list[Contender]:
+def _transformers(model: Path | dict[str, Any], ours: EngineInfo, job: BenchJob) -> list[Contender]:
     if "transformers" not in job.against:
         return []
     from chatui.engines.bench.transformers_peer import transformers_contenders
@@ -162,15 +162,17 @@ def _transformers(model: Path | dict[str, Any], ours: EngineInfo, job: Job) -> l
     return list(transformers_contenders(model, ours))
 
 
-def _llama_cpp_file(path: Path, ours: EngineInfo, job: Job) -> tuple[Path, str]:
+def _llama_cpp_file(path: Path, ours: EngineInfo, job: BenchJob) -> tuple[Path, str]:
     if job.gguf or path.is_file():
         return job.gguf or path, "GGUF"
     return peer_file(path, ours.quant, cache_folder(job.options.cache_dir) / "bench", job.monitor)
 
 
-def _quality(model: Model, gguf: tuple[Path, str] | None, job: Job) -> dict[str, quality.Quality]:
+def _quality(model: LocalModel, gguf: tuple[Path, str] | None, job: BenchJob) -> dict[str, quality.Quality]:
     ids = quality.evaluation_tokens(model.tokenizer, model.info.context)
-    with load(model.name, replace(job.options, quant="none", bf16=False, context=len(ids)), job.monitor) as full:
+    with require_local(
+        load(model.name, replace(job.options, quant="none", bf16=False, context=len(ids)), job.monitor)
+    ) as full:
         truth = list(quality.log_probabilities(full.engine, ids, job.monitor))
     engines: dict[str, Feedable] = {OURS: model.engine}
     if gguf:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from chatui.engines.bench.rounds import Spread, in_turns
-from chatui.engines.core.conversation import Control, Message, Reply, Request
+from chatui.engines.core.events import Reply
+from chatui.engines.core.messages import Control, Message, Request
+from chatui.engines.core.model import Model
 from chatui.engines.core.progress import Monitor
-from chatui.engines.model import Model
 
 CODE = '''def summarize(records, minimum=0):
     """Return the count, mean and range of the records above a minimum."""

@@ -1,12 +1,9 @@
 """The loading and sampling options. Those of one request are in `messages.py`, and the app's in `app/config.py`."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
 from chatui.engines.core.validation import DeviceName, Name, Number, OneOf, Switch
-from chatui.engines.core.validation import expect as expect  # BRIDGE: import from core.validation
-from chatui.engines.core.validation import plain as plain  # BRIDGE: import from core.validation
 
 DEFAULT_CONTEXT = 8192
 SMALLEST_CONTEXT = 1024
@@ -163,7 +160,3 @@ class Sampling:
 
     def __post_init__(self) -> None:
         validate_fields(self, specs_of(Sampling).values())
-
-
-# BRIDGE: in place of `RANGES[name].whole`, use `specs_of(Sampling)[name].allowed.parse is int`
-RANGES: dict[str, Any] = {name: spec.allowed for name, spec in specs_of(Sampling).items()}

@@ -56,6 +56,3 @@ class PrefixCache:
         except BaseException:
             self.ids = []
             raise
-
-
-Memory = PrefixCache  # BRIDGE: PrefixCache

@@ -8,10 +8,6 @@ from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.planner import halvings, make_plan, plan_at, wanted_context
 from chatui.engines.planning.profile import Profile
 
-# BRIDGE: `planning.plan.Plan` for `Estimate`, and `wanted_context` from `planning.planner`; then delete `__all__`.
-Estimate = Plan
-__all__ = ["Estimate", "choices", "expected", "nearest_that_fits", "wanted_context"]
-
 # Quantizing a quantized model again is offered only if it shrinks to under this share.
 _WORTHWHILE_SHARE = 0.8
 

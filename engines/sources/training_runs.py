@@ -141,7 +141,3 @@ def _number(facts: Mapping[str, Any], keys: Sequence[str]) -> float | None:
         with suppress(KeyError, TypeError, ValueError, RuntimeError, OverflowError):
             return float(facts[key])
     return None
-
-
-holds_series = is_training_run  # BRIDGE: is_training_run
-list_series = list_checkpoints  # BRIDGE: list_checkpoints

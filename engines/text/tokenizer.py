@@ -27,10 +27,6 @@ class Tokenizer(ABC):
     special_ids: frozenset[int]
     """The control tokens that are left out of a reply's text."""
 
-    # BRIDGE: test_sampler.py and test_template.py should construct `FastTokenizer`; then delete this method.
-    def __new__(cls, *_: object) -> "Tokenizer":
-        return object.__new__(FastTokenizer if cls is Tokenizer else cls)
-
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """With special tokens spelled out. An unfinished character becomes U+FFFD."""

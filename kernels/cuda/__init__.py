@@ -2,7 +2,6 @@
 
 from chatui.kernels.layouts import round_up
 from chatui.kernels.ops import MAX_DECODE_TOKENS
-from chatui.kernels.ops import KernelFailure as KernelFailure  # BRIDGE: chatui.kernels.ops.KernelFailure
 
 # Up to this many tokens, a step runs on our kernels alone and so can be a graph. Tensor cores take tiles of 16.
 SHORT_STEP = round_up(MAX_DECODE_TOKENS, 16)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from chatui.engines import LoadOptions, Sampling, load
-from chatui.engines.core.conversation import Token
+from chatui.engines.core.events import Token
 from support.scripted import chat, generate
 
 GREEDY = Sampling(temperature=0, max_tokens=64)

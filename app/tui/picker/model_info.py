@@ -95,9 +95,6 @@ class ModelInfo:
         return replace(known, profile=answer, format=formatting.file_format(model.format, answer.stored_quant))
 
 
-Knowledge = ModelInfo  # BRIDGE: ModelInfo
-
-
 def _unfinished(model: CatalogueEntry) -> str:
     if model.place == HUGGING_FACE:
         return "Its download did not finish. Enter fetches the rest, and keeps the files that are here."

@@ -24,9 +24,6 @@ from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Matrix
 from chatui.kernels.ops import KernelFailure
 
-# Raise this when a change to the quantizers outdates what users have cached.
-QUANTIZER_VERSION = 1
-
 # Returns the weights and a key that identifies them. A build consumes its weights, so a retry calls it again.
 ReadWeights = Callable[[], tuple[Weights, str]]
 
@@ -39,7 +36,7 @@ def load_engine(
             monitor.notice(notice)
 
     def read_weights() -> tuple[Weights, str]:
-        key = source_key(checkpoint.files, checkpoint.model, plan.quant, QUANTIZER_VERSION)
+        key = source_key(checkpoint.files, checkpoint.model, plan.quant)
         packed: dict[str, Matrix] = {}
         if plan.quant != "none":
             packed = PackedCache(options.cache_dir).fetch(

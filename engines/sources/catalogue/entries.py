@@ -113,7 +113,3 @@ def _sizes(paths: list[Path]) -> list[int]:
         except FileNotFoundError:
             sizes.append(0)
     return sizes
-
-
-LocalModel = CatalogueEntry  # BRIDGE: CatalogueEntry
-looked_at = inspect_entry  # BRIDGE: inspect_entry

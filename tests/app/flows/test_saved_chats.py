@@ -181,7 +181,7 @@ async def test_a_reopened_chat_is_read_from_its_saved_state_before_the_next_mess
         first = app.last
     async with chat_app(model=str(smollm_folder), loader=load_model, flags=flags) as app:
         await app.press("ctrl+o", "enter")
-        await app.until(lambda: len(app.session.slot.model._memory.ids) >= first.generation.prompt_tokens)
+        await app.until(lambda: len(app.session.slot.model.prefix_cache.ids) >= first.generation.prompt_tokens)
         fed, feed = [], app.engine.feed
         monkeypatch.setattr(app.engine, "feed", lambda ids, wanted: fed.extend(ids) or feed(ids, wanted))
         await app.say("/retry")

@@ -6,7 +6,7 @@ from chatui.engines.core.options import Sampling
 from chatui.engines.generation.penalties import Penalties
 from chatui.engines.generation.sampler import keyed_draw, logprobs_of, sample
 from chatui.engines.generation.sampler_preview import kept_probabilities
-from chatui.engines.text.tokenizer import Tokenizer
+from chatui.engines.text.tokenizer import FastTokenizer
 from support.scripted import END, VOCAB_SIZE, byte_backend
 
 FILTERS = [
@@ -40,7 +40,7 @@ def transformers_distribution(logits, sampling):
 
 
 def penalised(said, logits, **settings):
-    return Penalties(Tokenizer(byte_backend(), {}), VOCAB_SIZE, said).apply(logits, Sampling(**settings))
+    return Penalties(FastTokenizer(byte_backend(), {}), VOCAB_SIZE, said).apply(logits, Sampling(**settings))
 
 
 @pytest.mark.parametrize("size", [7, 2049, 50257])

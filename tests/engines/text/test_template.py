@@ -4,7 +4,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor
 from chatui.engines.text import sandbox
 from chatui.engines.text.template import ChatTemplate, fallback_template, named_template, template_in_folder
-from chatui.engines.text.tokenizer import Tokenizer
+from chatui.engines.text.tokenizer import FastTokenizer
 from support.scripted import byte_backend, chat
 from support.tiny_models import write_json
 
@@ -97,7 +97,7 @@ def test_a_stand_in_template_follows_the_vocabulary_and_is_announced(markers, na
     backend = type(byte_backend())(byte_backend().model)
     backend.add_special_tokens(markers)
     notices = []
-    assert fallback_template(Tokenizer(backend, {}), Monitor(notices.append)).name == name
+    assert fallback_template(FastTokenizer(backend, {}), Monitor(notices.append)).name == name
     assert told in notices[0].text
 
 

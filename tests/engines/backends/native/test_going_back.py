@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from chatui.engines.backends.native.engine import PROMPT_TAIL
-from chatui.engines.core.conversation import Control, Message, Request, Started
+from chatui.engines.core.events import Started
+from chatui.engines.core.messages import Control, Message, Request
 from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.loader import load
 from support.families import open_native, random_ids, save_case
