@@ -17,7 +17,7 @@ if not Path("/dev/nvidiactl").exists() and "EMULATED_CARD" not in os.environ:
 @pytest.fixture(scope="session", autouse=True)
 def emulated_card():
     if architecture := os.environ.get("EMULATED_CARD"):
-        from support.emulated_card import EmulatedCard
+        from support.emulated_gpu import EmulatedCard
 
         EmulatedCard(int(architecture))
 

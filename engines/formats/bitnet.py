@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from chatui.engines.core.files import damaged
-from chatui.engines.formats.entries import LazyTensor, pack_in_pieces, packed_size
+from chatui.engines.formats.lazy_tensor import LazyTensor, pack_in_pieces, packed_size
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
 from chatui.kernels.layouts import BLOCK, Affine, Array, Dense, Matrix, widen
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged, read_json_object
-from chatui.engines.formats.entries import LazyTensor, Shape, pack_in_pieces, packed_size
+from chatui.engines.formats.lazy_tensor import LazyTensor, Shape, pack_in_pieces, packed_size
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
 from chatui.kernels.layouts import GROUPS, TABLE_BITS, Affine, Array, Codes, Matrix, Table, round_up, widen
 

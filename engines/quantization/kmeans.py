@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chatui.engines.formats.entries import WEIGHTS_AT_ONCE
+from chatui.engines.formats.lazy_tensor import WEIGHTS_AT_ONCE
 from chatui.engines.formats.packed import LUT_BLOCK, join_codes
 from chatui.kernels.layouts import Array, Codes, Floats, to_bfloat16, widen
 

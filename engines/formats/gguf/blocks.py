@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chatui.engines.formats.entries import Shape, packed_size
+from chatui.engines.formats.lazy_tensor import Shape, packed_size
 from chatui.kernels.layouts import Affine, Array, Codes, Floats, Table
 
 FLOAT_TYPES = {0: "F32", 1: "F16", 30: "BF16"}

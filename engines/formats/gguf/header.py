@@ -8,11 +8,11 @@ from typing import Any
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged
-from chatui.engines.formats.entries import Shape
 from chatui.engines.formats.gguf.blocks import FLOAT_TYPES, BlockType
 from chatui.engines.formats.gguf.files import shards
 from chatui.engines.formats.gguf.metadata import Cursor
 from chatui.engines.formats.gguf.rare_blocks import ALL_TYPES
+from chatui.engines.formats.lazy_tensor import Shape
 from chatui.engines.formats.safetensors import StoredTensor, unreadable
 from chatui.kernels.layouts import round_up
 

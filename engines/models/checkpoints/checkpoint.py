@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from chatui.engines.core.files import damaged
-from chatui.engines.formats.entries import LazyTensor, Shape
+from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
 from chatui.engines.models.architecture import Architecture, Unsupported
 from chatui.engines.models.checkpoints.regrouping import regroup
 from chatui.engines.models.decoder import take_inventory

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from chatui.engines.formats.bitnet import take_ternary_entries
-from chatui.engines.formats.entries import float_entry
+from chatui.engines.formats.lazy_tensor import float_entry
 from chatui.engines.formats.packed import PACKED, take_packed_entries
 from chatui.engines.formats.safetensors import StoredTensor
 from chatui.engines.models.architecture import Unsupported, survey

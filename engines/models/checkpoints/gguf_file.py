@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from chatui.engines.core import units
-from chatui.engines.formats.entries import LazyTensor, flattened, float_entry, pack_in_pieces
 from chatui.engines.formats.gguf.header import Header, Tensor
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
+from chatui.engines.formats.lazy_tensor import LazyTensor, flattened, float_entry, pack_in_pieces
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.checkpoints.gguf_config import ROPE_TENSORS, gguf_architecture
 from chatui.engines.models.checkpoints.gguf_names import hf_name

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from chatui.engines.formats.entries import LazyTensor, Shape
+from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
 from chatui.engines.models.specs import Architecture, AttentionSpec
 from chatui.kernels.layouts import PANEL, Dense, Matrix, stack
 
