@@ -108,7 +108,9 @@ def _open(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> _Opened:
     try:
         return _opened_for_native(files, open_checkpoint(files))
     except Unsupported as error:
-        reason = f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in error.obstacles)}."
+        reason = (
+            f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in error.unsupported)}."
+        )
         if options.engine == "native":
             raise ChatuiError(f"{reason} Use --engine transformers.") from error
     monitor.notice(f"{reason} Using the transformers engine.")
@@ -122,7 +124,7 @@ def _open_gguf(files: GgufFiles, options: LoadOptions, monitor: Monitor) -> _Ope
         checkpoint = open_checkpoint(files)
     except Unsupported as error:
         raise ChatuiError(
-            f"The native engine cannot run {files.name}: {'; '.join(error.obstacles)}. "
+            f"The native engine cannot run {files.name}: {'; '.join(error.unsupported)}. "
             "Use the model's safetensors, which the transformers engine runs, or serve this file with llama-server."
         ) from error
     if notice := split_notice(files.header):
@@ -136,7 +138,7 @@ def _open_when_transformers_is_asked_for(files: ModelFiles) -> _Opened:
         checkpoint = open_checkpoint(files)
     except ChatuiError:  # transformers may still read it, and explains damage itself.
         return _opened_for_transformers(files, _TRANSFORMERS_ASKED_FOR)
-    profile = native_profile(checkpoint.model, checkpoint.inventory)
+    profile = native_profile(checkpoint.arch, checkpoint.tensor_info)
     return _Opened(files, profile, _TRANSFORMERS_ASKED_FOR, partial(_build_on_transformers, files))
 
 
@@ -154,7 +156,7 @@ def _open_with_code(files: ModelFiles, options: LoadOptions, monitor: Monitor) -
 
 
 def _opened_for_native(files: ModelFiles, checkpoint: Checkpoint) -> _Opened:
-    profile = native_profile(checkpoint.model, checkpoint.inventory)
+    profile = native_profile(checkpoint.arch, checkpoint.tensor_info)
     if not files.adapter:
         cache_profile(files.path, files.options.cache_dir, lambda: replace(profile, has_template=files.has_template))
     build = partial(native.load_engine, files, checkpoint)

@@ -14,7 +14,7 @@ from chatui.engines.core.validation import expect
 from chatui.engines.generation.loop import GenerationLoop
 from chatui.engines.generation.prefix_cache import PrefixCache
 from chatui.engines.generation.reply_runner import IsCancelled, ReplyRunner
-from chatui.engines.generation.saved_states import WORTH_TOKENS
+from chatui.engines.generation.saved_states import MIN_SAVED_TOKENS
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.engines.text.special_tokens import TURN_ENDS
@@ -77,7 +77,7 @@ class LocalModel(protocol.Model):
         if not times or clock.is_current():
             return earlier
         current = at(Clock())
-        saves_work = self.prefix_cache.covered(earlier.ids) > self.prefix_cache.covered(current.ids) + WORTH_TOKENS
+        saves_work = self.prefix_cache.covered(earlier.ids) > self.prefix_cache.covered(current.ids) + MIN_SAVED_TOKENS
         return earlier if saves_work else current
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:

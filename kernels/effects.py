@@ -19,7 +19,7 @@ EFFECTS = {
     "embed": Effects(reads=(), writes=("out",)),
     "norm": Effects(reads=("x", "weight"), writes=("out",)),
     "linear": Effects(reads=("x",), writes=("projections",)),
-    "rotate": Effects(reads=("x", "angles"), writes=("x",)),
+    "rotate": Effects(reads=("x", "rope_table"), writes=("x",)),
     "store": Effects(reads=("keys", "values"), writes=("cache",)),
     "attend": Effects(reads=("queries", "cache"), writes=("out",)),
     "gate": Effects(reads=("gate", "up"), writes=("out",)),

@@ -67,8 +67,8 @@ class Dense:
     def take_rows(self, rows: slice | Array) -> Dense:
         return Dense(self.values[rows])
 
-    def with_width(self, sixteen_bits: bool) -> Dense:
-        if not sixteen_bits:
+    def with_width(self, bf16: bool) -> Dense:
+        if not bf16:
             return Dense(self.expand())
         return Dense(to_bfloat16(self.values)) if self.values.dtype == np.float32 else self
 

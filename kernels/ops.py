@@ -91,8 +91,8 @@ class Ops(Protocol):
     def linear(self, x: Buffer, projections: Sequence[tuple[Buffer, DeviceMatrix]]) -> None:
         """out = x · matrixᵀ for each (out, matrix)."""
 
-    def rotate(self, x: Buffer, angles: Constant, head_size: int) -> None:
-        """RoPE in place. `angles[position]` is n cosines, then n sines; a head's element i pairs with i + n."""
+    def rotate(self, x: Buffer, rope_table: Constant, head_size: int) -> None:
+        """RoPE in place. `rope_table[position]` is n cosines, then n sines; a head's element i pairs with i + n."""
 
     def store(self, cache: KvCache, keys: Buffer, values: Buffer) -> None: ...
 

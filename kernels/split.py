@@ -112,14 +112,14 @@ class SplitStep:
 class SplitOps:
     """New matrices and caches go to `placing_on`, which the loader sets as it goes."""
 
-    def __init__(self, card: Ops, host: Ops) -> None:
-        self.card, self.host, self.placing_on = card, host, card
-        self.name, self.device = f"{card.name}+{host.name}", f"{card.device}+{host.device}"
-        self.capacity = min(card.capacity, host.capacity)
+    def __init__(self, gpu: Ops, host: Ops) -> None:
+        self.gpu, self.host, self.placing_on = gpu, host, gpu
+        self.name, self.device = f"{gpu.name}+{host.name}", f"{gpu.device}+{host.device}"
+        self.capacity = min(gpu.capacity, host.capacity)
         self._calls: list[Call] = []
 
     def close(self) -> None:
-        self.card.close()
+        self.gpu.close()
         self.host.close()
 
     def buffer(self, width: int) -> Mirrored:
@@ -144,7 +144,7 @@ class SplitOps:
         finally:
             self._calls = []
         sides = [_required_side(call) for call in calls]
-        side = next((side for side in sides if side), self.card)
+        side = next((side for side in sides if side), self.gpu)
         placed = []
         for call, required in zip(calls, sides, strict=True):
             side = required or side
@@ -153,7 +153,7 @@ class SplitOps:
         return SplitStep([Segment(side, [call for _, call in pairs]) for side, pairs in runs])
 
     def set_tokens(self, ids: Sequence[int]) -> None:
-        self.card.set_tokens(ids)
+        self.gpu.set_tokens(ids)
         self.host.set_tokens(ids)
 
     def read(self, buffer: Mirrored, rows: int) -> Floats:

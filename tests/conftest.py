@@ -10,16 +10,16 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 
 # Triton reads this once, when it is imported.
-if not Path("/dev/nvidiactl").exists() and "EMULATED_CARD" not in os.environ:
+if not Path("/dev/nvidiactl").exists() and "EMULATED_GPU" not in os.environ:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def emulated_card():
-    if architecture := os.environ.get("EMULATED_CARD"):
-        from support.emulated_gpu import EmulatedCard
+def emulated_gpu():
+    if architecture := os.environ.get("EMULATED_GPU"):
+        from support.emulated_gpu import EmulatedGpu
 
-        EmulatedCard(int(architecture))
+        EmulatedGpu(int(architecture))
 
 
 @pytest.fixture(autouse=True)

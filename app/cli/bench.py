@@ -170,9 +170,8 @@ def _llama_cpp_file(path: Path, ours: EngineInfo, job: BenchJob) -> tuple[Path, 
 
 def _quality(model: LocalModel, gguf: tuple[Path, str] | None, job: BenchJob) -> dict[str, quality.Quality]:
     ids = quality.evaluation_tokens(model.tokenizer, model.info.context)
-    with require_local(
-        load(model.name, replace(job.options, quant="none", bf16=False, context=len(ids)), job.monitor)
-    ) as full:
+    in_float32 = replace(job.options, quant="none", bf16=False, context=len(ids))
+    with require_local(load(model.name, in_float32, job.monitor)) as full:
         truth = list(quality.log_probabilities(full.engine, ids, job.monitor))
     engines: dict[str, Feedable] = {OURS: model.engine}
     if gguf:

@@ -42,7 +42,7 @@ def doctor_command(check: bool, report: Path | None, device: str | None, as_json
         click.echo("\n".join(f"{label:<10}{text}" for label, text in _describe(machine)))
     checked = list(_check(device or "auto", as_json)) if check else []
     if as_json:
-        click.echo(json.dumps({**asdict(machine), "checks": checked}, default=str, indent=2))
+        click.echo(json.dumps({**_json_fields(machine), "checks": checked}, default=str, indent=2))
     if failed := [result["device"] for result in checked if not result["passed"]]:
         raise ChatuiError(
             f"Checks failed on {', '.join(failed)}. Until that is mended, use another --device, "
@@ -79,6 +79,11 @@ def _survey() -> Survey:
     return machine
 
 
+def _json_fields(machine: Survey) -> dict[str, Any]:
+    """Scripts know the GPUs as `cards`."""
+    return {"cards" if name == "gpus" else name: value for name, value in asdict(machine).items()}
+
+
 def _describe(machine: Survey) -> Iterator[tuple[str, str]]:
     def memory(free: int, total: int) -> str:
         return f"{formatting.size(free)} free of {formatting.size(total)}"
@@ -87,14 +92,14 @@ def _describe(machine: Survey) -> Iterator[tuple[str, str]]:
     threads = formatting.count(machine.threads, "thread")
     yield "cpu", f"{machine.cpu}, {threads}, {memory(machine.free_bytes, machine.total_bytes)}"
     yield "", f"kernels: {', '.join(machine.instruction_sets) or 'torch only'}"
-    for card in machine.cards:
+    for gpu in machine.gpus:
         yield (
-            card.device,
-            f"{card.name}, sm_{card.capability[0]}{card.capability[1]}, {memory(card.free_bytes, card.total_bytes)}",
+            gpu.device,
+            f"{gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, {memory(gpu.free_bytes, gpu.total_bytes)}",
         )
     if machine.has_mps:
         yield "mps", "Apple GPU, which shares the CPU's memory"
-    elif not machine.cards:
+    elif not machine.gpus:
         yield "GPU", "none found"
     for index, (name, version) in enumerate(machine.versions.items()):
         yield "" if index else "Versions", f"{name:<17}{version or 'not installed'}"

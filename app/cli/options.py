@@ -11,7 +11,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.option_spec import OptionSpec
 from chatui.engines.core.validation import Switch, TextList
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 _PATH_METAVARS = ("FILE", "FOLDER", "MODEL")
 
 
@@ -20,7 +20,7 @@ def given(flags: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in flags.items() if value is not None and value != ()}
 
 
-def flag(spec: OptionSpec, *short_forms: str) -> Callable[[Command], Command]:
+def flag(spec: OptionSpec, *short_forms: str) -> Callable[[F], F]:
     """Its default is `None`, so that a flag that is left out does not override the config file."""
 
     def validate(_context: click.Context, _parameter: click.Parameter, value: object) -> object:
@@ -45,23 +45,23 @@ def flag(spec: OptionSpec, *short_forms: str) -> Callable[[Command], Command]:
     )
 
 
-def _with_flags(command: Command, specs: Iterable[OptionSpec]) -> Command:
+def _with_flags(command: F, specs: Iterable[OptionSpec]) -> F:
     for spec in reversed(list(specs)):
         command = flag(spec)(command)
     return command
 
 
-def device_option(command: Command) -> Command:
+def device_option(command: F) -> F:
     return flag(LOAD_OPTIONS["device"])(command)
 
 
-def loading_options(command: Command) -> Command:
+def loading_options(command: F) -> F:
     return _with_flags(command, LOAD_OPTIONS.values())
 
 
-def app_options(command: Command) -> Command:
+def app_options(command: F) -> F:
     return _with_flags(command, APP_OPTIONS.values())
 
 
-def generating_options(command: Command) -> Command:
+def generating_options(command: F) -> F:
     return _with_flags(command, (SAMPLING_OPTIONS | CHAT_OPTIONS | REQUEST_OPTIONS).values())

@@ -1,4 +1,4 @@
-"""One matrix-vector product on a CUDA card in each layout, beside torch's in bfloat16.
+"""One matrix-vector product on a CUDA GPU in each layout, beside torch's in bfloat16.
 
 Run it with `python -P -m chatui.engines.bench.matvec [SIZE [DEVICE]]`.
 """
@@ -18,7 +18,7 @@ from chatui.kernels.cuda.matvec import matvec
 
 PEER = "torch"
 ROUNDS = 50
-FLUSH_BYTES = 512 << 20  # Several times any card's L2 cache, and long enough to read for the host to get ahead.
+FLUSH_BYTES = 512 << 20  # Several times any GPU's L2 cache, and long enough to read for the host to get ahead.
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def products(size: int, device: str, dtype: torch.dtype, sm_count: int) -> Itera
         yield Product(layout, matrix.nbytes, matvec(x, [(out, placed)], sm_count))
 
 
-def card_timer() -> Callable[[Action], float]:
-    """Seconds on the card. The flush reads: one that wrote would leave lines for the product to write back."""
+def gpu_timer() -> Callable[[Action], float]:
+    """Seconds on the GPU. The flush reads: one that wrote would leave lines for the product to write back."""
     flush = torch.zeros(FLUSH_BYTES // 4, device="cuda")
 
     def seconds(action: Action) -> float:
@@ -56,7 +56,7 @@ def card_timer() -> Callable[[Action], float]:
 
 
 def compare(rivals: list[Product], seconds: Callable[[Action], float], rounds: int = ROUNDS) -> Iterator[str]:
-    """They take turns, so that a change of the card's clock falls on all alike."""
+    """They take turns, so that a change of the GPU's clock falls on all alike."""
     for product in rivals:
         product.run()
     samples = [[seconds(product.run) for product in rivals] for _ in range(rounds)]
@@ -82,7 +82,7 @@ def main(arguments: list[str]) -> None:
     gpu = torch.cuda.get_device_properties(device)
     print(f"{size}×{size} on {gpu.name}, L2 flushed, median of {ROUNDS}")
     rivals = list(products(size, device, torch.bfloat16, gpu.multi_processor_count))
-    print(*compare(rivals, card_timer()), sep="\n")
+    print(*compare(rivals, gpu_timer()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -18,24 +18,24 @@ POOL_SIZE = 1_000_003  # A prime, so that no two rows of a matrix repeat each ot
 class RandomWeights:
     """The same weights for the same names. The embedding and head are stored as such checkpoints store them."""
 
-    def __init__(self, layout: str, sixteen_bits: bool = True) -> None:
-        self._layout, self._sixteen_bits = layout, sixteen_bits
+    def __init__(self, layout: str, bf16: bool = True) -> None:
+        self._layout, self._bf16 = layout, bf16
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         layout = self._layout
         if ".layers." not in name:
             layout = "int8" if layout.startswith("int") else "dense"
-        return random_matrix(layout, rows, columns, zlib.crc32(name.encode()), self._sixteen_bits)
+        return random_matrix(layout, rows, columns, zlib.crc32(name.encode()), self._bf16)
 
     def values(self, name: str, shape: tuple[int, ...]) -> Floats:
         return np.random.default_rng(zlib.crc32(name.encode())).uniform(0.5, 1.5, shape).astype(np.float32)
 
 
-def random_matrix(layout: str, rows: int, columns: int, seed: int = 0, sixteen_bits: bool = True) -> Matrix:
+def random_matrix(layout: str, rows: int, columns: int, seed: int = 0, bf16: bool = True) -> Matrix:
     """A product with it keeps activations at about the same size."""
     spread = columns**-0.5
     if layout == "dense":
-        return Dense(_draw(_normal_pool(spread, sixteen_bits), (rows, columns), seed))
+        return Dense(_draw(_normal_pool(spread, bf16), (rows, columns), seed))
     if layout == "ternary":
         fields = _packed_fields(rows, columns, 2, BLOCK, [], seed)
         fields["planes"] |= (~fields["planes"] & 0x55555555) << 1  # The code for -2 becomes that for 0.
@@ -75,6 +75,6 @@ def _bit_pool() -> Array:
 
 
 @cache
-def _normal_pool(spread: float, sixteen_bits: bool) -> Array:
+def _normal_pool(spread: float, bf16: bool) -> Array:
     values = np.random.default_rng(0).standard_normal(POOL_SIZE, np.float32) * np.float32(spread)
-    return Dense(values).with_width(sixteen_bits).values
+    return Dense(values).with_width(bf16).values

@@ -11,7 +11,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.models.architecture import read_architecture
-from chatui.engines.models.decoder import take_inventory
+from chatui.engines.models.decoder import record_shapes
 from chatui.engines.planning.profile_reader import native_profile
 
 
@@ -62,21 +62,21 @@ def random_engine(
     if layout not in (None, *LAYOUTS):
         raise ChatuiError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
     arch = read_architecture(shape_config(shape), Path(shape))
-    inventory = take_inventory(arch)
+    tensor_info = record_shapes(arch)
     if layout in STORED_BITS:
-        inventory.stored_quant, options = layout, replace(options, quant="auto")
-        inventory.packed_bytes = {
+        tensor_info.stored_quant, options = layout, replace(options, quant="auto")
+        tensor_info.packed_bytes = {
             name: int(rows * columns * STORED_BITS[layout] / 8)
-            for name, (rows, columns) in inventory.matrices.items()
+            for name, (rows, columns) in tensor_info.matrices.items()
             if ".layers." in name
         }
     elif layout:
         options = replace(options, quant=layout.replace("dense", "none"))
     monitor = monitor or Monitor()
-    plan = plan_here(shape, native_profile(arch, inventory), replace(options, ignore_memory=True), monitor)
+    plan = plan_here(shape, native_profile(arch, tensor_info), replace(options, ignore_memory=True), monitor)
 
     def make_weights() -> tuple[RandomWeights, str]:
         layout = "dense" if plan.quant == "none" else plan.quant
-        return RandomWeights(layout, plan.sixteen_bits), f"{shape}-{plan.quant}"
+        return RandomWeights(layout, plan.bf16), f"{shape}-{plan.quant}"
 
     return start_engine(shape, arch, make_weights, plan, options, monitor)

@@ -146,10 +146,10 @@ def _bandwidth_probe(info: EngineInfo) -> Callable[[], float] | None:
 
     memory = torch.ones(1 << 28, device=info.device)
 
-    def read_card() -> float:
+    def read_gpu() -> float:
         began = time.perf_counter()
         torch.stack([memory.sum() for _ in range(16)]).cpu()
         return 16 * memory.nbytes / (time.perf_counter() - began)
 
-    read_card()
-    return read_card
+    read_gpu()
+    return read_gpu

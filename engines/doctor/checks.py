@@ -27,7 +27,7 @@ from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
 # Of the largest logit. Roundings to 16 bits or to int8 add up over the layers; a wrong kernel is off by about 1.
 ROUNDED_MODEL_TOLERANCE = 0.05
 EXACT_MODEL_TOLERANCE = 1e-4
-REFERENCE = Device(backend=CPU, name="cpu", kernels="torch", threads=1, sixteen_bits=False, free_bytes=0)
+REFERENCE = Device(backend=CPU, name="cpu", kernels="torch", threads=1, bf16=False, free_bytes=0)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def check_device(device: Device, monitor: Monitor) -> Iterator[Outcome]:
     if device.backend.has_own_memory:
         models.append(("int4", 1))
     for layout, gpu_layers in models:
-        is_exact = layout == "dense" and not device.sixteen_bits
+        is_exact = layout == "dense" and not device.bf16
         name = f"model-{layout}{'-split' if gpu_layers else ''}"
         tolerance = EXACT_MODEL_TOLERANCE if is_exact else ROUNDED_MODEL_TOLERANCE
         checks.append((name, tolerance, partial(_model_error, layout, gpu_layers, device)))

@@ -36,7 +36,7 @@ class Survey:
     instruction_sets: tuple[str, ...]
     total_bytes: int
     free_bytes: int
-    cards: list[cuda.Card]
+    gpus: list[cuda.GpuInfo]
     has_mps: bool
     versions: dict[str, str | None]
     folders: dict[str, Path]
@@ -44,7 +44,7 @@ class Survey:
 
 
 def survey(cache_dir: str | None) -> Survey:
-    found, versions = cuda.visible_cards(), {name: _version(name) for name in LIBRARIES}
+    found, versions = cuda.visible_gpus(), {name: _version(name) for name in LIBRARIES}
     folders = {"config": config_folder(), "data": data_folder(), "cache": cache_folder(cache_dir)}
     problems = [f"The {name} folder cannot be written." for name, path in folders.items() if not _is_writable(path)]
     if not instruction_sets():
@@ -60,7 +60,7 @@ def survey(cache_dir: str | None) -> Survey:
         instruction_sets=instruction_sets(),
         total_bytes=psutil.virtual_memory().total,
         free_bytes=available_memory(),
-        cards=found,
+        gpus=found,
         has_mps=apple.has_gpu(),
         versions={"python": platform.python_version(), **versions},
         folders={**folders, "models": hub_cache_folder()},

@@ -15,7 +15,7 @@ from chatui.engines.core.paths import cache_folder
 VERSION = 1
 MAX_BYTES = 4_000_000_000
 MAX_FILES = 64
-WORTH_TOKENS = 64
+MIN_SAVED_TOKENS = 64
 """Fewer tokens than this are quicker to prefill again than to save or to read."""
 _IDS = "token_ids"
 
@@ -44,7 +44,7 @@ class SavedStates:
 
     def find(self, ids: Sequence[int], shared: int, context: int) -> Path | None:
         """The state with the longest prefix of `ids`, if it clearly beats the `shared` tokens already in the engine."""
-        best, to_beat = None, shared + WORTH_TOKENS
+        best, to_beat = None, shared + MIN_SAVED_TOKENS
         if len(ids) <= to_beat:
             return None
         for path, saved in self._entries():
@@ -73,7 +73,7 @@ class SavedStates:
         return ids
 
     def save(self, ids: Sequence[int], owner: str) -> None:
-        if len(ids) <= WORTH_TOKENS:
+        if len(ids) <= MIN_SAVED_TOKENS:
             return
         overlaps = [(path, len(saved), common_length(saved, ids)) for path, saved in self._entries()]
         if any(shared == len(ids) for _, _, shared in overlaps):
@@ -87,7 +87,7 @@ class SavedStates:
             with self._cache.writing(name) as file:
                 np.savez(file, allow_pickle=False, **state, **{_IDS: tokens})
             for path, length, shared in overlaps:
-                if length - shared < WORTH_TOKENS:  # The new state supersedes it.
+                if length - shared < MIN_SAVED_TOKENS:  # The new state supersedes it.
                     path.unlink(missing_ok=True)
             self._cache.trim(MAX_BYTES, MAX_FILES)
         except OSError:

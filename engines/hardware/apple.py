@@ -41,7 +41,7 @@ class MpsBackend:
             name="mps",
             kernels="torch",
             threads=compute_threads(options.threads),
-            sixteen_bits=options.bf16 is not False,
+            bf16=options.bf16 is not False,
             free_bytes=_free_bytes(),
             beats_cpu=_saved_result(options.cache_dir),
         )

@@ -35,7 +35,7 @@ class CpuBackend:
         from chatui.kernels.cpu.runtime import Runtime
 
         try:
-            return CpuOps(capacity, Runtime(device.threads, device.kernels), half_cache=device.sixteen_bits)
+            return CpuOps(capacity, Runtime(device.threads, device.kernels), half_cache=device.bf16)
         except OSError as error:
             raise ChatuiError(f"The system refused {device.threads} threads. Choose fewer with --threads.") from error
 
@@ -66,7 +66,7 @@ def cpu_device(options: LoadOptions, monitor: Monitor) -> Device:
         name="cpu",
         kernels=kernels,
         threads=compute_threads(options.threads),
-        sixteen_bits=uses_sixteen_bits(kernels, options),
+        bf16=uses_bf16(kernels, options),
         free_bytes=available_memory(),
         has_bfloat16=kernels != "triton",  # Triton's interpreter has none.
     )
@@ -77,7 +77,7 @@ def cpu_kernels() -> str:
     return os.environ.get("CHATUI_KERNELS") or _available_kernels()[0]
 
 
-def uses_sixteen_bits(kernels: str, options: LoadOptions) -> bool:
+def uses_bf16(kernels: str, options: LoadOptions) -> bool:
     """Few CPUs multiply bfloat16 quickly, so torch takes float32. The C kernels only store bfloat16."""
     if options.bf16 is None:
         return kernels != "torch"

@@ -27,7 +27,7 @@ _MEMORY_KILOHERTZ, _BUS_BITS, _MAJOR, _MINOR = 36, 37, 75, 76
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     index: int  # As torch counts: the driver has applied CUDA_VISIBLE_DEVICES.
     name: str
     capability: tuple[int, int]
@@ -45,10 +45,10 @@ class CudaBackend:
     has_own_memory = True
 
     def device_names(self) -> list[str]:
-        return [gpu.device for gpu in visible_cards()] if torch_has_cuda() else []
+        return [gpu.device for gpu in visible_gpus()] if torch_has_cuda() else []
 
     def why_absent(self) -> str:
-        count = len(visible_cards())
+        count = len(visible_gpus())
         if count == 0:
             cause = "no NVIDIA driver reports a GPU"
         else:
@@ -59,7 +59,7 @@ class CudaBackend:
 
     def find(self, options: LoadOptions, monitor: Monitor) -> Device | None:
         """The GPU with the most free memory, unless the options name one."""
-        allowed = visible_cards()
+        allowed = visible_gpus()
         if index := options.device.partition(":")[2]:
             allowed = [gpu for gpu in allowed if gpu.index == int(index)]
         if not allowed:
@@ -73,7 +73,7 @@ class CudaBackend:
             name=best.device,
             kernels=_kernels(monitor),
             threads=compute_threads(options.threads),
-            sixteen_bits=options.bf16 is not False,
+            bf16=options.bf16 is not False,
             free_bytes=_usable_bytes(best),
             has_bfloat16=best.capability >= (8, 0),
             other_free_bytes=sum(map(_usable_bytes, others)),
@@ -123,11 +123,11 @@ def torch_has_cuda() -> bool:
     return not re.search(r"^cuda\b.*=\s*None", version, re.MULTILINE)
 
 
-def _usable_bytes(gpu: Card) -> int:
+def _usable_bytes(gpu: GpuInfo) -> int:
     return max(0, gpu.free_bytes - CUDA_CONTEXT_BYTES)
 
 
-def _report_cpu_torch(gpu: Card, options: LoadOptions, monitor: Monitor) -> None:
+def _report_cpu_torch(gpu: GpuInfo, options: LoadOptions, monitor: Monitor) -> None:
     problem = f"This machine has a CUDA GPU ({gpu.name}), but its torch was built without CUDA"
     advice = "Install a CUDA build of torch (see pytorch.org)"
     if options.device != "auto":
@@ -147,7 +147,7 @@ def _kernels(monitor: Monitor) -> str:
     return "torch"
 
 
-def visible_cards() -> list[Card]:
+def visible_gpus() -> list[GpuInfo]:
     driver, count = _load(DRIVER_LIBRARY), ctypes.c_int()
     if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return []
@@ -168,7 +168,7 @@ def _load(name: str) -> ctypes.CDLL | None:
         return None
 
 
-def _describe(driver: ctypes.CDLL, nvml: ctypes.CDLL | None, index: int) -> Card:
+def _describe(driver: ctypes.CDLL, nvml: ctypes.CDLL | None, index: int) -> GpuInfo:
     handle, total = ctypes.c_int(), ctypes.c_size_t()
     name, bus = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
     driver.cuDeviceGet(ctypes.byref(handle), index)
@@ -182,7 +182,7 @@ def _describe(driver: ctypes.CDLL, nvml: ctypes.CDLL | None, index: int) -> Card
         return value.value
 
     free = _free_bytes(nvml, bus.value) if nvml else None
-    return Card(
+    return GpuInfo(
         index=index,
         name=name.value.decode(errors="replace"),
         capability=(attribute(_MAJOR), attribute(_MINOR)),

@@ -58,7 +58,7 @@ class Device:
     kernels: str
     """An instruction set of the C kernels, "triton" or "torch"."""
     threads: int
-    sixteen_bits: bool
+    bf16: bool
     free_bytes: int
     has_bfloat16: bool = True
     other_free_bytes: int = 0
@@ -75,7 +75,7 @@ class Device:
     @property
     def precision(self) -> str:
         """The dtype of torch's and Triton's buffers."""
-        if not self.sixteen_bits:
+        if not self.bf16:
             return "float32"
         return "bfloat16" if self.has_bfloat16 else "float16"
 

@@ -1,4 +1,4 @@
-"""Allocates a decoder's weights, buffers and caches: `Workshop` on a device, `Inventory` as a dry run."""
+"""Allocates a decoder's weights, buffers and caches: `DeviceAllocator` on a device, `ShapeRecorder` as a dry run."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from chatui.kernels.ops import Buffer, Constant, DeviceMatrix, KvCache, Ops
 Conversion = Callable[[Floats], Floats]
 
 
-class Parts(Protocol):
+class Allocator(Protocol):
     def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix: ...
 
     def constant(self, name: str, *shape: int, convert: Conversion | None = None) -> Constant: ...
@@ -26,7 +26,7 @@ class Parts(Protocol):
     def scratch(self, purpose: str, width: int, exact: bool = False) -> Buffer:
         """A buffer that all layers share: what one writes there, the next overwrites. If `exact`, in float32."""
 
-    def angles(self, rope: Rope) -> Constant: ...
+    def rope_table(self, rope: Rope) -> Constant: ...
 
     def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
         """Layers that name the same `owner` get the same cache."""
@@ -35,7 +35,7 @@ class Parts(Protocol):
         """A recurrent state. It starts as zeros and, unlike a KV cache, cannot be truncated."""
 
 
-class Workshop:
+class DeviceAllocator:
     def __init__(self, ops: Ops, weights: Weights, context: int, placed: Callable[[], None] | None = None) -> None:
         """`placed` is called after each matrix, for progress."""
         self.ops, self.context = ops, context
@@ -43,10 +43,10 @@ class Workshop:
         self.matrix_bytes: dict[str, int] = {}
         self.caches: list[KvCache] = []
         self.states: list[Buffer] = []
-        self.switching_angles: dict[Rope, Buffer] = {}
+        self.longrope_tables: dict[Rope, Buffer] = {}
         self._weights, self._placed = weights, placed
         self._scratch: dict[tuple[str, int], Buffer] = {}
-        self._angles: dict[Rope, Constant] = {}
+        self._rope_tables: dict[Rope, Constant] = {}
         self._shared_caches: dict[int, KvCache] = {}
 
     def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
@@ -74,15 +74,15 @@ class Workshop:
             self._scratch[purpose, width] = ops.float_buffer(ops.capacity, width) if exact else ops.buffer(width)
         return self._scratch[purpose, width]
 
-    def angles(self, rope: Rope) -> Constant:
-        if rope not in self._angles:
-            values = rope.angles(self.context)
+    def rope_table(self, rope: Rope) -> Constant:
+        if rope not in self._rope_tables:
+            values = rope.table(self.context)
             if rope.long_frequencies and self.context > rope.original_context:  # LongRoPE rewrites this table.
-                self._angles[rope] = self.switching_angles[rope] = self.ops.float_buffer(*values.shape)
-                self.ops.write(self._angles[rope], values)
+                self._rope_tables[rope] = self.longrope_tables[rope] = self.ops.float_buffer(*values.shape)
+                self.ops.write(self._rope_tables[rope], values)
             else:
-                self._angles[rope] = self.given(values)
-        return self._angles[rope]
+                self._rope_tables[rope] = self.given(values)
+        return self._rope_tables[rope]
 
     def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
         if owner in self._shared_caches:
@@ -98,7 +98,7 @@ class Workshop:
 
 
 @dataclass
-class Inventory:
+class ShapeRecorder:
     """The shapes and sizes that a decoder needs, recorded without reading a weight."""
 
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -135,7 +135,7 @@ class Inventory:
     def scratch(self, purpose: str, width: int, exact: bool = False) -> None:
         """Too small to count."""
 
-    def angles(self, rope: Rope) -> None:
+    def rope_table(self, rope: Rope) -> None:
         """Too small to count."""
 
     def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:

@@ -12,24 +12,24 @@ from chatui.engines.models.families import FAMILIES, MULTIMODAL
 from chatui.engines.models.families.family import Family
 from chatui.engines.models.specs import Architecture
 
-__all__ = ["Architecture", "Unsupported", "read_architecture", "survey"]
+__all__ = ["Architecture", "Unsupported", "inspect_config", "read_architecture"]
 
 
 class Unsupported(ChatuiError):
-    def __init__(self, obstacles: list[str]) -> None:
-        super().__init__(f"The native engine cannot run this model: {'; '.join(obstacles)}.")
-        self.obstacles = obstacles
+    def __init__(self, unsupported: list[str]) -> None:
+        super().__init__(f"The native engine cannot run this model: {'; '.join(unsupported)}.")
+        self.unsupported = unsupported
 
 
 def read_architecture(config: dict[str, Any], origin: Path) -> Architecture:
     """Raises `Unsupported`, or a `ChatuiError` that names `origin` if the config is damaged."""
-    arch, obstacles = survey(config, origin)
-    if arch is None or obstacles:
-        raise Unsupported(obstacles)
+    arch, unsupported = inspect_config(config, origin)
+    if arch is None or unsupported:
+        raise Unsupported(unsupported)
     return arch
 
 
-def survey(values: dict[str, Any], origin: Path) -> tuple[Architecture | None, list[str]]:
+def inspect_config(values: dict[str, Any], origin: Path) -> tuple[Architecture | None, list[str]]:
     """The nearest architecture, if the family is known, and all that is unsupported in the config."""
     config = ModelConfig(values, origin)
     text = _text_config(config)
@@ -49,8 +49,8 @@ def survey(values: dict[str, Any], origin: Path) -> tuple[Architecture | None, l
         config.refuse("quantization", "MLX" if method == "mlx" else method or "an unnamed method")
 
     if values.get("auto_map") and not (family and family.ignores_auto_map):
-        config.obstacles.append("the model needs its own code (auto_map)")
-    return arch, config.obstacles
+        config.unsupported.append("the model needs its own code (auto_map)")
+    return arch, config.unsupported
 
 
 def _text_config(config: ModelConfig) -> dict[str, Any]:

@@ -21,9 +21,9 @@ class ModelConfig:
     An impossible value raises at once. What is valid but unsupported is collected, so that the user sees every reason.
     """
 
-    def __init__(self, values: Mapping[str, Any], origin: Path, obstacles: list[str] | None = None) -> None:
+    def __init__(self, values: Mapping[str, Any], origin: Path, unsupported: list[str] | None = None) -> None:
         self.values, self.origin = values, origin
-        self.obstacles = [] if obstacles is None else obstacles
+        self.unsupported = [] if unsupported is None else unsupported
         self._read: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -75,7 +75,7 @@ class ModelConfig:
 
     def with_values(self, values: Mapping[str, Any]) -> "ModelConfig":
         """Other values from the same file, whose refusals go to the same list."""
-        return ModelConfig(values, self.origin, self.obstacles)
+        return ModelConfig(values, self.origin, self.unsupported)
 
     def require(self, valid: bool, key: str, what: str) -> None:
         if not valid:
@@ -84,8 +84,8 @@ class ModelConfig:
     def refuse(self, feature: str, value: object) -> None:
         """Record a reason why the native engine cannot run the model, such as "unsupported activation: mish"."""
         reason = f"unsupported {feature}: {value}"
-        if reason not in self.obstacles:
-            self.obstacles.append(reason)
+        if reason not in self.unsupported:
+            self.unsupported.append(reason)
 
     def unread(self) -> list[str]:
         """The options that are switched on and that nothing has asked for."""

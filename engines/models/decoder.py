@@ -1,6 +1,6 @@
 """A whole decoder: embedding, layers and head."""
 
-from chatui.engines.models.allocator import Inventory, Parts
+from chatui.engines.models.allocator import Allocator, ShapeRecorder
 from chatui.engines.models.layers import Layer
 from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project
 from chatui.engines.models.specs import Architecture
@@ -14,13 +14,13 @@ HEAD = "lm_head.weight"
 class PerLayerEmbedding:
     """Gemma 4's per-layer embeddings, side by side: a table lookup plus a projection of the token's embedding."""
 
-    def __init__(self, parts: Parts, arch: Architecture) -> None:
+    def __init__(self, allocator: Allocator, arch: Architecture) -> None:
         self.arch, width = arch, arch.layers * arch.per_layer_input_size
-        self.table = parts.matrix(LAYER_EMBEDDING, arch.vocabulary, width)
-        self.looked_up = parts.scratch("layer embedding", width)
+        self.table = allocator.matrix(LAYER_EMBEDDING, arch.vocabulary, width)
+        self.looked_up = allocator.scratch("layer embedding", width)
         name = "model.per_layer_model_projection"
-        self.projection = Projection(parts, arch, name, "layer_inputs", (width, arch.hidden))
-        self.norm = Norm(parts, arch, "model.per_layer_projection_norm", arch.per_layer_input_size)
+        self.projection = Projection(allocator, arch, name, "layer_inputs", (width, arch.hidden))
+        self.norm = Norm(allocator, arch, "model.per_layer_projection_norm", arch.per_layer_input_size)
 
     def forward(self, ops: Ops, hidden: Buffer) -> None:
         inputs = project(ops, hidden, self.projection)
@@ -31,10 +31,10 @@ class PerLayerEmbedding:
 
 
 class Embedding:
-    def __init__(self, parts: Parts, arch: Architecture) -> None:
-        self.table, self.scale = parts.matrix(EMBEDDING, arch.vocabulary, arch.hidden), arch.embedding_scale
-        self.hidden = parts.scratch("hidden", arch.hidden)
-        self.per_layer = PerLayerEmbedding(parts, arch) if arch.per_layer_input_size else None
+    def __init__(self, allocator: Allocator, arch: Architecture) -> None:
+        self.table, self.scale = allocator.matrix(EMBEDDING, arch.vocabulary, arch.hidden), arch.embedding_scale
+        self.hidden = allocator.scratch("hidden", arch.hidden)
+        self.per_layer = PerLayerEmbedding(allocator, arch) if arch.per_layer_input_size else None
 
     def forward(self, ops: Ops) -> None:
         ops.embed(self.hidden, self.table)
@@ -45,10 +45,10 @@ class Embedding:
 
 
 class Head:
-    def __init__(self, parts: Parts, arch: Architecture, embedding: Embedding) -> None:
+    def __init__(self, allocator: Allocator, arch: Architecture, embedding: Embedding) -> None:
         self.scale, self.cap = arch.logit_scale, arch.logit_cap
-        self.norm = Norm(parts, arch, "model.norm", arch.hidden)
-        self.matrix = embedding.table if arch.tied else parts.matrix(HEAD, arch.vocabulary, arch.hidden)
+        self.norm = Norm(allocator, arch, "model.norm", arch.hidden)
+        self.matrix = embedding.table if arch.tied else allocator.matrix(HEAD, arch.vocabulary, arch.hidden)
 
     def forward(self, ops: Ops, hidden: Buffer, logits: Buffer) -> None:
         ops.linear(self.norm.forward(ops, hidden), [(logits, self.matrix)])
@@ -59,11 +59,11 @@ class Head:
 
 
 class Decoder:
-    def __init__(self, parts: Parts, arch: Architecture) -> None:
-        self.arch, self.embedding = arch, Embedding(parts, arch)
+    def __init__(self, allocator: Allocator, arch: Architecture) -> None:
+        self.arch, self.embedding = arch, Embedding(allocator, arch)
         self.hidden = self.embedding.hidden
-        self.layers = [Layer(parts, arch, index) for index in range(arch.layers)]
-        self.head = Head(parts, arch, self.embedding)
+        self.layers = [Layer(allocator, arch, index) for index in range(arch.layers)]
+        self.head = Head(allocator, arch, self.embedding)
 
     def forward(self, ops: Ops) -> None:
         """From the step's tokens to their hidden states."""
@@ -72,8 +72,8 @@ class Decoder:
             layer.forward(ops, self.hidden)
 
 
-def take_inventory(arch: Architecture) -> Inventory:
+def record_shapes(arch: Architecture) -> ShapeRecorder:
     """A dry run of the real constructor, so that the shapes cannot differ from those of a load."""
-    inventory = Inventory()
-    Decoder(inventory, arch)
-    return inventory
+    tensor_info = ShapeRecorder()
+    Decoder(tensor_info, arch)
+    return tensor_info

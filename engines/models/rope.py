@@ -20,7 +20,7 @@ class Rope:
     query_scaling_beta: float = 0.0
     """Llama 4's attention temperature: queries are scaled by 1 + beta * ln(1 + position // original_context)."""
 
-    def angles(self, context: int, long: bool = False) -> Floats:
+    def table(self, context: int, long: bool = False) -> Floats:
         """`[position, cosines then sines]`, computed in float32 as the models were trained."""
         positions = np.arange(context, dtype=np.float32)
         radians = np.outer(positions, np.array(self.long_frequencies if long else self.frequencies, np.float32))

@@ -26,13 +26,13 @@ class AttentionSpec:
     output_gate: bool = False
     sub_norm: bool = False
     """A norm before the output projection, as in BitNet."""
-    cache_of: int | None = None
+    kv_source_layer: int | None = None
     """The layer that fills this one's KV cache, where layers share one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionSpec:
-    taps: int
+    kernel_size: int
     """The kernel size."""
     bias: bool = False
 
@@ -43,7 +43,7 @@ class DeltaNetSpec:
     value_heads: int
     key_size: int
     value_size: int
-    taps: int
+    kernel_size: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class MlpSpec:
 @dataclass(frozen=True, kw_only=True)
 class ExpertsSpec:
     count: int
-    chosen: int
+    top_k: int
     """How many experts each token is routed to (top-k)."""
     width: int
     normalize: bool = True

@@ -17,14 +17,14 @@ class Weights(Protocol):
 class Overlay:
     """Other weights, with some matrices replaced and the dense rest converted to one precision."""
 
-    def __init__(self, base: Weights, replaced: dict[str, Matrix], sixteen_bits: bool) -> None:
-        self._base, self._replaced, self._sixteen_bits = base, replaced, sixteen_bits
+    def __init__(self, base: Weights, replaced: dict[str, Matrix], bf16: bool) -> None:
+        self._base, self._replaced, self._bf16 = base, replaced, bf16
         self.values = base.values
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         # Handed over, not kept: a device that copies a matrix then holds the only copy.
         matrix = self._replaced.pop(name, None) or self._base.matrix(name, rows, columns)
-        return matrix.with_width(self._sixteen_bits) if isinstance(matrix, Dense) else matrix
+        return matrix.with_width(self._bf16) if isinstance(matrix, Dense) else matrix
 
 
 class Expanded:

@@ -12,7 +12,7 @@ from chatui.engines.planning.profile import Profile
 _WORTHWHILE_SHARE = 0.8
 
 
-def expected(profile: Profile, machine: Machine, options: LoadOptions) -> Plan | None:
+def expected_plan(profile: Profile, machine: Machine, options: LoadOptions) -> Plan | None:
     """The plan that a load will follow. None if the model's size is unknown, or no engine runs it."""
     return make_plan(profile, machine, options) if _quants(profile) else None
 
@@ -31,7 +31,7 @@ def nearest_that_fits(refused: Plan, options: LoadOptions) -> Plan | None:
 def _smaller(refused: Plan, options: LoadOptions) -> Iterator[tuple[str, int]]:
     """Quantizations and contexts, in the planner's order: precision gives way before the default context does."""
     profile = refused.profile
-    weights = {quant: profile.sizes[quant].at(refused.sixteen_bits).total for quant in _quants(profile)}
+    weights = {quant: profile.sizes[quant].at(refused.bf16).total for quant in _quants(profile)}
     lighter = [quant for quant in weights if weights[quant] < refused.weights]
     quants = [refused.quant, *lighter]
     long_contexts = halvings(wanted_context(profile, options), DEFAULT_CONTEXT)

@@ -6,7 +6,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.core.units import size, sizes_apart
-from chatui.engines.planning.estimates import expected, nearest_that_fits
+from chatui.engines.planning.estimates import expected_plan, nearest_that_fits
 from chatui.engines.planning.machine import Machine, start_gpu
 from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.planner import halvings, make_plan
@@ -28,7 +28,7 @@ def check_download(machine: Machine, options: LoadOptions, monitor: Monitor, mod
     profile = inspect_hub_model(model, repo, monitor).profile
     if profile.reason and not profile.engine:
         raise ChatuiError(f"{model} was not downloaded. {profile.reason}")
-    plan = expected(profile, machine, options)
+    plan = expected_plan(profile, machine, options)
     if plan and not plan.fits:
         raise _refusal(str(model), plan, options, " Nothing was downloaded.")
 
@@ -49,7 +49,7 @@ def plan_load(name: str, profile: Profile, machine: Machine, options: LoadOption
 
 def shortfall(profile: Profile, machine: Machine, options: LoadOptions) -> tuple[str, Plan | None] | None:
     """If the model does not fit: a sentence to follow its name, and the nearest plan that does fit."""
-    plan = expected(profile, machine, options)
+    plan = expected_plan(profile, machine, options)
     if plan is None or plan.fits:
         return None
     return _needs(plan), nearest_that_fits(plan, options)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.disk_cache import DiskCache, digest, files_key
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.formats.gguf.ollama import read_preset
+from chatui.engines.formats.gguf.ollama import read_ollama_settings
 from chatui.engines.planning.profile import ADAPTER_PROFILE, Profile
 from chatui.engines.sources.adapters import is_adapter
 
@@ -27,7 +27,7 @@ def profile_of(path: Path, cache_dir: str | None = None) -> Profile:
 
 def named_profile(source: ModelSource, cache_dir: str | None = None) -> Profile:
     """With the context of Ollama's preset. That goes by the name, since several models may share one file."""
-    return replace(profile_of(source.path, cache_dir), preset_context=read_preset(source).context or 0)
+    return replace(profile_of(source.path, cache_dir), preset_context=read_ollama_settings(source).context or 0)
 
 
 def cache_profile(path: Path, cache_dir: str | None, read: Callable[[], Profile]) -> None:

@@ -88,7 +88,7 @@ def after_unloading(machine: Machine, loaded: EngineInfo | None) -> Machine:
     return replace(machine, free_bytes=machine.free_bytes + loaded.weight_bytes)
 
 
-def measured(machine: Machine, options: LoadOptions, *, is_busy: bool = False) -> Machine:
+def with_bandwidth(machine: Machine, options: LoadOptions, *, is_busy: bool = False) -> Machine:
     """With the RAM bandwidth: the best of the last few measurements, since other work can only slow one down."""
     threads = compute_threads(options.threads)
     cache = DiskCache.named("profiles", options.cache_dir)

@@ -30,8 +30,8 @@ _TORCH_PACE = (0.5, 0.005)
 Place = Literal["cpu", "gpu", "split", "spread"]
 
 
-def kv_cache_bytes(values: int, sixteen_bits: bool) -> int:
-    return values * (2 if sixteen_bits else 4)
+def kv_cache_bytes(values: int, bf16: bool) -> int:
+    return values * (2 if bf16 else 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Plan:
     place: Place
     quant: str
     context: int
-    sixteen_bits: bool
+    bf16: bool
     gpu_layers: int | None = None
     """Set only in a split."""
     notices: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ class Plan:
         if not self.profile.layers:
             return int(UNKNOWN_CACHE_SHARE * self.weights)
         states = 4 * self.profile.state_values * (1 + MAX_STATE_SNAPSHOTS)
-        return kv_cache_bytes(self.profile.cache_values * self.context, self.sixteen_bits) + states
+        return kv_cache_bytes(self.profile.cache_values * self.context, self.bf16) + states
 
     @property
     def total(self) -> int:
@@ -128,7 +128,7 @@ class Plan:
 
     @property
     def _weight_bytes(self) -> WeightBytes:
-        return self.profile.sizes[self.quant].at(self.sixteen_bits)
+        return self.profile.sizes[self.quant].at(self.bf16)
 
     @property
     def _runs_c_kernels(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from chatui.engines.core.options import DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
 from chatui.engines.core.units import size
-from chatui.engines.hardware.cpu import uses_sixteen_bits
+from chatui.engines.hardware.cpu import uses_bf16
 from chatui.engines.hardware.device import Device
 from chatui.engines.planning.machine import Machine
 from chatui.engines.planning.plan import Plan
@@ -124,18 +124,15 @@ class _Planner:
         return True
 
     def _on_cpu(self) -> Plan:
-        if self._is_native:
-            sixteen_bits = uses_sixteen_bits(self._machine.cpu_kernels, self._options)
-        else:
-            sixteen_bits = bool(self._options.bf16)
-        start = self._start(sixteen_bits)
+        bf16 = uses_bf16(self._machine.cpu_kernels, self._options) if self._is_native else bool(self._options.bf16)
+        start = self._start(bf16)
         # The C kernels are faster in int8 than in floats, at next to no loss.
         ladder = self._ladder(start, packed_only=self._is_native and self._machine.runs_c_kernels)
         # Most CPUs compute float32 faster, so bfloat16 is the torch engines' first way to save memory.
         if not self._is_native and self._options.bf16 is None and ladder[0].quant == "none":
-            ladder.insert(1, replace(ladder[0], sixteen_bits=True))
+            ladder.insert(1, replace(ladder[0], bf16=True))
         plan = self._descend(ladder)
-        if plan.sixteen_bits and not sixteen_bits:
+        if plan.bf16 and not bf16:
             self._notices.append("The weights do not fit in memory as float32, so they are kept as bfloat16.")
         self._note_quant(plan, ladder)
         return plan
@@ -203,7 +200,7 @@ class _Planner:
         plans = [replace(spread, context=context) for context in self._contexts]
         return next((plan for plan in plans if plan.fits), plans[-1])
 
-    def _start(self, sixteen_bits: bool) -> Plan:
+    def _start(self, bf16: bool) -> Plan:
         return Plan(
             profile=self._profile,
             machine=self._machine,
@@ -211,7 +208,7 @@ class _Planner:
             place="cpu",
             quant="none",
             context=self._wanted_context,
-            sixteen_bits=sixteen_bits,
+            bf16=bf16,
         )
 
     def _ladder(self, start: Plan, *, packed_only: bool) -> list[Plan]:

@@ -23,8 +23,8 @@ class Sizes(Struct, frozen=True, array_like=True):
     float32: WeightBytes
     float16: WeightBytes
 
-    def at(self, sixteen_bits: bool) -> WeightBytes:
-        return self.float16 if sixteen_bits else self.float32
+    def at(self, bf16: bool) -> WeightBytes:
+        return self.float16 if bf16 else self.float32
 
 
 class Profile(Struct, frozen=True, kw_only=True):

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.gguf.files import tag_of
 from chatui.engines.formats.prequantized import quantization_method
-from chatui.engines.models.allocator import Inventory
-from chatui.engines.models.architecture import Architecture, Unsupported, survey
+from chatui.engines.models.allocator import ShapeRecorder
+from chatui.engines.models.architecture import Architecture, Unsupported, inspect_config
 from chatui.engines.models.checkpoints import open_checkpoint
 from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
-from chatui.engines.models.decoder import take_inventory
+from chatui.engines.models.decoder import record_shapes
 from chatui.engines.planning.planner import QUANTS
 from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, float_sizes, packed_sizes
 from chatui.engines.planning.weight_sizes import weight_bytes
@@ -31,24 +31,24 @@ def from_files(files: ModelFiles) -> Profile:
     has_template = files.has_template
     try:
         checkpoint = open_checkpoint(files)
-        profile = native_profile(checkpoint.model, checkpoint.inventory)
+        profile = native_profile(checkpoint.arch, checkpoint.tensor_info)
     except Unsupported as error:
         if isinstance(files, GgufFiles):
             profile = _unsupported_gguf(files.config, error, files.parameters)
         else:
-            profile = transformers_profile(files, error.obstacles, _count_parameters(files))
+            profile = transformers_profile(files, error.unsupported, _count_parameters(files))
     return replace(profile, has_template=has_template)
 
 
 def from_config(
     config: dict[str, Any], origin: Path, file_bytes: int, in_safetensors: bool, parameters: int
 ) -> Profile:
-    arch, obstacles = survey(config, origin)
+    arch, unsupported = inspect_config(config, origin)
     if not in_safetensors:
-        obstacles.append("the weights are not in safetensors files")
-    if arch is None or obstacles:
-        return _from_usual_keys(config, obstacles, file_bytes, parameters)
-    profile = native_profile(arch, take_inventory(arch))
+        unsupported.append("the weights are not in safetensors files")
+    if arch is None or unsupported:
+        return _from_usual_keys(config, unsupported, file_bytes, parameters)
+    profile = native_profile(arch, record_shapes(arch))
     if file_bytes and arch.bitnet:
         return _quantized(profile, "ternary", min(file_bytes, profile.sizes["int4"].float16.total))
     if file_bytes and file_bytes < _PACKED_BELOW_BYTES * profile.parameters:
@@ -62,14 +62,14 @@ def from_gguf_keys(keys: dict[str, Any], name: str, file_bytes: int, parameters:
         arch = architecture_from_keys(keys, Path(name))
     except Unsupported as error:
         return _unsupported_gguf(keys, error, parameters)
-    profile, tag = native_profile(arch, take_inventory(arch)), tag_of(name)
+    profile, tag = native_profile(arch, record_shapes(arch)), tag_of(name)
     vocabulary = max(arch.vocabulary, _ASSUMED_VOCABULARY)
     profile = replace(profile, parameters=parameters or profile.parameters, vocabulary=vocabulary)
     if tag not in _FLOAT_TAGS:
         growth = K_QUANT_GROWTH if "_K" in tag else 1
         return _quantized(profile, "GGUF" if tag == name else tag, file_bytes * growth)
-    is_sixteen_bits = "16" in tag
-    scale = file_bytes / profile.sizes["none"].at(is_sixteen_bits).total
+    is_bf16 = "16" in tag
+    scale = file_bytes / profile.sizes["none"].at(is_bf16).total
     sizes = {
         quant: Sizes(_scaled(sizes.float32, scale), _scaled(sizes.float16, scale))
         for quant, sizes in profile.sizes.items()
@@ -77,32 +77,32 @@ def from_gguf_keys(keys: dict[str, Any], name: str, file_bytes: int, parameters:
     return replace(profile, sizes=sizes)
 
 
-def native_profile(arch: Architecture, inventory: Inventory) -> Profile:
+def native_profile(arch: Architecture, tensor_info: ShapeRecorder) -> Profile:
     def sizes(quant: str) -> Sizes:
-        return Sizes(weight_bytes(arch, inventory, quant, False), weight_bytes(arch, inventory, quant, True))
+        return Sizes(weight_bytes(arch, tensor_info, quant, False), weight_bytes(arch, tensor_info, quant, True))
 
-    stored = inventory.stored_quant
+    stored = tensor_info.stored_quant
     quants = [] if stored == "ternary" else list(QUANTS)
     if stored and stored not in quants:
         quants.append(stored)
     return Profile(
         engine="native",
-        parameters=inventory.parameters,
+        parameters=tensor_info.parameters,
         context=arch.max_context,
         stored_quant=stored,
         sizes={quant: sizes(quant) for quant in quants},
         layers=arch.layers,
         hidden=arch.hidden,
         vocabulary=arch.vocabulary,
-        cache_values=inventory.cache_values_per_token,
-        state_values=inventory.state_values,
+        cache_values=tensor_info.cache_values_per_token,
+        state_values=tensor_info.state_values,
     )
 
 
-def transformers_profile(files: ModelFiles, obstacles: Sequence[str], parameters: int) -> Profile:
+def transformers_profile(files: ModelFiles, unsupported: Sequence[str], parameters: int) -> Profile:
     """With no count of `parameters`, it follows from the sizes of the files."""
     file_bytes = sum(path.stat().st_size for path in files.weight_files)
-    return _from_usual_keys(files.config, obstacles, file_bytes, parameters)
+    return _from_usual_keys(files.config, unsupported, file_bytes, parameters)
 
 
 def custom_code_profile(parameters: int) -> Profile:
@@ -126,7 +126,7 @@ def _unsupported_gguf(keys: dict[str, Any], error: Unsupported, parameters: int)
     return Profile(reason=f"{error} A server such as llama-server may.", parameters=parameters, context=context)
 
 
-def _from_usual_keys(config: dict[str, Any], obstacles: Sequence[str], file_bytes: int, parameters: int) -> Profile:
+def _from_usual_keys(config: dict[str, Any], unsupported: Sequence[str], file_bytes: int, parameters: int) -> Profile:
     """For the transformers engine, from the keys that most configs use."""
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     layers, hidden = _first_count(text, "num_hidden_layers", "n_layer"), _first_count(text, "hidden_size", "n_embd")
@@ -143,7 +143,7 @@ def _from_usual_keys(config: dict[str, Any], obstacles: Sequence[str], file_byte
         sizes = _sizes_by_count(parameters)
     return Profile(
         engine="" if method == "mlx" else "transformers",
-        reason=str(Unsupported(list(obstacles))),
+        reason=str(Unsupported(list(unsupported))),
         parameters=parameters,
         context=_first_count(text, "max_position_embeddings", "n_positions"),
         sizes=sizes,

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from chatui.engines.models.allocator import Inventory
+from chatui.engines.models.allocator import ShapeRecorder
 from chatui.engines.models.decoder import EMBEDDING, HEAD, LAYER_EMBEDDING
 from chatui.engines.models.specs import Architecture, AttentionSpec
 from chatui.engines.planning.plan import kv_cache_bytes
@@ -14,15 +14,15 @@ from chatui.engines.quantization.packing import BITS_PER_WEIGHT, precision_of
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
-def weight_bytes(arch: Architecture, inventory: Inventory, quant: str, sixteen_bits: bool) -> WeightBytes:
-    matrices = {name: _matrix_bytes(inventory, name, quant, sixteen_bits) for name in inventory.matrices}
+def weight_bytes(arch: Architecture, tensor_info: ShapeRecorder, quant: str, bf16: bool) -> WeightBytes:
+    matrices = {name: _matrix_bytes(tensor_info, name, quant, bf16) for name in tensor_info.matrices}
     layers = [0] * arch.layers
     for name, size in matrices.items():
         if (layer := _layer_of(name)) is not None:
             layers[layer] += size
     return WeightBytes(
         total=sum(matrices.values()),
-        per_token=step_bytes(arch, matrices, sixteen_bits, SHORT_CHAT_TOKENS),
+        per_token=step_bytes(arch, matrices, bf16, SHORT_CHAT_TOKENS),
         head=matrices[_head_name(arch)],
         layers=tuple(layers),
     )
@@ -35,14 +35,14 @@ def is_on_gpu(arch: Architecture, name: str, gpu_layers: int) -> bool:
     return name == _head_name(arch)
 
 
-def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], sixteen_bits: bool, length: int) -> int:
+def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], bf16: bool, length: int) -> int:
     """What one decode step reads with `length` tokens in the KV cache, which is what limits its speed."""
     experts = next((layer.experts for layer in arch.layer_specs if layer.experts), None)
     lookup_tables = (LAYER_EMBEDDING,) if arch.tied else (LAYER_EMBEDDING, EMBEDDING)
     weights = 0.0
     for name, size in matrix_bytes.items():
         if experts and ".experts." in name:
-            weights += size * experts.chosen / experts.count
+            weights += size * experts.top_k / experts.count
         elif name not in lookup_tables:
             weights += size
     cached_values = sum(
@@ -50,16 +50,16 @@ def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], sixteen_bits
         for spec in (layer.attention for layer in arch.layer_specs)
         if isinstance(spec, AttentionSpec)
     )
-    return int(weights) + kv_cache_bytes(cached_values, sixteen_bits)
+    return int(weights) + kv_cache_bytes(cached_values, bf16)
 
 
-def _matrix_bytes(inventory: Inventory, name: str, quant: str, sixteen_bits: bool) -> int:
-    is_as_stored = quant == inventory.stored_quant
-    if is_as_stored and name in inventory.packed_bytes:
-        return inventory.packed_bytes[name]
+def _matrix_bytes(tensor_info: ShapeRecorder, name: str, quant: str, bf16: bool) -> int:
+    is_as_stored = quant == tensor_info.stored_quant
+    if is_as_stored and name in tensor_info.packed_bytes:
+        return tensor_info.packed_bytes[name]
     precision = "none" if is_as_stored else precision_of(name, quant)
-    bits = BITS_PER_WEIGHT.get(precision, 16 if sixteen_bits else 32)
-    return int(math.prod(inventory.matrices[name]) * bits / 8)
+    bits = BITS_PER_WEIGHT.get(precision, 16 if bf16 else 32)
+    return int(math.prod(tensor_info.matrices[name]) * bits / 8)
 
 
 def _layer_of(name: str) -> int | None:

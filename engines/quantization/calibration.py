@@ -14,13 +14,13 @@ from chatui.engines.core.messages import Message, Request, Role
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.hardware.cores_and_memory import compute_threads
-from chatui.engines.models.allocator import Workshop
+from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.checkpoints import family_template
 from chatui.engines.models.decoder import Embedding
 from chatui.engines.models.layers import Layer
 from chatui.engines.models.weights import Weights
-from chatui.engines.quantization.gptq import HessianBlock, fit_int4, study_inputs
+from chatui.engines.quantization.gptq import HessianBlock, fit_int4, hessian_blocks
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
@@ -54,15 +54,15 @@ def calibrate(
     ops = _GptqOps(len(ids), monitor)
     ops.count = len(ids)
     ops.set_tokens(ids)
-    workshop = _CalibrationWorkshop(ops, weights, len(ids))
-    embedding = Embedding(workshop, arch)
+    allocator = _CalibrationAllocator(ops, weights, len(ids))
+    embedding = Embedding(allocator, arch)
     embedding.forward(ops)
     hidden = embedding.hidden
     del embedding
     for index in range(arch.layers):
         monitor.report(Progress(STAGE, index, arch.layers))
-        Layer(workshop, arch, index).forward(ops, hidden)
-        workshop.caches.clear()
+        Layer(allocator, arch, index).forward(ops, hidden)
+        allocator.caches.clear()
         yield from ops.fitted.items()
         ops.fitted.clear()
 
@@ -83,7 +83,7 @@ class _Unfitted:
         return x @ self.values[first:end].float().T
 
 
-class _CalibrationWorkshop(Workshop):
+class _CalibrationAllocator(DeviceAllocator):
     def __init__(self, ops: TorchOps, weights: Weights, context: int) -> None:
         super().__init__(ops, weights, context)
         self._stored = weights
@@ -104,14 +104,14 @@ class _GptqOps(TorchOps):
         self._monitor = monitor
 
     def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, TorchMatrix]]) -> None:
-        blocks = study_inputs(x)
+        blocks = hessian_blocks(x)
         for _, matrix in projections:
             self._fit(matrix, blocks)
         super().linear(x, projections)
 
     def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
         # One expert sees too few tokens for statistics of its own.
-        self._fit(matrix, study_inputs(x.reshape(-1, matrix.columns)))
+        self._fit(matrix, hessian_blocks(x.reshape(-1, matrix.columns)))
         super().expert_linear(out, x, matrix, choice, experts)
 
     def _fit(self, matrix: TorchMatrix, blocks: list[HessianBlock]) -> None:

@@ -39,7 +39,7 @@ def write_checkpoint(
 ) -> None:
     """`target` is a LUT format, `int4` or `int8`."""
     settings: dict[str, Any] = {}
-    unpacked = dict.fromkeys(checkpoint.inventory.shapes)
+    unpacked = dict.fromkeys(checkpoint.tensor_info.shapes)
 
     def own_tensors(quant: str) -> Tensors:
         settings.update(quant_method=OWN_METHOD, version=OWN_VERSION, matrices={})
@@ -69,7 +69,7 @@ def write_checkpoint(
         yield from lut_tensors(target) if isinstance(target, Lut) else own_tensors(target)
         for name in unpacked:
             if isinstance(stored := checkpoint.entries[name].read(), Dense):
-                yield name, (stored.with_width(True) if name in checkpoint.inventory.matrices else stored).values
+                yield name, (stored.with_width(True) if name in checkpoint.tensor_info.matrices else stored).values
 
     write_shards(folder, all_tensors())
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
@@ -87,7 +87,7 @@ def _copy(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
 def _lut_matrices(files: ModelFiles, checkpoint: Checkpoint, monitor: Monitor) -> dict[str, tuple[int, int]]:
     """Those that int4 would take too, if their rows are whole blocks."""
     wanted = {
-        name: shape for name, shape in checkpoint.inventory.matrices.items() if precision_of(name, "int4") == "int4"
+        name: shape for name, shape in checkpoint.tensor_info.matrices.items() if precision_of(name, "int4") == "int4"
     }
     fitting = {name: shape for name, shape in wanted.items() if shape[1] % LUT_BLOCK == 0}
     if not fitting:

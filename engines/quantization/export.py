@@ -40,7 +40,7 @@ def _open_original(files: ModelFiles) -> Checkpoint:
         checkpoint = open_checkpoint(files)
     except Unsupported as error:
         raise ChatuiError(f"{error} Only its models can be written quantized; try --quant when you load it.") from error
-    if stored := checkpoint.inventory.stored_quant:
+    if stored := checkpoint.tensor_info.stored_quant:
         raise ChatuiError(f"{files.name} is already quantized ({stored}). {advice}")
     return checkpoint
 

@@ -48,7 +48,7 @@ def _one_thread() -> Iterator[None]:
 
 
 @_one_thread()
-def study_inputs(inputs: Tensor) -> list[HessianBlock]:
+def hessian_blocks(inputs: Tensor) -> list[HessianBlock]:
     """The diagonal blocks of the Hessian of `inputs[tokens, columns]`, factored for `fit_int4`."""
     width = round_up(inputs.shape[1], GROUP)
     inputs = functional.pad(inputs.float().nan_to_num(0, 0, 0), (0, width - inputs.shape[1]))

@@ -27,18 +27,18 @@ def packed_matrices(
     files: ModelFiles, checkpoint: Checkpoint, quant: str, options: LoadOptions, monitor: Monitor
 ) -> Iterator[tuple[str, Affine | Table]]:
     """The matrices that are not dense at this precision, one at a time."""
-    inventory, floats = checkpoint.inventory, Expanded(checkpoint)
-    if quant == inventory.stored_quant:
-        for done, name in enumerate(inventory.packed_bytes):
-            monitor.report(Progress("Repacking (first load only)", done, len(inventory.packed_bytes)))
+    tensor_info, floats = checkpoint.tensor_info, Expanded(checkpoint)
+    if quant == tensor_info.stored_quant:
+        for done, name in enumerate(tensor_info.packed_bytes):
+            monitor.report(Progress("Repacking (first load only)", done, len(tensor_info.packed_bytes)))
             if not isinstance(stored := checkpoint.entries[name].read(), Dense):
                 yield name, stored
         return
-    remaining = {name: shape for name, shape in inventory.matrices.items() if precision_of(name, quant) != "none"}
+    remaining = {name: shape for name, shape in tensor_info.matrices.items() if precision_of(name, quant) != "none"}
     if quant == "int4":
         from chatui.engines.quantization.calibration import calibrate, calibration_tokens
 
-        for name, fitted in calibrate(checkpoint.model, floats, calibration_tokens(files), options, monitor):
+        for name, fitted in calibrate(checkpoint.arch, floats, calibration_tokens(files), options, monitor):
             if precision_of(name, quant) == "int4":
                 del remaining[name]
                 yield name, fitted

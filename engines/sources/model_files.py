@@ -15,7 +15,7 @@ from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf import chat_settings
 from chatui.engines.formats.gguf.header import Header, read_gguf
-from chatui.engines.formats.gguf.ollama import Preset, read_preset
+from chatui.engines.formats.gguf.ollama import OllamaSettings, read_ollama_settings
 from chatui.engines.formats.lora import merge_adapter
 from chatui.engines.formats.safetensors import StoredTensor
 from chatui.engines.formats.state_dict import read_tensors, without_wrappers
@@ -83,8 +83,8 @@ class ModelFiles(ModelSource):
         return sum(math.prod(tensor.shape) for tensor in self.stored_tensors.values())
 
     @cached_property
-    def preset(self) -> Preset:
-        return Preset()
+    def preset(self) -> OllamaSettings:
+        return OllamaSettings()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -176,8 +176,8 @@ class GgufFiles(ModelFiles):
         return sum(math.prod(tensor.shape) for tensor in self.header.tensors.values())
 
     @cached_property
-    def preset(self) -> Preset:
-        return read_preset(self)
+    def preset(self) -> OllamaSettings:
+        return read_ollama_settings(self)
 
     @property
     def has_template(self) -> bool:

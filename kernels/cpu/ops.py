@@ -100,13 +100,13 @@ class CpuOps:
             fields = [field for out, matrix in alike for field in (*self._rows(out, matrix.rows), *matrix.fields)]
             self._program.add("linear", *self._rows(x), len(alike), tail=fields)
 
-    def rotate(self, x: Floats, angles: Floats, head_size: int) -> None:
-        context, rotary = angles.shape
+    def rotate(self, x: Floats, rope_table: Floats, head_size: int) -> None:
+        context, rotary = rope_table.shape
         require(0 < rotary <= head_size, "a RoPE table no wider than a head")
         require(rotary % 2 == 0, "a RoPE table with a sine for each cosine")
         require(x.shape[1] % head_size == 0, "whole heads to rotate")
         self._program.max_end = min(self._program.max_end, context)
-        self._program.add("rotate", *self._rows(x), _fixed(angles, context, rotary), rotary, rotary, head_size)
+        self._program.add("rotate", *self._rows(x), _fixed(rope_table, context, rotary), rotary, rotary, head_size)
 
     def store(self, cache: KvCache, keys: Floats, values: Floats) -> None:
         own = self._cache(cache)

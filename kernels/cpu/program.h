@@ -68,7 +68,7 @@ typedef struct { Rows out; const int32_t *ids; Matrix table; } Embed;
 typedef struct { Rows out, x; const float *weight; int64_t size; double epsilon; } Norm;
 typedef struct { Rows out; Matrix matrix; } Projection;
 typedef struct { Rows x; int64_t count; Projection projections[]; } Linear; // All in one format.
-typedef struct { Rows x, angles; int64_t head_size; } Rotate;
+typedef struct { Rows x, rope_table; int64_t head_size; } Rotate;
 typedef struct { Cache cache; Rows keys, values; } Store;
 typedef struct { Rows out, queries; Cache cache; double scale; int64_t window; } Attend;
 typedef struct { Rows out, gate, up; int64_t activation; } Gate;

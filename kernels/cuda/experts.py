@@ -1,4 +1,4 @@
-"""Choosing experts, and joining their results. The choices stay on the card."""
+"""Choosing experts, and joining their results. The choices stay on the GPU."""
 
 import triton.language as tl
 from torch import Tensor

@@ -120,5 +120,5 @@ def _fitted(x: Tensor, form: Format, tiling: Tiling) -> Tiling:
 
 
 def _stages(x: Tensor) -> int:
-    """As many as fit the 99 KiB of shared memory that a program gets on a desktop card."""
+    """As many as fit the 99 KiB of shared memory that a program gets on a desktop GPU."""
     return 3 if x.element_size() == 2 else 2

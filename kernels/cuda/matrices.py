@@ -1,4 +1,4 @@
-"""Matrices on the card. Packed ones keep the panels of `chatui.kernels.layouts`, so loading them is one copy."""
+"""Matrices on the GPU. Packed ones keep the panels of `chatui.kernels.layouts`, so loading them is one copy."""
 
 from dataclasses import dataclass
 

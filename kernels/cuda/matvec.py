@@ -15,7 +15,7 @@ from chatui.kernels.cuda.matrices import CudaMatrix, Format
 from chatui.kernels.cuda.unpack import look_up
 from chatui.kernels.layouts import BLOCK, PANEL
 
-# A code masked out of its word is, read as a float, the subnormal code * 2^(its lowest bit - 149). The card multiplies
+# A code masked out of its word is, read as a float, the subnormal code * 2^(its lowest bit - 149). The GPU multiplies
 # those at full speed, so a weight costs one AND and one FMA, with no shift or conversion. The activations are scaled
 # by 2^LIFT, which makes the products normal numbers and so loses nothing.
 LIFT = tl.constexpr(80)
@@ -155,7 +155,7 @@ def _multiply_rows(
 def matvec_kernel(
     x: tl.tensor, outs: tl.tuple, matrices: tl.tuple, HEIGHTS: tl.constexpr, FORMAT: tl.constexpr, TILING: tl.constexpr
 ) -> None:
-    """The programs are dealt to several matrices in turn, so that k and v do not each get a half-empty card."""
+    """The programs are dealt to several matrices in turn, so that k and v do not each get a half-empty GPU."""
     first = tl.program_id(0) * TILING.rows
     beyond = first
     out, matrix, wanted = outs[0], matrices[0], HEIGHTS[0] - first
@@ -217,8 +217,8 @@ def _tiling(x: Tensor, form: Format, height: int, sm_count: int) -> Tiling:
     else:
         rows = 4 if height >= 16 * sm_count else 2
         columns_per_warp = 512 // x.element_size()
-    to_fill_card = power_of_two(tiles(sm_count * WARPS_PER_SM, tiles(height, rows)), least=4, most=16)
-    warps = min(to_fill_card, power_of_two(tiles(form.columns, columns_per_warp)))
+    to_fill_gpu = power_of_two(tiles(sm_count * WARPS_PER_SM, tiles(height, rows)), least=4, most=16)
+    warps = min(to_fill_gpu, power_of_two(tiles(form.columns, columns_per_warp)))
     return Tiling(rows, warps * columns_per_warp, warps, _can_load_quads(x, form))
 
 

@@ -30,10 +30,10 @@ class TritonOps:
         self, capacity: int, device: str, dtype: torch.dtype, notice: Callable[[str], None] = lambda text: None
     ) -> None:
         self.capacity, self.device, self.dtype, self._notice = capacity, device, dtype, notice
-        self._on_card = device != "cpu"
-        self.capture: Capture | None = capture_graph if self._on_card else None
+        self._on_gpu = device != "cpu"
+        self.capture: Capture | None = capture_graph if self._on_gpu else None
         self.sm_count = INTERPRETER_SM_COUNT
-        if self._on_card:
+        if self._on_gpu:
             self.sm_count = torch.cuda.get_device_properties(device).multi_processor_count
         # All that changes from one step to the next: the position, then the tokens.
         self._inputs = torch.zeros(4 + capacity, dtype=torch.int32, device=device)
@@ -85,7 +85,7 @@ class TritonOps:
         if not all(0 <= token < self._vocabulary for token in self._tokens):
             raise ValueError("the kernels need token ids within the vocabulary")
         inputs = torch.tensor([position, 0, 0, 0, *self._tokens], dtype=torch.int32)
-        with torch.cuda.device(self.device) if self._on_card else contextlib.nullcontext():
+        with torch.cuda.device(self.device) if self._on_gpu else contextlib.nullcontext():
             # The driver takes its own copy of memory that is not pinned, so the next step cannot overtake this one.
             self._inputs[: len(inputs)].copy_(inputs, non_blocking=True)
             yield
@@ -103,12 +103,12 @@ class TritonOps:
         return actions
 
     def read(self, buffer: Tensor, rows: int) -> Floats:
-        """The one place where the host waits for the card."""
+        """The one place where the host waits for the GPU."""
         wanted = buffer[:rows]
         if self._pinned.numel() < wanted.numel():
-            self._pinned = torch.empty(buffer.numel(), dtype=torch.float32, pin_memory=self._on_card)
+            self._pinned = torch.empty(buffer.numel(), dtype=torch.float32, pin_memory=self._on_gpu)
         copied = self._pinned[: wanted.numel()].view(wanted.shape).copy_(wanted.float(), non_blocking=True)
-        if self._on_card:
+        if self._on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
         return copied.numpy()
 
@@ -131,26 +131,26 @@ class TritonOps:
             slab = self._shared("slab", (products.SLAB_WEIGHTS if needs_slab else 0,), self.dtype)
             self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.sm_count)
 
-    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> None:
-        self._context = min(self._context, len(angles))
-        self._add_stage(rotary.rotate, x, angles, head_size, self._position)
+    def rotate(self, x: Tensor, rope_table: Tensor, head_size: int) -> None:
+        self._context = min(self._context, len(rope_table))
+        self._add_stage(rotary.rotate, x, rope_table, head_size, self._position)
 
     def store(self, cache: KvCache, keys: Tensor, values: Tensor) -> None:
         entries = cast(TorchCache, cache).entries
-        queries = angles = None
+        queries = rope_table = None
 
         def rotates_keys(x: Tensor, _table: Tensor, head_size: int, _position: Tensor) -> bool:
             return x is keys and head_size == entries.shape[3] and not _overlap(keys, values)
 
         def rotates_queries(x: Tensor, table: Tensor, head_size: int, _position: Tensor) -> bool:
             is_apart = not _overlap(x, keys) and not _overlap(x, values)
-            return table is angles and head_size == entries.shape[3] and is_apart
+            return table is rope_table and head_size == entries.shape[3] and is_apart
 
         if key_rotation := self._pop_stage_if(rotary.rotate, rotates_keys):
-            angles = key_rotation[1]
+            rope_table = key_rotation[1]
             if query_rotation := self._pop_stage_if(rotary.rotate, rotates_queries):
                 queries = query_rotation[0]
-        self._add_stage(rotary.store, entries, keys, values, queries, angles, self._position)
+        self._add_stage(rotary.store, entries, keys, values, queries, rope_table, self._position)
 
     def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float, window: int = 0) -> None:
         entries = cast(TorchCache, cache).entries

@@ -97,7 +97,7 @@ def delta_rule(
     """`buffers` are the output, the queries, keys and values, the decay and beta's logits."""
     heads, value_size = len(rate), state.shape[1]
     key_size = len(state) // heads
-    # A warp has a narrow tile to itself: its sums need no barrier, and there are programs enough to fill the card.
+    # A warp has a narrow tile to itself: its sums need no barrier, and there are programs enough to fill the GPU.
     tile = power_of_two(value_size, most=max(8, 1024 // power_of_two(key_size)))
     shape = DeltaShape(heads // key_heads, key_size, power_of_two(key_size), value_size, tile)
     arguments = buffers, tuple(buffer.stride(0) for buffer in buffers), rate, decay_bias, state, count, shape

@@ -9,7 +9,7 @@ import torch
 from chatui.kernels.cuda import SHORT_STEP
 from chatui.kernels.cuda.launch import Action
 
-# What one operation does for a given number of tokens. The position is not an argument: kernels read it from the card.
+# What one operation does for a given number of tokens. The position is not an argument: kernels read it from the GPU.
 Stage = Callable[[int], Action | Sequence[Action]]
 Capture = Callable[[Sequence[Action]], Action]
 

@@ -41,7 +41,7 @@ def _weight(loaded: tl.tuple, centroids: tl.tensor, COLUMN: tl.constexpr, FORMAT
     if HIGH > 0:
         code |= (high_words >> COLUMN % 4 * 8 + COLUMN // 4 * HIGH & (1 << HIGH) - 1) << 4
     if not FORMAT.has_table:
-        # The code as the mantissa of a power of two: a conversion runs at an eighth of the speed on many cards.
+        # The code as the mantissa of a power of two: a conversion runs at an eighth of the speed on many GPUs.
         weight = (code | 150 - AT << 23).to(tl.float32, bitcast=True) - (2.0 ** (23 - AT) + (1 << FORMAT.bits - 1))
     elif FORMAT.bits == 1:
         weight = tl.where(code == 0, tl.load(centroids), tl.load(centroids + 1))

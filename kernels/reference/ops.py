@@ -111,9 +111,9 @@ class TorchOps:
         for out, matrix in projections:
             out[: self.count] = matrix.multiply(x[: self.count], 0, matrix.rows)
 
-    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> None:
-        cosine, sine = angles[self.position : self.position + self.count, None].chunk(2, dim=-1)
-        rotary = x[: self.count].unflatten(1, (-1, head_size))[..., : angles.shape[1]]
+    def rotate(self, x: Tensor, rope_table: Tensor, head_size: int) -> None:
+        cosine, sine = rope_table[self.position : self.position + self.count, None].chunk(2, dim=-1)
+        rotary = x[: self.count].unflatten(1, (-1, head_size))[..., : rope_table.shape[1]]
         low, high = rotary.chunk(2, dim=-1)
         rotary.copy_(torch.cat([low * cosine - high * sine, high * cosine + low * sine], dim=-1))
 

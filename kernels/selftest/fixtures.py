@@ -28,7 +28,7 @@ FORMATS = [
     *(f"table{bits}-{group}" for bits in TABLE_BITS for group in (32, 64)),
 ]
 
-Choice = TypeVar("Choice")
+T = TypeVar("T")
 
 
 def normal(rng: np.random.Generator, *shape: int) -> Floats:
@@ -68,7 +68,7 @@ class CaseBuilder:
     def size(self, low: int, high: int) -> int:
         return int(self.rng.integers(low, high + 1))
 
-    def pick(self, *choices: Choice) -> Choice:
+    def pick(self, *choices: T) -> T:
         return choices[self.rng.integers(len(choices))]
 
     def buffer(self, width: int, scale: float = 1.0, guard: int = 3) -> Buffer:

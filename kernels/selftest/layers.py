@@ -32,8 +32,8 @@ def add_and_norm(builder: CaseBuilder) -> None:
 def rotate(builder: CaseBuilder) -> None:
     head_size = 2 * builder.size(1, 70)
     x = builder.buffer(head_size * builder.size(1, 5))
-    angles = builder.constant(builder.count + 9, builder.pick(head_size, 2 * builder.size(1, head_size // 2)))
-    builder.run(lambda: builder.ops.rotate(x, angles, head_size), builder.size(0, 9))
+    rope_table = builder.constant(builder.count + 9, builder.pick(head_size, 2 * builder.size(1, head_size // 2)))
+    builder.run(lambda: builder.ops.rotate(x, rope_table, head_size), builder.size(0, 9))
 
 
 def attend(builder: CaseBuilder) -> None:
@@ -65,12 +65,12 @@ def rotate_and_attend(builder: CaseBuilder) -> None:
     )
     out, cache = builder.buffer(heads * group * size), ops.kv_cache(heads, size, builder.count + 2)
     radians = normal(builder.rng, builder.count + 2, builder.pick(size // 2, size // 4))
-    angles = ops.constant(np.hstack([np.cos(radians), np.sin(radians)]))
+    rope_table = ops.constant(np.hstack([np.cos(radians), np.sin(radians)]))
     rotated = builder.pick((queries, keys), (queries, keys), (keys,), (keys, queries))
 
     def step() -> None:
         for x in rotated:
-            ops.rotate(x, angles, size)
+            ops.rotate(x, rope_table, size)
         ops.store(cache, keys, values)
         ops.attend(out, queries, cache, size**-0.5)
 

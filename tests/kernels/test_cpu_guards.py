@@ -28,7 +28,7 @@ WRONG_RECORDS = {
     "float64": lambda ops: ops.scale(np.zeros((8, 4)), ops.buffer(4), 1.0),
     "norm size": lambda ops: ops.norm(ops.buffer(10), ops.buffer(10), ops.constant(np.ones(4)), 1e-5),
     "short bias": lambda ops: ops.add(ops.buffer(10), ops.constant(np.ones(9))),
-    "wide angles": lambda ops: ops.rotate(ops.buffer(8), ops.constant(np.ones((8, 10))), 8),
+    "wide RoPE table": lambda ops: ops.rotate(ops.buffer(8), ops.constant(np.ones((8, 10))), 8),
     "odd RoPE table": lambda ops: ops.rotate(ops.buffer(8), ops.constant(np.ones((8, 3))), 8),
     "part of a head": lambda ops: ops.rotate(ops.buffer(12), ops.constant(np.ones((8, 8))), 8),
     "negative window": lambda ops: ops.attend(ops.buffer(16), ops.buffer(16), ops.kv_cache(2, 8, 8), 1.0, -1),

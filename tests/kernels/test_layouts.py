@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from chatui.engines.quantization.gptq import fit_int4, study_inputs
+from chatui.engines.quantization.gptq import fit_int4, hessian_blocks
 from chatui.engines.quantization.rounding import round_to_int8
 from chatui.kernels.layouts import AFFINE_BITS, Affine, Dense, Table, stack, to_bfloat16, widen
 from chatui.kernels.reference.ops import TorchOps
@@ -74,7 +74,7 @@ def test_calibrated_int4_beats_a_blind_fit_on_unseen_inputs(rng, columns):
     weights = normal(rng, 50, columns)
 
     def error(inputs):
-        fitted = fit_int4(torch.from_numpy(weights), study_inputs(torch.from_numpy(inputs)))
+        fitted = fit_int4(torch.from_numpy(weights), hessian_blocks(torch.from_numpy(inputs)))
         return np.square(unseen @ (fitted.expand() - weights).T).mean()
 
     blind = error(np.eye(columns, dtype=np.float32))
@@ -84,4 +84,4 @@ def test_calibrated_int4_beats_a_blind_fit_on_unseen_inputs(rng, columns):
 
 def test_int4_copes_with_constant_weights_and_silent_inputs():
     weights = torch.tensor([[0.0] * 64, [0.5] * 64])
-    np.testing.assert_allclose(fit_int4(weights, study_inputs(torch.zeros(9, 64))).expand(), weights, atol=1e-6)
+    np.testing.assert_allclose(fit_int4(weights, hessian_blocks(torch.zeros(9, 64))).expand(), weights, atol=1e-6)

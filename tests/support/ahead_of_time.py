@@ -1,4 +1,4 @@
-"""Compiles Triton kernels for cards that are not here. Run as a program: Triton cannot both interpret and compile.
+"""Compiles Triton kernels for GPUs that are not here. Run as a program: Triton cannot both interpret and compile.
 
 Prints a JSON line for each kernel. With --all it compiles every variant, which takes minutes.
 """
@@ -17,7 +17,7 @@ from chatui.kernels.cuda.ops import TritonOps
 from chatui.kernels.selftest.trials import every_kernel
 
 
-class AbsentCard:
+class AbsentGpu:
     """As much of a Triton driver as compiling asks for."""
 
     def __init__(self, architecture):
@@ -47,7 +47,7 @@ def main(every_variant):
     """Otherwise one variant of each kernel for each target: a different one each time."""
     targets = itertools.product(("bfloat16", "float16", "float32"), (80, 90))
     for turn, (dtype, architecture) in enumerate(targets):
-        triton.runtime.driver.set_active(AbsentCard(architecture))
+        triton.runtime.driver.set_active(AbsentGpu(architecture))
         for name, alike in launches_by_kernel(dtype).items():
             for launch in alike if every_variant else [alike[(2 + 3 * turn) % len(alike)]]:
                 compiled = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)

@@ -1,4 +1,4 @@
-"""Where the Triton kernels run in this test session, and a card that is not there."""
+"""Where the Triton kernels run in this test session, and a GPU that is not there."""
 
 import os
 from dataclasses import replace
@@ -8,20 +8,20 @@ import pytest
 from chatui.engines.hardware import Device, cuda
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-EMULATING = "EMULATED_CARD" in os.environ
+EMULATING = "EMULATED_GPU" in os.environ
 TRITON_DEVICE = "cpu" if INTERPRETING or EMULATING else "cuda:0"
-# numpy warns where a card quietly gives infinity, which the kernels rely on.
+# numpy warns where a GPU quietly gives infinity, which the kernels rely on.
 quiet_interpreter = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def card(index=0, free_gb=24.0, capability=(8, 9)):
-    return cuda.Card(index, f"Card {index}", capability, 80_000_000_000, int(free_gb * 1e9), 1e12)
+def fake_gpu(index=0, free_gb=24.0, capability=(8, 9)):
+    return cuda.GpuInfo(index, f"GPU {index}", capability, 80_000_000_000, int(free_gb * 1e9), 1e12)
 
 
-def pretend_cards(monkeypatch, *found):
-    """Loads go as if these cards were here, but their operations run on the CPU."""
+def pretend_gpus(monkeypatch, *found):
+    """Loads go as if these GPUs were here, but their operations run on the CPU."""
     real_open = Device.open
-    monkeypatch.setattr(cuda, "visible_cards", lambda: list(found))
+    monkeypatch.setattr(cuda, "visible_gpus", lambda: list(found))
     monkeypatch.setattr(cuda, "torch_has_cuda", lambda: True)
     monkeypatch.setattr(Device, "start", lambda device, monitor: device)
     monkeypatch.setattr(Device, "open", lambda device, *rest: real_open(replace(device, name="cpu"), *rest))

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from chatui.engines.models.architecture import read_architecture
-from chatui.engines.models.decoder import take_inventory
+from chatui.engines.models.decoder import record_shapes
 from support.mock_hub import COMMIT
 from support.scripted import byte_backend
 from support.tiny_models import SIZES
@@ -32,8 +32,8 @@ _TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 def model_files(padding=0, **changes):
     """A random Llama in three shards that really loads. Each shard gets `padding` more bytes."""
     config = TINY | changes
-    inventory, random = take_inventory(read_architecture(config, "config.json")), np.random.default_rng(0)
-    shapes = {**inventory.matrices, **inventory.constants}
+    tensor_info, random = record_shapes(read_architecture(config, "config.json")), np.random.default_rng(0)
+    shapes = {**tensor_info.matrices, **tensor_info.constants}
     places = {name: SHARDS[index % 3] for index, name in enumerate(shapes)}
     files = described(config) | {"model.safetensors.index.json": json.dumps({"weight_map": places}).encode()}
     for shard in SHARDS:

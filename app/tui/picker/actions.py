@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from chatui.app.store.records import Value
 from chatui.app.tui.picker.downloads import DownloadBar
-from chatui.app.tui.picker.items import Facts, Item
+from chatui.app.tui.picker.items import Item, ModelFacts
 from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.picker.questions import TooLargeDialog, quant_setting, removal_of
 from chatui.app.tui.picker.views.repo_files import RepoFilesView
@@ -14,7 +14,7 @@ from chatui.app.tui.toolkit.line import Hint
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import SMALLEST_CONTEXT
 from chatui.engines.formats.gguf.files import gguf_models
-from chatui.engines.planning.estimates import choices, expected
+from chatui.engines.planning.estimates import choices, expected_plan
 from chatui.engines.planning.guard import shortfall
 from chatui.engines.planning.planner import wanted_context
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
@@ -80,7 +80,7 @@ class RowActions:
 
     def next_quant(self, item: Item) -> None:
         machine, profile = self._info.machine(), self._info.facts(item).profile
-        if machine and (present := expected(profile, machine, self._info.options(item.name))):
+        if machine and (present := expected_plan(profile, machine, self._info.options(item.name))):
             quants = self._quants(item)
             index = quants.index(present.quant) if present.quant in quants else -1
             self.set_quant(item, quants[(index + 1) % len(quants)])
@@ -110,7 +110,7 @@ class RowActions:
 
         self._navigator.open_dialog(ConfirmDialog(removal.title, removal.question, removal.verb, confirmed))
 
-    def _open(self, item: Item, facts: Facts) -> None:
+    def _open(self, item: Item, facts: ModelFacts) -> None:
         if facts.repo and _offers_files(item, facts):
             self._navigator.enter(RepoFilesView(facts.repo))
         elif facts.profile.reason and not facts.profile.engine:
@@ -118,7 +118,7 @@ class RowActions:
         else:
             self._load_if_it_fits(item, facts)
 
-    def _load_if_it_fits(self, item: Item, facts: Facts) -> None:
+    def _load_if_it_fits(self, item: Item, facts: ModelFacts) -> None:
         def load(settings: dict[str, Value]) -> None:
             self._info.chosen.setdefault(item.name, {}).update(settings)
             if _needs_download(item):
@@ -139,7 +139,7 @@ class RowActions:
         return [one.quant for one in choices(self._info.facts(item).profile, machine, self._info.options(item.name))]
 
 
-def _verb(item: Item, facts: Facts) -> str:
+def _verb(item: Item, facts: ModelFacts) -> str:
     if item.verb:
         return item.verb
     if _offers_files(item, facts):
@@ -153,11 +153,11 @@ def _needs_download(item: Item) -> bool:
     return item.hub is not None and downloaded(item.hub) is None
 
 
-def _lacks_hub_answer(item: Item, facts: Facts) -> bool:
+def _lacks_hub_answer(item: Item, facts: ModelFacts) -> bool:
     return item.hub is not None and _needs_download(item) and (facts.is_pending or bool(facts.fault))
 
 
-def _offers_files(item: Item, facts: Facts) -> bool:
+def _offers_files(item: Item, facts: ModelFacts) -> bool:
     """Whether the row is a GGUF repository from which no file is chosen yet."""
     if item.hub is None or item.hub.tag or facts.repo is None:
         return False

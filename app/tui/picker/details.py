@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.tui.picker.downloads import DownloadBar
-from chatui.app.tui.picker.items import Facts, Item
+from chatui.app.tui.picker.items import Item, ModelFacts
 from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, gauge, joined, paragraph, spread
-from chatui.engines.planning.estimates import choices, expected
+from chatui.engines.planning.estimates import choices, expected_plan
 from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.planner import wanted_context
 
@@ -56,15 +56,15 @@ class Details(Canvas):
         ]
         return [row for block in blocks if block for row in (*block, BLANK)]
 
-    def _about(self, item: Item, facts: Facts, width: int) -> list[Row]:
+    def _about(self, item: Item, facts: ModelFacts, width: int) -> list[Row]:
         text = "Asking the Hub…" if facts.is_pending and item.hub else item.about or facts.profile.reason
         return paragraph(text, width, "muted") if text else []
 
-    def _estimates(self, item: Item, facts: Facts, width: int, *, is_roomy: bool) -> list[Row]:
+    def _estimates(self, item: Item, facts: ModelFacts, width: int, *, is_roomy: bool) -> list[Row]:
         if download := self._downloads.running.get(item.name):
             return [gauge(download.share, width), clipped([Span(download.figures(), "muted")], width)]
         machine, options = self._info.machine(), self._info.options(item.name)
-        if machine is None or (chosen := expected(facts.profile, machine, options)) is None:
+        if machine is None or (chosen := expected_plan(facts.profile, machine, options)) is None:
             return []
         context = wanted_context(facts.profile, options)
         free = f"{formatting.size(_main_memory(chosen))} free"
@@ -78,7 +78,7 @@ class Details(Canvas):
         return rows
 
 
-def _fact_rows(item: Item, facts: Facts) -> Iterator[tuple[str, str, str, str]]:
+def _fact_rows(item: Item, facts: ModelFacts) -> Iterator[tuple[str, str, str, str]]:
     """For each fact: its label, its value, its short form for the one-line summary, and its style."""
     profile, repo = facts.profile, facts.repo
     if count := profile.parameters or (repo.parameters if repo else 0):
@@ -137,7 +137,7 @@ def _estimate_row(plan: Plan, chosen: Plan, width: int, *, with_parts: bool) -> 
 def _precision(plan: Plan) -> str:
     if plan.quant != "none":
         return one_line(plan.quant, 8)
-    return "16-bit" if plan.sixteen_bits else "32-bit"
+    return "16-bit" if plan.bf16 else "32-bit"
 
 
 def _speed(tokens_per_s: float) -> str:

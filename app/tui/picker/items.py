@@ -38,7 +38,7 @@ class Item:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class ModelFacts:
     profile: Profile = field(default_factory=Profile)
     size: int = 0
     format: str = ""

@@ -8,7 +8,7 @@ from chatui.app import formatting
 from chatui.app.session.session import Session
 from chatui.app.store.records import Value
 from chatui.app.tui.picker.background_query import QueryQueue
-from chatui.app.tui.picker.items import Facts, Item
+from chatui.app.tui.picker.items import Item, ModelFacts
 from chatui.engines.backends.remote.endpoints import Endpoint
 from chatui.engines.backends.remote.model_list import ServedModel, ask_for_models
 from chatui.engines.core.contract import ModelSource
@@ -16,7 +16,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.planning.local_profile import named_profile
-from chatui.engines.planning.machine import Machine, after_unloading, measured, this_machine
+from chatui.engines.planning.machine import Machine, after_unloading, this_machine, with_bandwidth
 from chatui.engines.planning.profile import Profile
 from chatui.engines.sources.catalogue import CatalogueEntry
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
@@ -51,7 +51,7 @@ class ModelInfo:
         loaded = model.info if model else None
 
         def query(_: Monitor) -> Machine:
-            return after_unloading(measured(this_machine(options), options, is_busy=is_busy), loaded)
+            return after_unloading(with_bandwidth(this_machine(options), options, is_busy=is_busy), loaded)
 
         answer = self._machine.ask("machine", query)
         return answer if isinstance(answer, Machine) else None
@@ -64,9 +64,9 @@ class ModelInfo:
         cache_dir = self.options().cache_dir
         return queue.ask(endpoint, lambda monitor: ask_for_models(endpoint, cache_dir, monitor.check))
 
-    def facts(self, item: Item, *, online: bool = True) -> Facts:
+    def facts(self, item: Item, *, online: bool = True) -> ModelFacts:
         """Only the selected row is worth a request to the Hub."""
-        known = Facts(profile=item.profile or Profile(), size=item.size, format=item.format, repo=item.repo)
+        known = ModelFacts(profile=item.profile or Profile(), size=item.size, format=item.format, repo=item.repo)
         if item.local:
             return self._local_facts(item.local, known)
         if not item.hub or item.profile or not online:
@@ -85,7 +85,7 @@ class ModelInfo:
         for queue in (self.listings, self._profiles, self._searches, self._hub_models, *self._servers.values()):
             queue.close()
 
-    def _local_facts(self, model: CatalogueEntry, known: Facts) -> Facts:
+    def _local_facts(self, model: CatalogueEntry, known: ModelFacts) -> ModelFacts:
         if model.fault or not model.complete:
             return replace(known, fault=model.fault or _unfinished(model))
         source, cache_dir = ModelSource(model.name, model.path), self.options().cache_dir
@@ -101,11 +101,11 @@ def _unfinished(model: CatalogueEntry) -> str:
     return "Some of its files are missing. Finish the download in the program that began it."
 
 
-def _hub_facts(name: HubName, repo: Repo | None, monitor: Monitor) -> Facts:
+def _hub_facts(name: HubName, repo: Repo | None, monitor: Monitor) -> ModelFacts:
     from chatui.engines.planning.hub_profile import inspect_hub_model
 
     if repo is None or not repo.files:  # A search result lists no files.
         repo = look_up(name.repo, monitor)
     model = inspect_hub_model(name, repo, monitor)
     kind = formatting.file_format(model.format, model.profile.stored_quant)
-    return Facts(profile=model.profile, size=model.size, format=kind, repo=model.repo, fault=model.fault)
+    return ModelFacts(profile=model.profile, size=model.size, format=kind, repo=model.repo, fault=model.fault)

@@ -6,11 +6,11 @@ from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.model_slot import ModelSlot
 from chatui.app.tui.picker.downloads import DownloadBar
-from chatui.app.tui.picker.items import Facts, Item
+from chatui.app.tui.picker.items import Item, ModelFacts
 from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
 from chatui.app.tui.toolkit.rows import Row, Span
-from chatui.engines.planning.estimates import expected
+from chatui.engines.planning.estimates import expected_plan
 
 _FORMAT_FITS_FROM = 70
 
@@ -61,7 +61,7 @@ class ModelList(ChoiceList[Item]):
         kind = f"  {one_line(facts.format.replace('GGUF ', ''), 11):<11}" if width >= _FORMAT_FITS_FROM else ""
         return Span(f"{count:>4}{kind}", "muted"), size
 
-    def _state(self, item: Item, facts: Facts) -> Span | None:
+    def _state(self, item: Item, facts: ModelFacts) -> Span | None:
         if download := self._downloads.running.get(item.name):
             return Span(f"downloading {download.share:.0%}", "accent")
         if item.name == self._slot.name and not item.action:
@@ -71,7 +71,7 @@ class ModelList(ChoiceList[Item]):
         if item.local and (facts.fault or (facts.profile.reason and not facts.profile.engine)):
             return Span("unreadable" if facts.fault else "not supported", "bad")
         if facts.profile.sizes and (machine := self._info.machine()):
-            needed = expected(facts.profile, machine, self._info.options(item.name))
+            needed = expected_plan(facts.profile, machine, self._info.options(item.name))
             if needed and not needed.fits:
                 return Span("too large", "warn")
         return None

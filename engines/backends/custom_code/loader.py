@@ -135,7 +135,7 @@ def load_engine(checkpoint: CodeCheckpoint, plan: Plan, options: LoadOptions, mo
         weight_bytes=caller.forward.weight_bytes,
         context=max(2 * window, DEFAULT_CONTEXT) if cache_use == "none" else window,
         vocab_size=caller([[0]])[0].shape[-1],
-        threads=placement.home.threads,
+        threads=placement.compute_device.threads,
     )
     engine = CustomCodeEngine(caller, info, cache_use, window)
     caller.forward.notice_bypassed_layers(monitor)

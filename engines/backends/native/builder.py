@@ -9,9 +9,9 @@ from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.hardware import Device
-from chatui.engines.models.allocator import Workshop
+from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.architecture import Architecture
-from chatui.engines.models.decoder import Decoder, take_inventory
+from chatui.engines.models.decoder import Decoder, record_shapes
 from chatui.engines.models.weights import Weights
 from chatui.engines.planning.weight_sizes import is_on_gpu
 from chatui.kernels.ops import DeviceMatrix, Ops
@@ -31,7 +31,7 @@ class EngineConfig:
     gpu_layers: int | None = None
 
 
-class SplitWorkshop(Workshop):
+class SplitAllocator(DeviceAllocator):
     """A layer asks for its KV cache after a matrix, so the cache goes to the same device."""
 
     def __init__(
@@ -42,7 +42,7 @@ class SplitWorkshop(Workshop):
 
     def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
         split = cast(SplitOps, self.ops)
-        split.placing_on = split.card if is_on_gpu(self._arch, name, self._gpu_layers) else split.host
+        split.placing_on = split.gpu if is_on_gpu(self._arch, name, self._gpu_layers) else split.host
         return super().matrix(name, rows, columns)
 
 
@@ -50,7 +50,7 @@ def build_engine(
     arch: Architecture, weights: Weights, weights_key: str, config: EngineConfig, monitor: Monitor
 ) -> NativeEngine:
     """`weights_key` identifies the weights in the key of saved states."""
-    placed, total = itertools.count(1), len(take_inventory(arch).matrices)
+    placed, total = itertools.count(1), len(record_shapes(arch).matrices)
 
     def report() -> None:
         monitor.report(Progress("Loading", next(placed), total))
@@ -60,23 +60,23 @@ def build_engine(
     try:
         if config.host:
             ops = cast(Ops, SplitOps(ops, config.host.open(config.chunk_tokens, monitor)))
-            workshop: Workshop = SplitWorkshop(ops, weights, arch, config, report)
+            allocator: DeviceAllocator = SplitAllocator(ops, weights, arch, config, report)
         else:
-            workshop = Workshop(ops, weights, config.context, report)
-        decoder = Decoder(workshop, arch)
+            allocator = DeviceAllocator(ops, weights, config.context, report)
+        decoder = Decoder(allocator, arch)
         info = EngineInfo(
             engine="native",
             device=ops.device,
             kernels=ops.name,
             quant=config.quant,
-            bf16=device.sixteen_bits,
-            weight_bytes=workshop.weight_bytes,
+            bf16=device.bf16,
+            weight_bytes=allocator.weight_bytes,
             context=config.context,
             vocab_size=arch.vocabulary,
             threads=device.threads,
         )
         state_key = f"{STATE_VERSION}-{weights_key}-{ops.name}-{_state_layout(config)}"
-        engine = NativeEngine(decoder, workshop, info, state_key)
+        engine = NativeEngine(decoder, allocator, info, state_key)
         _warm_up(engine, device, monitor)
     except BaseException:
         ops.close()
@@ -88,7 +88,7 @@ def _state_layout(config: EngineConfig) -> str:
     """All else that decides the bytes of a saved state."""
     device = config.device
     if device.runs_c_kernels:
-        return str(device.sixteen_bits)
+        return str(device.bf16)
     return f"{device.name[:3]}-{device.precision}-{config.gpu_layers}"
 
 

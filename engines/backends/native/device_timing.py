@@ -58,7 +58,7 @@ def _beats_cpu(gpu: Device, options: LoadOptions, monitor: Monitor) -> bool:
     monitor.report(Progress("Timing the GPU and the CPU (first time only)"))
     seconds = {"cpu": turn_seconds(cpu_device(LoadOptions(threads=options.threads), Monitor()), monitor)}
     try:
-        seconds[gpu.name] = turn_seconds(replace(gpu, sixteen_bits=True), monitor)
+        seconds[gpu.name] = turn_seconds(replace(gpu, bf16=True), monitor)
     except Cancelled:
         raise
     except Exception as error:  # Not saved, since the cause may pass.

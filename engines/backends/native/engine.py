@@ -10,7 +10,7 @@ from chatui.engines.backends.native.state_snapshots import StateSnapshots
 from chatui.engines.core.contract import EngineInfo, Wanted
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.hardware.out_of_memory import is_out_of_memory, release
-from chatui.engines.models.allocator import Workshop
+from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.decoder import Decoder
 from chatui.engines.planning.weight_sizes import step_bytes
 from chatui.kernels.layouts import Floats
@@ -22,16 +22,16 @@ PROMPT_TAIL = 12
 
 
 class NativeEngine:
-    def __init__(self, decoder: Decoder, workshop: Workshop, info: EngineInfo, state_key: str) -> None:
-        ops = self.ops = workshop.ops
+    def __init__(self, decoder: Decoder, allocator: DeviceAllocator, info: EngineInfo, state_key: str) -> None:
+        ops = self.ops = allocator.ops
         self.info, self.state_key, self.chunk_tokens = info, state_key, ops.capacity
-        self.draft_tokens = 0 if workshop.states else LOGIT_ROWS - 1
-        self.step_bytes = partial(step_bytes, decoder.arch, workshop.matrix_bytes, info.bf16)
+        self.draft_tokens = 0 if allocator.states else LOGIT_ROWS - 1
+        self.step_bytes = partial(step_bytes, decoder.arch, allocator.matrix_bytes, info.bf16)
         self._ids: list[int] = []
-        self._caches = workshop.caches
-        self._snapshots = StateSnapshots(ops, workshop.states) if workshop.states else None
-        self._switching_angles, self._is_long = workshop.switching_angles, False
-        self._short_limit = min((rope.original_context for rope in self._switching_angles), default=info.context)
+        self._caches = allocator.caches
+        self._snapshots = StateSnapshots(ops, allocator.states) if allocator.states else None
+        self._longrope_tables, self._is_long = allocator.longrope_tables, False
+        self._short_limit = min((rope.original_context for rope in self._longrope_tables), default=info.context)
         self._logit_rows = min(LOGIT_ROWS, ops.capacity)
         logits = self._logits = ops.float_buffer(self._logit_rows, info.vocab_size)
 
@@ -106,18 +106,18 @@ class NativeEngine:
         ids, is_long = state["ids"].view(np.int32).tolist(), bool(state["long"][0])
         if length != len(ids):
             raise ValueError("the saved state has another length")
-        lacks_long_rope = is_long and not self._switching_angles
+        lacks_long_rope = is_long and not self._longrope_tables
         if length > self.info.context or lacks_long_rope:
             raise ValueError("the saved state does not fit the context")
         for index, cache in enumerate(self._caches):
             cache.load(state[f"cache.{index}"], length)
         if self._snapshots:
             self._snapshots.load(state, length)
-        self._set_angles(is_long)
+        self._write_rope_tables(is_long)
         self._ids = ids
 
     def close(self) -> None:
-        self._steps, self._caches, self._switching_angles, self._snapshots, self._logits = {}, [], {}, None, None
+        self._steps, self._caches, self._longrope_tables, self._snapshots, self._logits = {}, [], {}, None, None
         self.ops.close()
         release(self.info.device)
 
@@ -145,12 +145,12 @@ class NativeEngine:
         if (is_long := length > self._short_limit) != self._is_long:
             held = list(self._ids)
             self.rewind(0)
-            self._set_angles(is_long)
+            self._write_rope_tables(is_long)
             self._prefill(held)
 
-    def _set_angles(self, is_long: bool) -> None:
-        for rope, angles in self._switching_angles.items():
-            self.ops.write(angles, rope.angles(self.info.context, is_long))
+    def _write_rope_tables(self, is_long: bool) -> None:
+        for rope, rope_table in self._longrope_tables.items():
+            self.ops.write(rope_table, rope.table(self.info.context, is_long))
         self._is_long = is_long
 
     def _advance(self, step: str, ids: Sequence[int]) -> None:

@@ -31,12 +31,12 @@ ReadWeights = Callable[[], tuple[Weights, str]]
 def load_engine(
     files: ModelFiles, checkpoint: Checkpoint, plan: Plan, options: LoadOptions, monitor: Monitor
 ) -> NativeEngine:
-    if plan.quant == checkpoint.inventory.stored_quant:
+    if plan.quant == checkpoint.tensor_info.stored_quant:
         for notice in checkpoint.notices:
             monitor.notice(notice)
 
     def read_weights() -> tuple[Weights, str]:
-        key = source_key(checkpoint.files, checkpoint.model, plan.quant)
+        key = source_key(checkpoint.files, checkpoint.arch, plan.quant)
         packed: dict[str, Matrix] = {}
         if plan.quant != "none":
             packed = PackedCache(options.cache_dir).fetch(
@@ -46,9 +46,9 @@ def load_engine(
                 lambda: packed_matrices(files, checkpoint, plan.quant, options, monitor),
                 monitor,
             )
-        return Overlay(Expanded(checkpoint), packed, plan.sixteen_bits), key
+        return Overlay(Expanded(checkpoint), packed, plan.bf16), key
 
-    return start_engine(files.name, checkpoint.model, read_weights, plan, options, monitor)
+    return start_engine(files.name, checkpoint.arch, read_weights, plan, options, monitor)
 
 
 def start_engine(
@@ -73,7 +73,7 @@ def start_engine(
 def open_engine(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> NativeEngine:
     """Open, plan and build in one call, for a caller that wants an engine without a tokenizer or a template."""
     checkpoint = open_checkpoint(files)
-    plan = plan_here(files.name, native_profile(checkpoint.model, checkpoint.inventory), options, monitor)
+    plan = plan_here(files.name, native_profile(checkpoint.arch, checkpoint.tensor_info), options, monitor)
     return load_engine(files, checkpoint, plan, options, monitor)
 
 
@@ -86,7 +86,7 @@ def plan_here(name: str, profile: Profile, options: LoadOptions, monitor: Monito
 def _engine_config(plan: Plan, options: LoadOptions, monitor: Monitor) -> EngineConfig:
     device = plan.gpu or cpu_device(options, monitor)
     return EngineConfig(
-        device=replace(device, sixteen_bits=plan.sixteen_bits),
+        device=replace(device, bf16=plan.bf16),
         quant=plan.quant,
         context=plan.context,
         chunk_tokens=plan.chunk_tokens,

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from chatui.engines.backends.transformers.placement import Placement
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.quantization.gptq import HessianBlock, fit_int4, study_inputs
+from chatui.engines.quantization.gptq import HessianBlock, fit_int4, hessian_blocks
 from chatui.kernels.layouts import Affine, Matrix, stack
 from chatui.kernels.torch_layers import PackedEmbedding, PackedLinear, StandIn, Workspace
 
@@ -79,7 +79,7 @@ def calibrate(
         device = x.device if x.is_cuda else torch.device("cpu")
         with torch.autocast(device.type, enabled=False):
             if last_input is not x:  # Queries, keys and values share their input.
-                last_input, hessians = x, study_inputs(x.reshape(-1, x.shape[-1]).to(device))
+                last_input, hessians = x, hessian_blocks(x.reshape(-1, x.shape[-1]).to(device))
             fitted[layer.key] = layer.quantized(lambda weights: fit_int4(weights.to(device), hessians))
 
     for layer in linears:

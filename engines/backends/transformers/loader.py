@@ -31,7 +31,7 @@ def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Mo
         if options.quant != "auto":
             monitor.notice(f"This model is already quantized ({method}), so --quant {options.quant} does not apply.")
         # Only its own library knows its size in memory, so accelerate may use every GPU.
-        spreads = placement.home.backend.has_own_memory and ":" not in options.device
+        spreads = placement.compute_device.backend.has_own_memory and ":" not in options.device
         placement = replace(placement, quant="none", spreads=spreads)
     loader = ModuleLoader(files.name, files.folder, placement, options.trust_remote_code, monitor)
     is_plain = files.is_safetensors and not files.adapter and tensors.keys() == files.stored_tensors.keys()
@@ -55,7 +55,7 @@ def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Mo
         weight_bytes=forward.weight_bytes,
         context=context,
         vocab_size=config.vocab_size,
-        threads=placement.home.threads,
+        threads=placement.compute_device.threads,
     )
     monitor.check()
     engine = TransformersEngine(forward, info)

@@ -82,10 +82,10 @@ class Packing:
             module.set_submodule(name, lazy_layers[layer])
         settle()
         matrices = self._matrices(list(lazy_layers.values()), run)
-        forward.ops = self.placement.home.open(CAPACITY, self.monitor)
-        if self.placement.home.runs_c_kernels:
+        forward.ops = self.placement.compute_device.open(CAPACITY, self.monitor)
+        if self.placement.compute_device.runs_c_kernels:
             # torch's idle threads spin, on the cores that ours need. On two busy cores that cost a factor of 6 or more.
-            torch.set_num_threads(max(1, self.placement.home.threads // 4))
+            torch.set_num_threads(max(1, self.placement.compute_device.threads // 4))
         workspace = Workspace(forward.ops, self.placement.dtype)
         packed = {layer: lazy.packed(matrices[lazy.key], workspace) for layer, lazy in lazy_layers.items()}
         for name, layer in layers.items():

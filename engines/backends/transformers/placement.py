@@ -15,7 +15,7 @@ FEW_PARAMETERS = 2_000_000  # So little work for each operation that threads wou
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    home: Device
+    compute_device: Device
     quant: str
     bf16: bool
     spreads: bool
@@ -23,7 +23,7 @@ class Placement:
 
     @property
     def device(self) -> str:
-        return self.home.name
+        return self.compute_device.name
 
     @property
     def dtype(self) -> torch.dtype:
@@ -32,11 +32,11 @@ class Placement:
 
 def place(plan: Plan, parameters: int, options: LoadOptions, monitor: Monitor) -> Placement:
     """Also sets torch's thread count."""
-    home = plan.gpu or cpu_device(options, monitor)
+    compute_device = plan.gpu or cpu_device(options, monitor)
     if parameters < FEW_PARAMETERS and not options.threads:
-        home = replace(home, threads=1)
-    torch.set_num_threads(home.threads)
-    return Placement(home=home, quant=plan.quant, bf16=plan.sixteen_bits, spreads=plan.place == "spread")
+        compute_device = replace(compute_device, threads=1)
+    torch.set_num_threads(compute_device.threads)
+    return Placement(compute_device=compute_device, quant=plan.quant, bf16=plan.bf16, spreads=plan.place == "spread")
 
 
 def limit_context(context: int, trained: int | None, options: LoadOptions, monitor: Monitor) -> int:

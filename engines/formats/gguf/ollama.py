@@ -16,7 +16,7 @@ _SAMPLING |= {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_to
 
 
 @dataclass(frozen=True)
-class Preset:
+class OllamaSettings:
     system: str = ""
     sampling: dict[str, Any] = field(default_factory=dict)
     """By the names of generation_config.json."""
@@ -24,7 +24,7 @@ class Preset:
     context: int | None = None
 
 
-def read_preset(source: ModelSource) -> Preset:
+def read_ollama_settings(source: ModelSource) -> OllamaSettings:
     """Empty unless the source is one of Ollama's blobs, and it is clear which of its models is meant."""
     blobs = _blobs_of_model(source)
     if "adapter" in blobs:
@@ -33,7 +33,7 @@ def read_preset(source: ModelSource) -> Preset:
     stops, context = values.get("stop"), values.get("num_ctx")
     if not isinstance(stops, list):
         stops = [stops]
-    return Preset(
+    return OllamaSettings(
         system=read_text(blobs["system"]).strip() if "system" in blobs else "",
         sampling={name: values[key] for key, name in _SAMPLING.items() if key in values},
         stops=tuple(stop for stop in stops if stop and isinstance(stop, str)),

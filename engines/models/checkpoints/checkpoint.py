@@ -8,7 +8,7 @@ from chatui.engines.core.files import damaged
 from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
 from chatui.engines.models.architecture import Architecture, Unsupported
 from chatui.engines.models.checkpoints.regrouping import regroup
-from chatui.engines.models.decoder import take_inventory
+from chatui.engines.models.decoder import record_shapes
 from chatui.engines.models.specs import AttentionSpec
 from chatui.kernels.layouts import Floats, Matrix
 
@@ -31,17 +31,17 @@ class Checkpoint:
         restore: Callable[[dict[str, LazyTensor], Architecture], None] | None = None,
     ) -> None:
         """`restore` undoes a format's own changes to the tensors, once they are regrouped."""
-        self.path, self.files, self.model, self.notices = path, files, arch, notices
-        inventory = self.inventory = take_inventory(arch)
-        self.entries = regroup(entries, arch, inventory.shapes)
+        self.path, self.files, self.arch, self.notices = path, files, arch, notices
+        tensor_info = self.tensor_info = record_shapes(arch)
+        self.entries = regroup(entries, arch, tensor_info.shapes)
         if restore:
             restore(self.entries, arch)
-        self._check_shapes(inventory.shapes)
-        self._check_unused(inventory.shapes)
-        inventory.packed_bytes = {
-            name: size for name in inventory.matrices if (size := self.entries[name].packed_bytes)
+        self._check_shapes(tensor_info.shapes)
+        self._check_unused(tensor_info.shapes)
+        tensor_info.packed_bytes = {
+            name: size for name in tensor_info.matrices if (size := self.entries[name].packed_bytes)
         }
-        inventory.stored_quant = quant if inventory.packed_bytes else None
+        tensor_info.stored_quant = quant if tensor_info.packed_bytes else None
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         return self.entries[name].read()
@@ -61,7 +61,7 @@ class Checkpoint:
         unused = set()
         for name in self.entries.keys() - shapes.keys():
             found = _LAYER_TENSOR.fullmatch(name)
-            if found and not _is_leftover(self.model, int(found[1]), found[2]):
+            if found and not _is_leftover(self.arch, int(found[1]), found[2]):
                 unused.add(found[2])
         if unused:
             raise Unsupported([f"unsupported tensors in its layers: {', '.join(sorted(unused)[:_FAULTS_SHOWN])}"])
@@ -78,5 +78,5 @@ def _is_leftover(arch: Architecture, layer: int, name: str) -> bool:
     if layer >= arch.layers or "rotary_emb." in name:
         return True
     attention = arch.layer_specs[layer].attention
-    shares_cache = isinstance(attention, AttentionSpec) and attention.cache_of not in (None, layer)
+    shares_cache = isinstance(attention, AttentionSpec) and attention.kv_source_layer not in (None, layer)
     return shares_cache and name.startswith(("self_attn.k_", "self_attn.v_"))

@@ -9,7 +9,7 @@ from chatui.engines.formats.bitnet import take_ternary_entries
 from chatui.engines.formats.lazy_tensor import float_entry
 from chatui.engines.formats.packed import PACKED, take_packed_entries
 from chatui.engines.formats.safetensors import StoredTensor
-from chatui.engines.models.architecture import Unsupported, survey
+from chatui.engines.models.architecture import Unsupported, inspect_config
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.decoder import EMBEDDING, HEAD
 from chatui.engines.models.families import FAMILIES
@@ -26,11 +26,11 @@ _RENAMES = {
 
 def open_folder(files: ModelFiles) -> Checkpoint:
     folder = files.folder
-    arch, obstacles = survey(files.config, folder / "config.json")
+    arch, unsupported = inspect_config(files.config, folder / "config.json")
     if not files.is_safetensors:
-        obstacles.append("the weights are not in safetensors files")
-    if arch is None or obstacles:
-        raise Unsupported(obstacles)
+        unsupported.append("the weights are not in safetensors files")
+    if arch is None or unsupported:
+        raise Unsupported(unsupported)
     renames = [(re.compile(old), new) for old, new in {**_RENAMES, **FAMILIES[arch.family].renames}.items()]
     tensors = {}
     for name, tensor in files.tensors.items():

@@ -78,7 +78,7 @@ def experts(config: ModelConfig, top_k_key: str, *, normalize: bool) -> ExpertsS
     width, hidden = config.count("moe_intermediate_size"), config.count("hidden_size")
     if width % ROW_MULTIPLE != 0 or hidden % ROW_MULTIPLE != 0:
         config.refuse("expert size", f"{width} by {hidden} (both must be multiples of {ROW_MULTIPLE})")
-    return ExpertsSpec(count=count, chosen=config.count(top_k_key, most=count), width=width, normalize=normalize)
+    return ExpertsSpec(count=count, top_k=config.count(top_k_key, most=count), width=width, normalize=normalize)
 
 
 def decoder(

@@ -27,7 +27,7 @@ def _describe(config: ModelConfig) -> Architecture:
         block = gemma_attention(config, kind, scale=1.0, value_norm=True, **sizes)
         block = replace(block, values_from_keys=k_eq_v and kind == FULL)
         if index >= owners[kind] and kind in kinds[first_shared:]:
-            block = replace(block, cache_of=owners[kind])
+            block = replace(block, kv_source_layer=owners[kind])
         layers.append(LayerSpec(block, shared_mlp if index >= first_shared else plain_mlp, routed))
 
     input_size, vocabulary = config.count("hidden_size_per_layer_input", 0), config.count("vocab_size")

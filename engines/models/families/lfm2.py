@@ -15,7 +15,7 @@ _CONV = "conv"
 def _describe(config: ModelConfig) -> Architecture:
     attention_layers = config.items("full_attn_idxs", list(range(layer_count(config))))
     full = attention(config, qk_norm="head")
-    convolution = ConvolutionSpec(taps=config.count("conv_L_cache", 3), bias=config.flag("conv_bias"))
+    convolution = ConvolutionSpec(kernel_size=config.count("conv_L_cache", 3), bias=config.flag("conv_bias"))
     kinds = layer_types(config, lambda index: index not in attention_layers, _CONV)
     return decoder(
         config,

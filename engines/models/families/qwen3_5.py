@@ -20,7 +20,7 @@ def _describe(config: ModelConfig) -> Architecture:
         value_heads=config.count("linear_num_value_heads", 32),
         key_size=config.count("linear_key_head_dim", 128),
         value_size=config.count("linear_value_head_dim", 128),
-        taps=config.count("linear_conv_kernel_dim", 4),
+        kernel_size=config.count("linear_conv_kernel_dim", 4),
     )
     config.require(linear.value_heads % key_heads == 0, "linear_num_value_heads", f"a multiple of {key_heads}")
     interval = config.count("full_attention_interval", 4)

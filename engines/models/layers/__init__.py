@@ -1,6 +1,6 @@
 """The forward pass of one layer, written once for all families and devices."""
 
-from chatui.engines.models.allocator import Parts
+from chatui.engines.models.allocator import Allocator
 from chatui.engines.models.layers.attention import Attention
 from chatui.engines.models.layers.feed_forward import Experts, Mlp, ParallelExperts, PerLayerInput
 from chatui.engines.models.layers.norm_and_linear import Norm
@@ -17,22 +17,24 @@ NORM_NAMES = {
 
 
 class Layer:
-    def __init__(self, parts: Parts, arch: Architecture, index: int) -> None:
+    def __init__(self, allocator: Allocator, arch: Architecture, index: int) -> None:
         name, spec = f"model.layers.{index}", arch.layer_specs[index]
-        self.residual_scale, self.normed = arch.residual_scale, parts.scratch("normed", arch.hidden)
+        self.residual_scale, self.normed = arch.residual_scale, allocator.scratch("normed", arch.hidden)
         self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
-            Norm(parts, arch, f"{name}.{place}_layernorm", arch.hidden) if place else None
+            Norm(allocator, arch, f"{name}.{place}_layernorm", arch.hidden) if place else None
             for place in NORM_NAMES[arch.norms]
         )
-        self.attention = _attention_block(parts, arch, index)
+        self.attention = _attention_block(allocator, arch, index)
         self.mlp: Mlp | Experts
         if spec.mlp:
-            self.mlp = Mlp(parts, arch, spec.mlp, name)
+            self.mlp = Mlp(allocator, arch, spec.mlp, name)
         elif spec.experts:
-            self.mlp = Experts(parts, arch, spec.experts, name)
-        self.parallel_experts = ParallelExperts(parts, arch, spec.experts, name) if spec.mlp and spec.experts else None
-        self.per_layer_input = PerLayerInput(parts, arch, index) if arch.per_layer_input_size else None
-        self.scale = parts.number(f"{name}.layer_scalar") if arch.has_layer_scalar else 1.0
+            self.mlp = Experts(allocator, arch, spec.experts, name)
+        self.parallel_experts = (
+            ParallelExperts(allocator, arch, spec.experts, name) if spec.mlp and spec.experts else None
+        )
+        self.per_layer_input = PerLayerInput(allocator, arch, index) if arch.per_layer_input_size else None
+        self.scale = allocator.number(f"{name}.layer_scalar") if arch.has_layer_scalar else 1.0
 
     def forward(self, ops: Ops, hidden: Buffer) -> None:
         def normed(norm: Norm | None, x: Buffer) -> Buffer:
@@ -50,10 +52,10 @@ class Layer:
             ops.scale(hidden, hidden, self.scale)
 
 
-def _attention_block(parts: Parts, arch: Architecture, index: int) -> Attention | ShortConvolution | DeltaNet:
+def _attention_block(allocator: Allocator, arch: Architecture, index: int) -> Attention | ShortConvolution | DeltaNet:
     spec = arch.layer_specs[index].attention
     if isinstance(spec, AttentionSpec):
-        return Attention(parts, arch, spec, index)
+        return Attention(allocator, arch, spec, index)
     if isinstance(spec, ConvolutionSpec):
-        return ShortConvolution(parts, arch, spec, index)
-    return DeltaNet(parts, arch, spec, index)
+        return ShortConvolution(allocator, arch, spec, index)
+    return DeltaNet(allocator, arch, spec, index)

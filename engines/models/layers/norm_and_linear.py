@@ -2,22 +2,22 @@
 
 import numpy as np
 
-from chatui.engines.models.allocator import Parts
+from chatui.engines.models.allocator import Allocator
 from chatui.engines.models.specs import Architecture
 from chatui.kernels.ops import Buffer, Ops
 
 
 class Norm:
     def __init__(
-        self, parts: Parts, arch: Architecture, name: str | None, size: int, offset: float | None = None
+        self, allocator: Allocator, arch: Architecture, name: str | None, size: int, offset: float | None = None
     ) -> None:
         """Without a name, it has no weights. `offset` replaces `arch.norm_offset`."""
         self.epsilon = arch.epsilon
         shift = arch.norm_offset if offset is None else offset
         if name is None:
-            self.weight = parts.given(np.ones(size, np.float32))
+            self.weight = allocator.given(np.ones(size, np.float32))
         else:
-            self.weight = parts.constant(f"{name}.weight", size, convert=lambda weight: weight + np.float32(shift))
+            self.weight = allocator.constant(f"{name}.weight", size, convert=lambda weight: weight + np.float32(shift))
 
     def forward(self, ops: Ops, x: Buffer, out: Buffer = None) -> Buffer:
         """In place, unless there is an `out`."""
@@ -28,18 +28,24 @@ class Norm:
 
 class Projection:
     def __init__(
-        self, parts: Parts, arch: Architecture, name: str, purpose: str, shape: tuple[int, int], has_bias: bool = False
+        self,
+        allocator: Allocator,
+        arch: Architecture,
+        name: str,
+        purpose: str,
+        shape: tuple[int, int],
+        has_bias: bool = False,
     ) -> None:
         """`purpose` names the scratch buffer that takes the result."""
         rows, columns = shape
-        self.out = parts.scratch(purpose, rows)
-        self.matrix = parts.matrix(f"{name}.weight", rows, columns)
-        self.bias = parts.constant(f"{name}.bias", rows) if has_bias else None
+        self.out = allocator.scratch(purpose, rows)
+        self.matrix = allocator.matrix(f"{name}.weight", rows, columns)
+        self.bias = allocator.constant(f"{name}.bias", rows) if has_bias else None
         self.input_norm: Norm | None = None
         if arch.bitnet and arch.bitnet.input_epsilon and arch.bitnet.converts(name):
-            self.input_norm = Norm(parts, arch, f"{name}.rms_norm", columns, offset=0)
+            self.input_norm = Norm(allocator, arch, f"{name}.rms_norm", columns, offset=0)
             self.input_norm.epsilon = arch.bitnet.input_epsilon
-            self.normed = parts.scratch("projection input", columns)
+            self.normed = allocator.scratch("projection input", columns)
 
 
 def project(ops: Ops, x: Buffer, *projections: Projection) -> Buffer:

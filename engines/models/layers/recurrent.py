@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chatui.engines.models.allocator import Parts
+from chatui.engines.models.allocator import Allocator
 from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project
 from chatui.engines.models.specs import Architecture, ConvolutionSpec, DeltaNetSpec
 from chatui.kernels.ops import Buffer, Constant, Ops
@@ -11,14 +11,17 @@ from chatui.kernels.ops import Buffer, Constant, Ops
 class ShortConvolution:
     """LFM2's gated causal convolution."""
 
-    def __init__(self, parts: Parts, arch: Architecture, spec: ConvolutionSpec, index: int) -> None:
+    def __init__(self, allocator: Allocator, arch: Architecture, spec: ConvolutionSpec, index: int) -> None:
         name, width = f"model.layers.{index}.conv", arch.hidden
         self.width = width
-        self.input = Projection(parts, arch, f"{name}.in_proj", "convolution", (3 * width, width), spec.bias)
-        self.output = Projection(parts, arch, f"{name}.out_proj", "branch", (width, width), spec.bias)
-        self.taps = _taps(parts, f"{name}.conv", width, spec.taps)
-        self.bias = parts.constant(f"{name}.conv.bias", width) if spec.bias else None
-        self.history, self.result = parts.state(spec.taps - 1, width), parts.scratch("attention result", width)
+        self.input = Projection(allocator, arch, f"{name}.in_proj", "convolution", (3 * width, width), spec.bias)
+        self.output = Projection(allocator, arch, f"{name}.out_proj", "branch", (width, width), spec.bias)
+        self.taps = _taps(allocator, f"{name}.conv", width, spec.kernel_size)
+        self.bias = allocator.constant(f"{name}.conv.bias", width) if spec.bias else None
+        self.history, self.result = (
+            allocator.state(spec.kernel_size - 1, width),
+            allocator.scratch("attention result", width),
+        )
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
         joined, width = project(ops, x, self.input), self.width
@@ -34,25 +37,28 @@ class ShortConvolution:
 class DeltaNet:
     """Gated DeltaNet, the linear attention of Qwen 3.5."""
 
-    def __init__(self, parts: Parts, arch: Architecture, spec: DeltaNetSpec, index: int) -> None:
+    def __init__(self, allocator: Allocator, arch: Architecture, spec: DeltaNetSpec, index: int) -> None:
         name, heads = f"model.layers.{index}.linear_attn", spec.value_heads
         width = heads * spec.value_size
         channels = 2 * spec.key_heads * spec.key_size + width
 
         def projection(suffix: str, purpose: str, rows: int) -> Projection:
-            return Projection(parts, arch, f"{name}.in_proj_{suffix}", purpose, (rows, arch.hidden))
+            return Projection(allocator, arch, f"{name}.in_proj_{suffix}", purpose, (rows, arch.hidden))
 
         self.spec, self.activation = spec, arch.activation
         self.qkv, self.gate = projection("qkv", "convolution", channels), projection("z", "attention gate", width)
         self.decay, self.beta = projection("a", "decay", heads), projection("b", "beta", heads)
-        self.output = Projection(parts, arch, f"{name}.out_proj", "branch", (arch.hidden, width))
-        self.taps = _taps(parts, f"{name}.conv1d", channels, spec.taps)
-        self.rate = parts.constant(f"{name}.A_log", heads, convert=lambda logarithm: -np.exp(logarithm))
-        self.decay_bias = parts.constant(f"{name}.dt_bias", heads)
-        self.norm = Norm(parts, arch, f"{name}.norm", spec.value_size, offset=0)
-        self.history = parts.state(spec.taps - 1, channels)
-        self.state = parts.state(heads * spec.key_size, spec.value_size)
-        self.convolved, self.result = parts.scratch("convolved", channels), parts.scratch("attention result", width)
+        self.output = Projection(allocator, arch, f"{name}.out_proj", "branch", (arch.hidden, width))
+        self.taps = _taps(allocator, f"{name}.conv1d", channels, spec.kernel_size)
+        self.rate = allocator.constant(f"{name}.A_log", heads, convert=lambda logarithm: -np.exp(logarithm))
+        self.decay_bias = allocator.constant(f"{name}.dt_bias", heads)
+        self.norm = Norm(allocator, arch, f"{name}.norm", spec.value_size, offset=0)
+        self.history = allocator.state(spec.kernel_size - 1, channels)
+        self.state = allocator.state(heads * spec.key_size, spec.value_size)
+        self.convolved, self.result = (
+            allocator.scratch("convolved", channels),
+            allocator.scratch("attention result", width),
+        )
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
         project(ops, x, self.qkv, self.gate, self.decay, self.beta)
@@ -72,5 +78,5 @@ class DeltaNet:
         return project(ops, self.result, self.output)
 
 
-def _taps(parts: Parts, name: str, channels: int, taps: int) -> Constant:
-    return parts.constant(f"{name}.weight", channels, taps, convert=lambda weight: np.ascontiguousarray(weight.T))
+def _taps(allocator: Allocator, name: str, channels: int, taps: int) -> Constant:
+    return allocator.constant(f"{name}.weight", channels, taps, convert=lambda weight: np.ascontiguousarray(weight.T))

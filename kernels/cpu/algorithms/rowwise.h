@@ -25,8 +25,8 @@ ROWWISE(norm, Norm) {
 }
 
 ROWWISE(rotate, Rotate) {
-  const int64_t half = op->angles.width / 2;
-  const float *cosines = row_of(op->angles, runtime->position + token), *sines = cosines + half;
+  const int64_t half = op->rope_table.width / 2;
+  const float *cosines = row_of(op->rope_table, runtime->position + token), *sines = cosines + half;
   for (int64_t start = 0; start < op->x.width; start += op->head_size) {
     float *low = row_of(op->x, token) + start, *high = low + half;
     for (int64_t i = 0; i < half; i += LANES) {

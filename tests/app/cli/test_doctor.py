@@ -10,7 +10,7 @@ from chatui.engines.doctor import survey
 from chatui.engines.hardware import cuda
 from chatui.kernels.cpu import instruction_sets
 from chatui.kernels.cpu.ops import CpuOps
-from support.gpus import card
+from support.gpus import fake_gpu
 
 
 def doctor(capfd, *arguments):
@@ -20,11 +20,11 @@ def doctor(capfd, *arguments):
 
 
 def test_the_report_names_devices_versions_and_folders(capfd, chatui_home, monkeypatch):
-    monkeypatch.setattr(cuda, "visible_cards", lambda: [card(0, 11.5)])
+    monkeypatch.setattr(cuda, "visible_gpus", lambda: [fake_gpu(0, 11.5)])
     monkeypatch.setattr(survey, "torch_has_cuda", lambda: False)
     status, out, _ = doctor(capfd)
     assert status == 0
-    for text in ("Card 0, sm_89, 11.5 GB free of 80.0 GB", instruction_sets()[0], str(chatui_home), "without CUDA"):
+    for text in ("GPU 0, sm_89, 11.5 GB free of 80.0 GB", instruction_sets()[0], str(chatui_home), "without CUDA"):
         assert text in out
     assert json.loads(doctor(capfd, "--json")[1])["versions"]["chatui"]
 

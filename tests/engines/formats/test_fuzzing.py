@@ -13,7 +13,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.loader import load
 from chatui.engines.models.architecture import read_architecture
-from chatui.engines.models.decoder import take_inventory
+from chatui.engines.models.decoder import record_shapes
 from support.families import CASES, case_config, save_case
 from support.gguf_files import Types, convert_case, write_gguf
 from support.tiny_models import write_json
@@ -151,7 +151,7 @@ def test_configs(case, tmp_path):
     config, draw, refusals = json.loads(case_config(case).to_json_string()), random.Random(0), 0
     for _ in range(ROUNDS):
         try:
-            take_inventory(read_architecture(damaged_json(config, draw), tmp_path))
+            record_shapes(read_architecture(damaged_json(config, draw), tmp_path))
         except ChatuiError:
             refusals += 1
     assert 0 < refusals < ROUNDS

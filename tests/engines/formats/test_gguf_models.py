@@ -11,7 +11,7 @@ from chatui.engines.formats.gguf.metadata import leading_keys
 from chatui.engines.loader import load
 from chatui.engines.models.checkpoints import open_checkpoint
 from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
-from chatui.engines.models.decoder import take_inventory
+from chatui.engines.models.decoder import record_shapes
 from chatui.engines.sources.model_files import files_at
 from chatui.kernels.layouts import Packed
 from chatui.kernels.reference import ops as reference
@@ -35,7 +35,7 @@ def test_every_family_gives_the_logits_of_transformers(case, tmp_path, monkeypat
 
     floats = open_checkpoint(files_at(path))
     packed = open_checkpoint(files_at(write_gguf(tmp_path / "q.gguf", keys, tensors, Types.Q8_0)))
-    for name, shape in floats.inventory.matrices.items():
+    for name, shape in floats.tensor_info.matrices.items():
         matrix = packed.matrix(name, *shape)
         assert isinstance(matrix, Packed) or name.endswith("mlp.gate.weight")
         assert relative_error(matrix.expand(), floats.matrix(name, *shape).expand()) < 1 / 200
@@ -48,9 +48,9 @@ def test_every_family_gives_the_logits_of_transformers(case, tmp_path, monkeypat
     rows = zip(in_c, logits_of(packed.path, quant="auto"), strict=True)
     assert np.median([relative_error(found, expected) for found, expected in rows]) < 0.04
 
-    estimate = take_inventory(architecture_from_keys(leading_keys(path.read_bytes()[:3000], path), path))
-    assert estimate.cache_values_per_token == floats.inventory.cache_values_per_token
-    assert estimate.state_values == floats.inventory.state_values
+    estimate = record_shapes(architecture_from_keys(leading_keys(path.read_bytes()[:3000], path), path))
+    assert estimate.cache_values_per_token == floats.tensor_info.cache_values_per_token
+    assert estimate.state_values == floats.tensor_info.state_values
 
 
 @pytest.mark.parametrize("case", GGUF_CASES)

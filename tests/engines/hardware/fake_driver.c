@@ -1,4 +1,4 @@
-/* Two cards behind the calls of cuda.h and nvml.h. NVML refuses the second, as it does a MIG slice. */
+/* Two GPUs behind the calls of cuda.h and nvml.h. NVML refuses the second, as it does a MIG slice. */
 #include <stdio.h>
 #include <string.h>
 

@@ -11,7 +11,7 @@ from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.hardware import Device, apple, choose_device, cpu, cuda, registry
 from chatui.engines.hardware.out_of_memory import release
 from chatui.kernels.reference.ops import TorchOps
-from support.gpus import card, pretend_cards
+from support.gpus import fake_gpu, pretend_gpus
 from support.programs import require_programs
 
 
@@ -27,17 +27,17 @@ def not_a_mac(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-def test_cards_are_read_from_the_driver(tmp_path, monkeypatch):
+def test_gpus_are_read_from_the_driver(tmp_path, monkeypatch):
     require_programs("cc")
     library = str(tmp_path / "driver.so")
     subprocess.run(["cc", "-shared", "-fPIC", Path(__file__).with_name("fake_driver.c"), "-o", library], check=True)
     monkeypatch.setattr(cuda, "DRIVER_LIBRARY", library)
     monkeypatch.setattr(cuda, "NVML_LIBRARY", library)
-    first, second = cuda.visible_cards()
-    assert first == cuda.Card(0, "Fake 10", (9, 0), 80_000_000_000, 7_000_000_000, 3.35232e12)
+    first, second = cuda.visible_gpus()
+    assert first == cuda.GpuInfo(0, "Fake 10", (9, 0), 80_000_000_000, 7_000_000_000, 3.35232e12)
     assert (second.device, second.free_bytes) == ("cuda:1", 10_000_000_000)
     monkeypatch.setattr(cuda, "NVML_LIBRARY", str(tmp_path / "missing.so"))
-    assert cuda.visible_cards()[0].free_bytes == 80_000_000_000
+    assert cuda.visible_gpus()[0].free_bytes == 80_000_000_000
 
 
 def test_choosing_imports_no_heavy_library():
@@ -66,8 +66,8 @@ def test_torchs_build_is_read_without_importing_it():
         ({"gpu_layers": 0}, "cpu", "bfloat16"),
     ],
 )
-def test_the_freest_card_is_taken_unless_one_is_named(options, name, precision, monkeypatch):
-    pretend_cards(monkeypatch, card(0, 5), card(1, 20), card(2, 11, capability=(7, 5)))
+def test_the_freest_gpu_is_taken_unless_one_is_named(options, name, precision, monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu(0, 5), fake_gpu(1, 20), fake_gpu(2, 11, capability=(7, 5)))
     device, _ = choose(**options)
     assert (device.name, device.precision) == (name, precision)
 
@@ -81,14 +81,14 @@ def test_the_freest_card_is_taken_unless_one_is_named(options, name, precision, 
     ],
 )
 def test_a_device_that_is_not_there_is_a_clear_error(found, asked, told, monkeypatch):
-    pretend_cards(monkeypatch, *map(card, range(found)))
+    pretend_gpus(monkeypatch, *map(fake_gpu, range(found)))
     with pytest.raises(ChatuiError) as raised:
         choose(device=asked)
     assert told in str(raised.value)
 
 
 def test_a_torch_without_cuda_is_named_as_the_cause(monkeypatch):
-    pretend_cards(monkeypatch, card())
+    pretend_gpus(monkeypatch, fake_gpu())
     monkeypatch.setattr(cuda, "torch_has_cuda", lambda: False)
     device, told = choose()
     assert device.name == "cpu" and "built without CUDA" in told
@@ -105,7 +105,7 @@ class PretendBackend(cpu.CpuBackend):
         self.calls = []
 
     def find(self, options, monitor):
-        return Device(backend=self, name="mps:7", kernels="torch", threads=1, sixteen_bits=False, free_bytes=10**9)
+        return Device(backend=self, name="mps:7", kernels="torch", threads=1, bf16=False, free_bytes=10**9)
 
     def start(self, device, monitor):
         self.calls.append("start")

@@ -12,16 +12,16 @@ from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.progress import Monitor
 from chatui.engines.hardware import apple, cuda
 from chatui.engines.planning import machine
-from chatui.engines.planning.estimates import choices, expected
+from chatui.engines.planning.estimates import choices, expected_plan
 from chatui.engines.planning.hub_profile import inspect_hub_model
 from chatui.engines.planning.local_profile import profile_of
-from chatui.engines.planning.machine import Machine, after_unloading, measured, this_machine
+from chatui.engines.planning.machine import Machine, after_unloading, this_machine, with_bandwidth
 from chatui.engines.planning.profile_reader import from_config
 from chatui.engines.planning.suggestions import STARTER, suggestions
 from chatui.engines.sources.hub.file_selection import needed_files
 from chatui.engines.sources.hub.names import HubName
 from chatui.engines.sources.hub.repos import look_up
-from support.gpus import card, pretend_cards
+from support.gpus import fake_gpu, pretend_gpus
 from support.mock_hub import serving_hub
 from support.model_files import LLAMA_8B, described, gguf_start, model_files, write_files
 
@@ -64,7 +64,7 @@ def test_the_estimate_is_within_15_percent_of_a_real_peak(smollm_folder):
     done = subprocess.run(
         [sys.executable, "-P", "-c", FILL_THE_CONTEXT, smollm_folder], capture_output=True, check=True
     )
-    estimate = expected(profile_of(smollm_folder), this_machine(options), options)
+    estimate = expected_plan(profile_of(smollm_folder), this_machine(options), options)
     assert estimate.total == pytest.approx(1024 * int(done.stdout), rel=0.15)
 
 
@@ -73,20 +73,20 @@ def test_the_estimate_is_within_15_percent_of_a_real_peak(smollm_folder):
     [(11, ("int8", 8192)), (9.3, ("int4", 8192)), (7, ("int4", 8192)), (5.9, ("int4", 4096)), (4, None)],
 )
 def test_precision_and_context_give_way_to_the_free_memory(gigabytes, outcome):
-    one = expected(EIGHT_B, Machine(int(gigabytes * GB)), CPU)
+    one = expected_plan(EIGHT_B, Machine(int(gigabytes * GB)), CPU)
     assert ((one.quant, one.context) if one.fits else None) == outcome
 
 
-def test_a_card_s_memory_and_bandwidth_count(monkeypatch):
-    def on_card(gigabytes):
-        card = cuda.Card(0, "card", (8, 0), 80 * GB, gigabytes * GB, 1e12)
-        monkeypatch.setattr(cuda, "visible_cards", lambda: [card])
-        return expected(EIGHT_B, replace(this_machine(LoadOptions()), bandwidth=3e10), LoadOptions())
+def test_a_gpu_s_memory_and_bandwidth_count(monkeypatch):
+    def on_gpu(gigabytes):
+        gpu = cuda.GpuInfo(0, "GPU", (8, 0), 80 * GB, gigabytes * GB, 1e12)
+        monkeypatch.setattr(cuda, "visible_gpus", lambda: [gpu])
+        return expected_plan(EIGHT_B, replace(this_machine(LoadOptions()), bandwidth=3e10), LoadOptions())
 
     monkeypatch.setattr(apple, "has_gpu", lambda: False)
     monkeypatch.setattr(cuda, "torch_has_cuda", lambda: True)
     free(monkeypatch, 4 * GB)
-    large, middling, small = map(on_card, (24, 12, 4))
+    large, middling, small = map(on_gpu, (24, 12, 4))
     assert [(one.quant, one.place) for one in (large, middling, small)] == [
         ("none", "gpu"),
         ("int8", "gpu"),
@@ -98,15 +98,15 @@ def test_a_card_s_memory_and_bandwidth_count(monkeypatch):
 def test_only_the_chosen_experts_count_for_speed():
     sparse = LLAMA_8B | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 2}
     profile = from_config(sparse | {"moe_intermediate_size": 7168}, Path(), 0, True, 0)
-    dense, experts = (expected(one, Machine(999 * GB, bandwidth=3e10), CPU) for one in (EIGHT_B, profile))
+    dense, experts = (expected_plan(one, Machine(999 * GB, bandwidth=3e10), CPU) for one in (EIGHT_B, profile))
     assert experts.weights > 5 * dense.weights
     assert experts.tokens_per_s == pytest.approx(dense.tokens_per_s, rel=0.02)
 
 
 def test_the_bandwidth_is_measured_once_and_never_during_a_reply():
-    assert measured(Machine(8 * GB), CPU, is_busy=True).bandwidth == 0
-    first = measured(Machine(8 * GB), CPU).bandwidth
-    assert measured(Machine(8 * GB), CPU).bandwidth == first > 0
+    assert with_bandwidth(Machine(8 * GB), CPU, is_busy=True).bandwidth == 0
+    first = with_bandwidth(Machine(8 * GB), CPU).bandwidth
+    assert with_bandwidth(Machine(8 * GB), CPU).bandwidth == first > 0
 
 
 def test_the_hub_s_config_and_sizes_give_the_same_profile_as_the_download(hub, tmp_path):
@@ -170,8 +170,8 @@ def test_the_starter_s_figures_are_those_of_the_real_model():
     assert replace_fields(typed, sizes={}) == replace_fields(real, sizes={})
     assert typed.sizes.keys() == real.sizes.keys()
     for quant in real.sizes:
-        for sixteen_bits in (False, True):
-            ours, theirs = typed.sizes[quant].at(sixteen_bits), real.sizes[quant].at(sixteen_bits)
+        for bf16 in (False, True):
+            ours, theirs = typed.sizes[quant].at(bf16), real.sizes[quant].at(bf16)
             assert (ours.total, ours.per_token) == pytest.approx((theirs.total, theirs.per_token), rel=0.005)
     needed = needed_files(HubName(STARTER.name), [path.name for path in folder.iterdir()])
     assert STARTER.size == pytest.approx(sum((folder / name).stat().st_size for name in needed), rel=0.01)
@@ -187,7 +187,7 @@ def test_the_starter_s_figures_are_those_of_the_real_model():
     ],
 )
 def test_the_loaded_model_s_memory_counts_as_free(engine, device, quant, freed, monkeypatch):
-    pretend_cards(monkeypatch, card())
+    pretend_gpus(monkeypatch, fake_gpu())
     rest = {"kernels": "", "bf16": True, "context": 16, "vocab_size": 1, "threads": 1}
     before = this_machine(LoadOptions(device="cuda"))
     after = after_unloading(before, EngineInfo(engine=engine, device=device, quant=quant, weight_bytes=GB, **rest))

@@ -16,16 +16,16 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.hardware import apple
 from chatui.engines.models.architecture import read_architecture
-from chatui.engines.models.decoder import take_inventory
+from chatui.engines.models.decoder import record_shapes
 from chatui.engines.planning import machine
-from chatui.engines.planning.estimates import expected, nearest_that_fits
+from chatui.engines.planning.estimates import expected_plan, nearest_that_fits
 from chatui.engines.planning.guard import shortfall
 from chatui.engines.planning.machine import Machine, this_machine
 from chatui.engines.planning.planner import make_plan
 from chatui.engines.planning.profile import packed_sizes
 from chatui.engines.planning.profile_reader import custom_code_profile, from_config
 from chatui.engines.sources.catalogue import CatalogueEntry
-from support.gpus import card, pretend_cards
+from support.gpus import fake_gpu, pretend_gpus
 from support.model_files import described, write_files, write_sparse_safetensors
 
 GB = 10**9
@@ -41,7 +41,7 @@ def profile_of_shape(shape, **changes):
 
 
 def with_gpus(monkeypatch, options, *free_gb, ram_gb=64):
-    pretend_cards(monkeypatch, *(card(index, free) for index, free in enumerate(free_gb)))
+    pretend_gpus(monkeypatch, *(fake_gpu(index, free) for index, free in enumerate(free_gb)))
     return replace(this_machine(options), free_bytes=int(ram_gb * GB))
 
 
@@ -115,7 +115,7 @@ def test_a_torch_engine_s_precision_and_spreading_follow_the_free_memory(device,
     options = LoadOptions(device=device)
     profile = from_config({"model_type": "other"}, Path(), 0, True, billions * GB)
     plan = make_plan(profile, with_gpus(monkeypatch, options, 10.6, 10.6, ram_gb=10), options)
-    assert (plan.quant, plan.sixteen_bits, plan.place == "spread") == planned
+    assert (plan.quant, plan.bf16, plan.place == "spread") == planned
 
 
 def test_a_model_with_its_own_code_stays_on_one_gpu(monkeypatch):
@@ -142,15 +142,15 @@ class AtOnce:
 def test_the_picker_s_estimate_is_what_the_load_builds(where, engine, tmp_path, monkeypatch):
     config = shape_config("llama-3-8b")
     folder = write_files(tmp_path / "8b", described(config))
-    write_sparse_safetensors(folder / "model.safetensors", take_inventory(read_architecture(config, Path())).shapes)
+    write_sparse_safetensors(folder / "model.safetensors", record_shapes(read_architecture(config, Path())).shapes)
     options = LoadOptions(engine=engine)
 
     def build_natively(arch, weights, key, config, monitor):
         place = "split" if config.host else "cpu" if config.device.name == "cpu" else "gpu"
-        raise Built(place, config.quant, config.context, config.device.sixteen_bits, config.gpu_layers)
+        raise Built(place, config.quant, config.context, config.device.bf16, config.gpu_layers)
 
     def build_on_transformers(files, plan, *_):
-        raise Built(plan.place, plan.quant, plan.context, plan.sixteen_bits, plan.gpu_layers)
+        raise Built(plan.place, plan.quant, plan.context, plan.bf16, plan.gpu_layers)
 
     monkeypatch.setattr(native, "build_engine", build_natively)
     monkeypatch.setattr(native, "release", lambda device: None)  # It collects garbage, which is slow.
@@ -165,17 +165,17 @@ def test_the_picker_s_estimate_is_what_the_load_builds(where, engine, tmp_path, 
     item = local_item(CatalogueEntry(str(folder), "8b", folder, "Your folders"))
 
     free, seen = SimpleNamespace(bytes=0), set()
-    pretend_cards(monkeypatch)
+    pretend_gpus(monkeypatch)
     if where == "gpu":
-        monkeypatch.setattr("chatui.engines.hardware.cuda.visible_cards", lambda: [card(free_gb=free.bytes / GB)])
+        monkeypatch.setattr("chatui.engines.hardware.cuda.visible_gpus", lambda: [fake_gpu(free_gb=free.bytes / GB)])
     monkeypatch.setattr(machine, "available_memory", lambda: 32 * GB if where == "gpu" else free.bytes)
     for tenths in range(50, 241):
         free.bytes = tenths * GB // 10
-        shown = expected(picker.facts(item).profile, picker.machine(), picker.options(item.name))
+        shown = expected_plan(picker.facts(item).profile, picker.machine(), picker.options(item.name))
         with pytest.raises(Built if shown.fits else ChatuiError) as raised:
             loader.load(folder, options)
         if shown.fits:
-            assert raised.value.args == (shown.place, shown.quant, shown.context, shown.sixteen_bits, shown.gpu_layers)
+            assert raised.value.args == (shown.place, shown.quant, shown.context, shown.bf16, shown.gpu_layers)
             assert shown.context == 8192 or shown.quant == "int4"
         else:
             assert "--ignore-memory" in str(raised.value)

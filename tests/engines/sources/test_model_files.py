@@ -11,7 +11,7 @@ from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf import header
 from chatui.engines.hardware import apple, cuda
 from chatui.engines.models.checkpoints import Checkpoint
-from chatui.engines.planning.estimates import expected
+from chatui.engines.planning.estimates import expected_plan
 from chatui.engines.planning.local_profile import named_profile, profile_of
 from chatui.engines.planning.machine import this_machine
 from chatui.engines.planning.profile_reader import from_files
@@ -48,7 +48,7 @@ def test_a_gguf_load_reads_its_header_and_builds_its_checkpoint_once(quant, gguf
 def test_a_first_download_asks_about_the_repository_and_chooses_the_device_once(hub, monkeypatch):
     hub.repos["org/tiny"] = model_files()
     monkeypatch.setattr(apple, "has_gpu", lambda: False)
-    searches = counted(monkeypatch, cuda, "visible_cards", list)
+    searches = counted(monkeypatch, cuda, "visible_gpus", list)
     load("org/tiny", LoadOptions(threads=1)).close()
     assert (hub.requests.count("/api/models/org/tiny"), len(searches)) == (1, 1)
 
@@ -85,6 +85,6 @@ def test_the_picker_and_the_load_both_take_ollama_s_context(gguf, tmp_path):
         layers += json.loads(manifest.read_text())["layers"]
     manifest.write_text(json.dumps({"layers": layers}))
     options = LoadOptions(device="cpu", threads=1)
-    shown = expected(named_profile(ModelSource("ollama:tiny:latest", blob)), this_machine(options), options)
+    shown = expected_plan(named_profile(ModelSource("ollama:tiny:latest", blob)), this_machine(options), options)
     with load("ollama:tiny", options) as model:
         assert model.info.context == shown.context == 96

@@ -1,4 +1,4 @@
-"""The kernels compile for Ampere and Hopper, which takes no card. CI compiles every variant of each."""
+"""The kernels compile for Ampere and Hopper, which takes no GPU. CI compiles every variant of each."""
 
 import importlib
 import json
@@ -32,7 +32,7 @@ def is_kernel(name, value):
     return name.endswith("_kernel") and isinstance(value, triton.KernelInterface)
 
 
-def test_every_kernel_compiles_for_both_cards_in_every_precision(compiled):
+def test_every_kernel_compiles_for_both_gpus_in_every_precision(compiled):
     modules = [importlib.import_module(f"{cuda.__name__}.{each.name}") for each in pkgutil.iter_modules(cuda.__path__)]
     names = {name for module in modules for name, value in vars(module).items() if is_kernel(name, value)}
     assert {(kernel["name"], kernel["architecture"], kernel["dtype"]) for kernel in compiled if kernel["cubin"]} == {
@@ -43,7 +43,7 @@ def test_every_kernel_compiles_for_both_cards_in_every_precision(compiled):
     }
 
 
-def test_every_kernel_fits_the_shared_memory_of_a_desktop_card(compiled):
+def test_every_kernel_fits_the_shared_memory_of_a_desktop_gpu(compiled):
     assert max(kernel["shared"] for kernel in compiled if kernel["architecture"] == 80) <= DESKTOP_SHARED_BYTES
 
 

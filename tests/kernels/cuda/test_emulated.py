@@ -1,4 +1,4 @@
-"""The compiled kernels on an emulated card, which needs a process of its own: Triton cannot also interpret there."""
+"""The compiled kernels on an emulated GPU, which needs a process of its own: Triton cannot also interpret there."""
 
 import os
 import re
@@ -18,29 +18,29 @@ from chatui.engines.core.progress import Monitor
 from chatui.engines.doctor.checks import check_device, devices_to_check
 from chatui.kernels.cuda.launch import Launch
 from chatui.kernels.ops import KernelFailure
-from support.gpus import EMULATING, INTERPRETING, card, pretend_cards
+from support.gpus import EMULATING, INTERPRETING, fake_gpu, pretend_gpus
 
-emulated_only = pytest.mark.skipif(not EMULATING, reason="runs in the process that emulates a card")
+emulated_only = pytest.mark.skipif(not EMULATING, reason="runs in the process that emulates a GPU")
 
 
-@pytest.mark.skipif(not INTERPRETING, reason="stands in for a card, and one is here")
+@pytest.mark.skipif(not INTERPRETING, reason="stands in for a GPU, and one is here")
 @pytest.mark.parametrize("architecture", ["80", "90"])
-def test_on_an_emulated_card(architecture, tmp_path):
+def test_on_an_emulated_gpu(architecture, tmp_path):
     report = tmp_path / "report.xml"
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-P", "-m", "pytest", "-x", "-p", "no:cacheprovider", "--tb=short", __file__]
     command.append(f"--junitxml={report}")
-    result = subprocess.run(command, capture_output=True, text=True, env=environment | {"EMULATED_CARD": architecture})
+    result = subprocess.run(command, capture_output=True, text=True, env=environment | {"EMULATED_GPU": architecture})
     if (unknown := re.search("not emulated: .*", result.stdout)) and not os.environ.get("CI"):
         pytest.skip(f"Triton {triton.__version__} emits what is {unknown[0]}")
     assert result.returncode == 0, result.stdout[-5000:]
     skipped = [case.get("name") for case in ElementTree.parse(report).iterfind(".//testcase[skipped]")]
-    assert skipped == ["test_on_an_emulated_card[80]", "test_on_an_emulated_card[90]"]
+    assert skipped == ["test_on_an_emulated_gpu[80]", "test_on_an_emulated_gpu[90]"]
 
 
 @emulated_only
 def test_doctor_finds_nothing_in_bfloat16(monkeypatch):
-    pretend_cards(monkeypatch, card())
+    pretend_gpus(monkeypatch, fake_gpu())
     (device,) = devices_to_check("cuda:0", Monitor())
     assert (device.kernels, device.precision) == ("triton", "bfloat16")
     faults = [str(outcome) for outcome in check_device(device, Monitor()) if not outcome.passed]

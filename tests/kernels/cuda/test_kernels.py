@@ -1,4 +1,4 @@
-"""Each Triton kernel against its reference: on a card, real or emulated, otherwise under the interpreter."""
+"""Each Triton kernel against its reference: on a GPU, real or emulated, otherwise under the interpreter."""
 
 import numpy as np
 import pytest
@@ -45,7 +45,7 @@ def test_kernel_matches_its_reference(trial):
         assert trial.error(triton_ops(trial.capacity, precision), TorchOps(trial.capacity)) <= TOLERANCES[precision]
 
 
-def test_attention_merges_as_many_splits_as_a_large_card_gets():
+def test_attention_merges_as_many_splits_as_a_large_gpu_gets():
     def deep(builder):
         ops, size, length = builder.ops, 80, 2200
         cache, keys, queries, out = ops.kv_cache(1, size, length), *(builder.buffer(size) for _ in range(3))

@@ -1,4 +1,4 @@
-"""A card made of the CPU: Triton compiles and launches as it does for a real one, and the PTX then runs as C.
+"""A GPU made of the CPU: Triton compiles and launches as it does for a real one, and the PTX then runs as C.
 
 Unlike Triton's interpreter, this has bfloat16, threads, barriers, shared memory and tensor cores, and it refuses an
 access that is misaligned or outside the kernel's tensors. It leaves out ptxas, and says nothing about speed.
@@ -19,7 +19,7 @@ from triton.compiler import CompiledKernel
 
 from chatui.kernels.cuda import ops
 from chatui.kernels.cuda.launch import Launch
-from support.emulated_card.translation import Kernel
+from support.emulated_gpu.translation import Kernel
 
 HERE = Path(__file__).parent
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -64,7 +64,7 @@ def words(values):
     return (ctypes.c_uint64 * len(values))(*values)
 
 
-class EmulatedCard:
+class EmulatedGpu:
     """There is one for the rest of the process. `TritonOps` on the device `cpu` then run on it."""
 
     def __init__(self, architecture):

@@ -12,7 +12,7 @@ from chatui.engines.bench.shapes import shape_config
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.hardware import Device, apple, cpu_device
-from chatui.engines.planning.estimates import expected
+from chatui.engines.planning.estimates import expected_plan
 from chatui.engines.planning.machine import this_machine
 from chatui.engines.planning.profile_reader import from_config
 
@@ -74,7 +74,7 @@ def test_a_gpu_that_cannot_be_timed_loses_but_not_for_good(mac):
 
 def test_the_picker_times_nothing_and_follows_the_saved_timing(mac):
     def place(**options):
-        return expected(TINY, this_machine(LoadOptions()), LoadOptions(**options)).place
+        return expected_plan(TINY, this_machine(LoadOptions()), LoadOptions(**options)).place
 
     assert (place(), place(engine="transformers"), mac[1]) == ("cpu", "gpu", [])
     choose()

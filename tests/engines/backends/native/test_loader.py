@@ -1,4 +1,4 @@
-"""Fitting a model to a card, warming up, falling back and running out of memory, on a card that is not there."""
+"""Fitting a model to a GPU, warming up, falling back and running out of memory, on a GPU that is not there."""
 
 import gc
 import re
@@ -18,7 +18,7 @@ from chatui.engines.planning.machine import this_machine
 from chatui.engines.planning.planner import make_plan
 from chatui.engines.planning.profile_reader import from_config
 from chatui.kernels.reference.ops import TorchOps
-from support.gpus import INTERPRETING, card, pretend_cards
+from support.gpus import INTERPRETING, fake_gpu, pretend_gpus
 
 REAL_START = Device.start
 
@@ -32,16 +32,16 @@ class Listener(list):
 def launch_class(monkeypatch):
     pytest.importorskip("triton", reason="Triton installs on Linux only")
     if not INTERPRETING:
-        pytest.skip("stands in for a card, and one is here")
+        pytest.skip("stands in for a GPU, and one is here")
     from chatui.kernels.cuda.launch import Launch
 
-    pretend_cards(monkeypatch, card())
+    pretend_gpus(monkeypatch, fake_gpu())
     return Launch
 
 
 @pytest.fixture
-def torch_on_a_card(monkeypatch):
-    pretend_cards(monkeypatch, card())
+def torch_on_a_gpu(monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu())
     monkeypatch.setenv("CHATUI_KERNELS", "torch")
 
 
@@ -56,8 +56,8 @@ def torch_on_a_card(monkeypatch):
         ("llama-3-8b", 80, {"gpu_layers": 99}, ("none", 8192, None), ""),
     ],
 )
-def test_a_model_is_fitted_to_the_card(shape, free_gb, chosen, planned, told, monkeypatch):
-    pretend_cards(monkeypatch, card(free_gb=free_gb))
+def test_a_model_is_fitted_to_the_gpu(shape, free_gb, chosen, planned, told, monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu(free_gb=free_gb))
     profile, options = from_config(shape_config(shape), Path(shape), 0, True, 0), LoadOptions(**chosen)
     machine = replace(this_machine(options), free_bytes=64 * 10**9)
     plan = make_plan(profile, machine, options)
@@ -66,8 +66,8 @@ def test_a_model_is_fitted_to_the_card(shape, free_gb, chosen, planned, told, mo
     assert plan.gpu_bytes <= machine.gpu.free_bytes
 
 
-def test_a_full_card_leaves_the_model_to_the_cpu_at_its_usual_precision(monkeypatch):
-    pretend_cards(monkeypatch, card(free_gb=0.7))
+def test_a_full_gpu_leaves_the_model_to_the_cpu_at_its_usual_precision(monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu(free_gb=0.7))
     heard = Listener()
     info = random_engine("tiny", LoadOptions(), None, Monitor(heard.hear)).info
     assert (info.device, info.quant) == ("cpu", "int8")
@@ -119,8 +119,8 @@ def test_a_kernel_that_does_not_compile_falls_back_to_torch(launch_class, monkey
     assert engine.feed([1, 2], "last").std() > 0.5
 
 
-def test_without_triton_the_card_runs_torch(monkeypatch):
-    pretend_cards(monkeypatch, card())
+def test_without_triton_the_gpu_runs_torch(monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu())
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     heard = Listener()
     assert choose_device(LoadOptions(), Monitor(heard.hear)).kernels == "torch"
@@ -128,8 +128,8 @@ def test_without_triton_the_card_runs_torch(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot start CUDA")
-def test_a_card_that_torch_cannot_start_gives_way_to_the_cpu(monkeypatch):
-    pretend_cards(monkeypatch, card())
+def test_a_gpu_that_torch_cannot_start_gives_way_to_the_cpu(monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu())
     monkeypatch.setattr(Device, "start", REAL_START)
     heard = Listener()
     assert random_engine("tiny", LoadOptions(), None, Monitor(heard.hear)).info.kernels not in ("triton", "torch")
@@ -139,7 +139,7 @@ def test_a_card_that_torch_cannot_start_gives_way_to_the_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), Cancelled()])
-def test_a_failed_load_lets_go_of_its_weights_while_the_error_lives(fault, torch_on_a_card, monkeypatch):
+def test_a_failed_load_lets_go_of_its_weights_while_the_error_lives(fault, torch_on_a_gpu, monkeypatch):
     taken, real_matrix = [], TorchOps.matrix
 
     def place(ops, matrix):
@@ -161,7 +161,7 @@ def test_a_failed_load_lets_go_of_its_weights_while_the_error_lives(fault, torch
         )
 
 
-def test_running_out_of_memory_in_a_reply_leaves_a_working_engine(torch_on_a_card, monkeypatch):
+def test_running_out_of_memory_in_a_reply_leaves_a_working_engine(torch_on_a_gpu, monkeypatch):
     engine = random_engine("tiny", LoadOptions(context=64))
     expected = engine.feed([1, 2, 3], "last").copy()
 

@@ -1,16 +1,16 @@
-"""A model split between a card and the CPU. torch's operations stand in for the card's, unless a test says Triton."""
+"""A model split between a GPU and the CPU. torch's operations stand in for the GPU's, unless a test says Triton."""
 
 import numpy as np
 import pytest
 
 from chatui.kernels.reference.ops import TorchOps
 from support.families import CASES, open_native, random_ids, relative_error, save_case
-from support.gpus import INTERPRETING, card, pretend_cards, quiet_interpreter
+from support.gpus import INTERPRETING, fake_gpu, pretend_gpus, quiet_interpreter
 
 
 @pytest.fixture(autouse=True)
-def torch_as_the_card(monkeypatch):
-    pretend_cards(monkeypatch, card())
+def torch_as_the_gpu(monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu())
     monkeypatch.setattr("importlib.util.find_spec", hiding("triton"))
 
 
@@ -36,11 +36,11 @@ def test_a_split_gives_the_unsplit_logits(case, tmp_path):
 
 
 @quiet_interpreter
-@pytest.mark.skipif(not INTERPRETING, reason="chatui doctor --check splits a model on a real card")
+@pytest.mark.skipif(not INTERPRETING, reason="chatui doctor --check splits a model on a real GPU")
 def test_a_split_between_triton_and_c_gives_the_unsplit_logits(tmp_path, monkeypatch):
     monkeypatch.undo()
     pytest.importorskip("triton", reason="Triton installs on Linux only")
-    pretend_cards(monkeypatch, card())
+    pretend_gpus(monkeypatch, fake_gpu())
     monkeypatch.setattr("chatui.engines.backends.native.builder._warm_up", lambda *arguments: None)
     save_case(tmp_path, "llama3")
     engine, ids = open_native(tmp_path, device="cuda", gpu_layers=1), random_ids(7)
@@ -48,7 +48,7 @@ def test_a_split_between_triton_and_c_gives_the_unsplit_logits(tmp_path, monkeyp
     assert relative_error(converse(engine, ids), converse(open_native(tmp_path), ids)) < 1e-4
 
 
-def test_the_card_holds_the_last_layers_and_the_head_and_little_crosses(tmp_path, monkeypatch):
+def test_the_gpu_holds_the_last_layers_and_the_head_and_little_crosses(tmp_path, monkeypatch):
     save_case(tmp_path, "llama3", num_hidden_layers=5)
     placed, crossed, real_matrix, real_write = [], [], TorchOps.matrix, TorchOps.write
     monkeypatch.setattr(TorchOps, "matrix", lambda ops, matrix: placed.append(matrix) or real_matrix(ops, matrix))

@@ -12,10 +12,10 @@ from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.kernels.cuda.launch import Launch
 from support.families import CASES, open_native, random_ids, relative_error, save_case, true_logits
-from support.gpus import EMULATING, INTERPRETING, card, pretend_cards, quiet_interpreter
+from support.gpus import EMULATING, INTERPRETING, fake_gpu, pretend_gpus, quiet_interpreter
 
 pytestmark = quiet_interpreter
-interpreter_only = pytest.mark.skipif(not INTERPRETING, reason="stands in for a card, and one is here")
+interpreter_only = pytest.mark.skipif(not INTERPRETING, reason="stands in for a GPU, and one is here")
 # Between them they use every operation. Fewer layers keep the interpreter quick.
 QUICK_CASES = {
     "qwen3_moe": {"num_hidden_layers": 1},
@@ -29,7 +29,7 @@ def triton_kernels(monkeypatch):
     if INTERPRETING:
         monkeypatch.setenv("CHATUI_KERNELS", "triton")
     elif EMULATING:
-        pretend_cards(monkeypatch, card())
+        pretend_gpus(monkeypatch, fake_gpu())
         monkeypatch.setattr("chatui.engines.backends.native.builder._warm_up", lambda *arguments: None)
 
 

@@ -29,7 +29,7 @@ def test_all_reasons_are_listed_at_once(tmp_path):
     with pytest.raises(Unsupported) as refusal:
         read("llama", tmp_path, **changes)
     reasons = ("mish", "dynamic", "attn_logit_softcapping", "clip_qkv", "partial", "gptq", "own code", "bidirectional")
-    assert sorted(sum(reason in text for text in refusal.value.obstacles) for reason in reasons) == [1] * 8
+    assert sorted(sum(reason in text for text in refusal.value.unsupported) for reason in reasons) == [1] * 8
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -84,7 +84,7 @@ def test_a_tensor_that_the_family_does_not_use_is_never_ignored(tmp_path):
         "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)
     }
     save_file(tensors, tmp_path / "model.safetensors")
-    assert open_checkpoint(files_at(tmp_path)).model.family == "mistral"
+    assert open_checkpoint(files_at(tmp_path)).arch.family == "mistral"
     save_file(tensors | {"model.layers.0.self_attn.k_norm.weight": torch.ones(16)}, tmp_path / "model.safetensors")
     with pytest.raises(Unsupported, match=r"self_attn\.k_norm"):
         open_checkpoint(files_at(tmp_path))

@@ -27,7 +27,7 @@ def with_transformers(folder, **options):
 @pytest.mark.parametrize("kernels", ["", "torch", "triton"])
 def test_a_packed_linear_matches_its_expanded_weights(monkeypatch, kernels):
     if kernels == "triton" and torch.cuda.is_available():
-        pytest.skip("Triton's interpreter is off where there is a card")
+        pytest.skip("Triton's interpreter is off where there is a GPU")
     pytest.importorskip(kernels or "torch")
     monkeypatch.setenv("CHATUI_KERNELS", kernels)
     torch.manual_seed(0)
