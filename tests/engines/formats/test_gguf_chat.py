@@ -12,7 +12,7 @@ from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.options import TEMPLATES
 from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.formats.gguf.files import choose_gguf
-from chatui.engines.formats.gguf.ollama import Preset, read_ollama_settings
+from chatui.engines.formats.gguf.ollama import OllamaSettings, read_ollama_settings
 from chatui.engines.loader import load
 from chatui.engines.models.checkpoints import family_template
 from chatui.engines.models.families import FAMILIES
@@ -159,7 +159,7 @@ def test_ollamas_system_prompt_and_parameters_apply(llama, tmp_path, monkeypatch
     for name, system in (("butler:7b", "Sir."), ("pirate", "Arr.")):
         with load(name) as model:
             assert model.template.system == system
-    assert read_ollama_settings(ModelSource(str(blob), blob)) == Preset()
+    assert read_ollama_settings(ModelSource(str(blob), blob)) == OllamaSettings()
 
 
 @pytest.mark.parametrize(
