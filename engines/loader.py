@@ -108,9 +108,7 @@ def _open(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> _Opened:
     try:
         return _opened_for_native(files, open_checkpoint(files))
     except Unsupported as error:
-        reason = (
-            f"The native engine cannot run this model: {'; '.join(text.rstrip('.') for text in error.unsupported)}."
-        )
+        reason = str(error)
         if options.engine == "native":
             raise ChatuiError(f"{reason} Use --engine transformers.") from error
     monitor.notice(f"{reason} Using the transformers engine.")

@@ -11,7 +11,7 @@ from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
 from chatui.app.session.settings import ModelSettings
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import Candidate, ChatMessage, DrawnToken, Ending, Generation, SettingChange
+from chatui.app.store.records import Candidate, ChatMessage, Ending, Generation, SampledToken, SettingChange
 from chatui.engines.core.events import Reclassified, Reply, SamplingChanged, Started, Text, Token
 from chatui.engines.core.messages import Control, Message, ReasoningTags, Request
 from chatui.engines.core.model import Model
@@ -44,7 +44,7 @@ def _as_message(saved: ChatMessage) -> Message:
 
 class RunningReply:
     def __init__(
-        self, worker: Worker, model: Model, settings: ModelSettings, chat: Chat, start: Sequence[DrawnToken]
+        self, worker: Worker, model: Model, settings: ModelSettings, chat: Chat, start: Sequence[SampledToken]
     ) -> None:
         """Answer the branch in view. The reply begins with the tokens `start`."""
         branch = chat.branch()
@@ -69,7 +69,7 @@ class RunningReply:
         for event in self.job.drain():
             match event:
                 case Token():
-                    self.tokens.append(self._drawn(event))
+                    self.tokens.append(self._sampled(event))
                     self.progress = None
                 case Text(text, is_reasoning):
                     self.is_thinking = is_reasoning
@@ -115,11 +115,11 @@ class RunningReply:
             self.ended, self.is_thinking = True, False
             self.generation.ending = ending
 
-    def _drawn(self, token: Token) -> DrawnToken:
+    def _sampled(self, token: Token) -> SampledToken:
         piece = self._piece
         candidates = [Candidate(id, piece(id), max(logprob, _MIN_LOGPROB)) for id, logprob in token.top_logprobs]
         logprob = None if token.logprob is None else max(token.logprob, _MIN_LOGPROB)
-        return DrawnToken(token.id, token.text, logprob, tuple(candidates))
+        return SampledToken(token.id, token.text, logprob, tuple(candidates))
 
     def _note_change(self, event: SamplingChanged) -> None:
         before, self._sampling = self._sampling, asdict(event.sampling)

@@ -15,7 +15,7 @@ from chatui.app.session.settings import PRESET_KEYS, RELOAD_KEYS, ModelSettings
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.drafts import joined
-from chatui.app.store.records import Candidate, ChatMessage, DrawnToken, Value
+from chatui.app.store.records import Candidate, ChatMessage, SampledToken, Value
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Ability
 from chatui.engines.worker import Loader, Worker, load_model
@@ -108,13 +108,13 @@ class Session:
         self._reply_to(message.id if message.role == "user" else message.parent)
 
     def continue_reply(self, message: ChatMessage) -> None:
-        def tokens_so_far() -> Sequence[DrawnToken]:
+        def tokens_so_far() -> Sequence[SampledToken]:
             model, tokens = self.slot.model, self.tokens(message)
             assert model
             if tokens and message.generation and message.generation.model == model.name:
                 return tokens
             tokenizer = model.tokenizer
-            return [DrawnToken(id, tokenizer.piece(id), None, ()) for id in tokenizer.encode(message.content)]
+            return [SampledToken(id, tokenizer.piece(id), None, ()) for id in tokenizer.encode(message.content)]
 
         self._check_can_continue()
         self._reply_to(message.parent, tokens_so_far)
@@ -123,11 +123,11 @@ class Session:
         """Generate a reply that equals `message` up to `position`, and has `candidate` there."""
         self._check_can_continue()
         tokens = self.tokens(message)
-        swapped = DrawnToken(candidate.id, candidate.text, candidate.logprob, tokens[position].candidates)
+        swapped = SampledToken(candidate.id, candidate.text, candidate.logprob, tokens[position].candidates)
         start = [*tokens[:position], swapped]
         self._reply_to(message.parent, lambda: start)
 
-    def tokens(self, message: ChatMessage) -> list[DrawnToken]:
+    def tokens(self, message: ChatMessage) -> list[SampledToken]:
         return self.store.tokens(self.chat, message)
 
     def delete(self, message: ChatMessage) -> None:
@@ -266,7 +266,7 @@ class Session:
         if self.slot.model and Ability.CONTINUE not in self.slot.model.abilities:
             raise ChatuiError("This model cannot continue from the middle of a reply. Retry it, or ask it to go on.")
 
-    def _reply_to(self, parent: str | None, first_tokens: Callable[[], Sequence[DrawnToken]] = tuple) -> None:
+    def _reply_to(self, parent: str | None, first_tokens: Callable[[], Sequence[SampledToken]] = tuple) -> None:
         """Add a reply under `parent` once the model is ready. `first_tokens` is called then: it may need the model."""
 
         def start_reply() -> None:
@@ -307,7 +307,7 @@ class Session:
         self._generate(())
         self._just_sent = message
 
-    def _generate(self, start: Sequence[DrawnToken]) -> None:
+    def _generate(self, start: Sequence[SampledToken]) -> None:
         assert self.slot.model
         self._just_sent = None
         self.reply = RunningReply(self.worker, self.slot.model, self.settings, self.chat, start)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from chatui.app.safe_text import one_line
-from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.app.store.records import ChatMessage, SampledToken
 
 TITLE_LENGTH = 60
 
@@ -44,7 +44,7 @@ class Chat:
     """The last message of the branch in view."""
     messages: dict[str, ChatMessage] = field(default_factory=dict, init=False)
     """Every message by its id, parents before their children."""
-    tokens: dict[str, list[DrawnToken]] = field(default_factory=dict, init=False)
+    tokens: dict[str, list[SampledToken]] = field(default_factory=dict, init=False)
     """The tokens of those replies that were made or inspected since the chat was opened."""
     stored_system: str | None = field(default=None, init=False)
     """The system prompt as this chatui last read or wrote it; `None` until the chat is in the store."""

@@ -8,7 +8,7 @@ import msgspec
 
 from chatui.app.store import search
 from chatui.app.store.chat import Chat, with_parents_first
-from chatui.app.store.records import ChatMessage, DrawnToken, decode_message, decode_tokens
+from chatui.app.store.records import ChatMessage, SampledToken, decode_message, decode_tokens
 
 
 class ChatSummary(NamedTuple):
@@ -41,7 +41,7 @@ def read_chat(connection: Connection, chat_id: str) -> Chat | None:
     return chat
 
 
-def read_tokens(connection: Connection, chat_id: str, message_id: str) -> list[DrawnToken]:
+def read_tokens(connection: Connection, chat_id: str, message_id: str) -> list[SampledToken]:
     query = "SELECT batch FROM tokens JOIN messages ON message = number WHERE chat = ? AND id = ? ORDER BY position"
     batches = connection.execute(query, (chat_id, message_id)).fetchall()
     return [token for (batch,) in batches for token in decode_tokens(batch)]

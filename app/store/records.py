@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
     logprob: float
 
 
-class DrawnToken(NamedTuple):
+class SampledToken(NamedTuple):
     """A token of a reply and the likeliest ones at its position. With their text, no model is needed to show them."""
 
     id: int
@@ -103,7 +103,7 @@ class ChatMessage(Struct, kw_only=True, eq=False):
 
 
 decode_message = json.Decoder(ChatMessage).decode
-decode_tokens = json.Decoder(list[DrawnToken]).decode
+decode_tokens = json.Decoder(list[SampledToken]).decode
 
 
 def fenced(text: str) -> str:

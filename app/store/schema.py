@@ -22,7 +22,7 @@ STATEMENTS = (
         UNIQUE (chat, id)
     )""",
     "CREATE INDEX messages_to_index ON messages (number) WHERE NOT searchable",
-    # A running reply adds a batch of DrawnToken, as JSON, each time it is saved.
+    # A running reply adds a batch of SampledToken, as JSON, each time it is saved.
     """CREATE TABLE tokens (
         message INTEGER NOT NULL REFERENCES messages (number) ON DELETE CASCADE,
         position INTEGER NOT NULL,

@@ -13,7 +13,7 @@ from chatui.app.store.database import Database, StoreError
 from chatui.app.store.drafts import Draft, delete_drafts
 from chatui.app.store.preferences import Preferences
 from chatui.app.store.queries import ChatSummary
-from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.app.store.records import ChatMessage, SampledToken
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.paths import data_folder
 
@@ -86,7 +86,7 @@ class Store:
             write = Write("a chat", lambda db: queries.write_chat(db, chat, changed, running), on_saved)
             self.backlog.submit(("chat", chat.id), write)
 
-    def tokens(self, chat: Chat, message: ChatMessage) -> list[DrawnToken]:
+    def tokens(self, chat: Chat, message: ChatMessage) -> list[SampledToken]:
         owner = message.copy_of or message.id
         if owner not in chat.tokens:
             chat.tokens[owner] = self._database.read(lambda db: queries.read_tokens(db, chat.id, owner))

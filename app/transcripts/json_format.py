@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.app.store.records import ChatMessage, SampledToken
 from chatui.engines.core.errors import ChatuiError
 
 VERSION = 1
@@ -35,7 +35,7 @@ class _Transcript(Struct, kw_only=True):
     messages: list[_Turn]
     current: str | None
     tree: list[ChatMessage]
-    tokens: dict[str, list[DrawnToken]] = {}
+    tokens: dict[str, list[SampledToken]] = {}
 
 
 class _Part(Struct):
@@ -49,7 +49,7 @@ class _PlainMessage(Struct):
     reasoning: str | None = None
 
 
-def write(chat: Chat, tokens: Mapping[str, list[DrawnToken]]) -> str:
+def write(chat: Chat, tokens: Mapping[str, list[SampledToken]]) -> str:
     system = [_Turn("system", chat.system)] if chat.system else []
     transcript = _Transcript(
         id=chat.id,

@@ -15,7 +15,7 @@ from textual.timer import Timer
 from chatui.app.logs import explain
 from chatui.app.session.session import Session
 from chatui.app.store.database import StoreError
-from chatui.app.store.records import DrawnToken
+from chatui.app.store.records import SampledToken
 from chatui.app.tui import bars
 from chatui.app.tui.chatlog.candidates import CandidateList
 from chatui.app.tui.chatlog.view import ChatLog
@@ -248,7 +248,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             return (Span("↓ the reply goes on below", "accent", "bottom"),)
         return BLANK
 
-    def _token_in_view(self) -> DrawnToken | None:
+    def _token_in_view(self) -> SampledToken | None:
         """The inspected token, or else the last token of the selected or the latest message."""
         log = self._chat_log
         if log.inspection:

@@ -31,7 +31,7 @@ REFERENCE = Device(backend=CPU, name="cpu", kernels="torch", threads=1, bf16=Fal
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     name: str
     tolerance: float
     error: float | None = None
@@ -48,7 +48,7 @@ def devices_to_check(asked: str, monitor: Monitor) -> list[Device]:
     return [choose_device(LoadOptions(device=name, bf16=name != "cpu"), monitor) for name in names]
 
 
-def check_device(device: Device, monitor: Monitor) -> Iterator[Outcome]:
+def check_device(device: Device, monitor: Monitor) -> Iterator[CheckResult]:
     checks: list[tuple[str, float, Callable[[], float]]] = [
         (str(trial), TOLERANCES[device.precision], partial(_kernel_error, trial, device)) for trial in every_kernel()
     ]
@@ -67,12 +67,12 @@ def check_device(device: Device, monitor: Monitor) -> Iterator[Outcome]:
         except Cancelled:
             raise
         except Exception as fault:
-            yield Outcome(name, tolerance, fault=summary(fault))
+            yield CheckResult(name, tolerance, fault=summary(fault))
         else:
             if np.isfinite(error):
-                yield Outcome(name, tolerance, error)
+                yield CheckResult(name, tolerance, error)
             else:
-                yield Outcome(name, tolerance, fault="not a number")
+                yield CheckResult(name, tolerance, fault="not a number")
 
 
 def _kernel_error(trial: Trial, device: Device) -> float:

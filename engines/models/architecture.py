@@ -17,7 +17,8 @@ __all__ = ["Architecture", "Unsupported", "inspect_config", "read_architecture"]
 
 class Unsupported(ChatuiError):
     def __init__(self, unsupported: list[str]) -> None:
-        super().__init__(f"The native engine cannot run this model: {'; '.join(unsupported)}.")
+        causes = "; ".join(cause.rstrip(".") for cause in unsupported)
+        super().__init__(f"The native engine cannot run this model: {causes}.")
         self.unsupported = unsupported
 
 

@@ -1,1 +1,1 @@
-"""Writing quantized checkpoints."""
+"""Quantizing weights, caching the result, and exporting it as a checkpoint."""

@@ -12,8 +12,9 @@ TEMPLATE_MARKERS = {
     "granite": ("<|start_of_role|>", "<|end_of_role|>"),
     "mistral": ("[INST]", "[/INST]"),
 }
+THINK_TAG = "<think>"
 # Each opening tag of a reasoning block, and its closing tag.
-REASONING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+REASONING_TAGS = {THINK_TAG: "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 
 # End-of-turn tokens, which a model's config often leaves out of `eos_token_id`.
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>", "<|end_of_text|>")
@@ -29,7 +30,7 @@ PROBED_SPECIAL = (
     *TEMPLATE_MARKERS["gemma"],
     *("<|endoftext|>", "<s>", "</s>"),
 )
-PROBED_REASONING = ("<think>", "</think>")
+PROBED_REASONING = (THINK_TAG, REASONING_TAGS[THINK_TAG])
 
 # Added tokens that are control tokens, although tokenizers often fail to mark them as special.
 CONTROL_PATTERN = re.compile(r"<[|｜].+[|｜]>|<\|\w+>|<\w+\|>|</?(think|tool_\w+)>|<(start|end)_of_\w+>|\[/?[A-Z_]+\]")

@@ -16,7 +16,7 @@ from chatui.kernels.cuda.unpack import weight_tile
 
 
 @dataclass(frozen=True)
-class Tiling:
+class MatmulTiling:
     rows: int
     tokens: int
     depth: int
@@ -90,9 +90,11 @@ def expert_matmul_kernel(
 def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, sm_count: int, count: int) -> Launch:
     form = matrix.format
     if count <= SHORT_STEP:  # Bound by memory: many small programs, each with much in flight.
-        tiling = _fitted(x, form, Tiling(64 if matrix.rows >= 128 * sm_count else 32, SHORT_STEP, 256, 4))
+        tiling = _fitted(x, form, MatmulTiling(64 if matrix.rows >= 128 * sm_count else 32, SHORT_STEP, 256, 4))
     else:
-        tiling = _fitted(x, form, Tiling(64, 64, 64, 4) if count <= MEDIUM_STEP else Tiling(128, 128, 64, 8))
+        tiling = _fitted(
+            x, form, MatmulTiling(64, 64, 64, 4) if count <= MEDIUM_STEP else MatmulTiling(128, 128, 64, 8)
+        )
     grid = tiles(count, tiling.tokens), tiles(matrix.rows, tiling.rows)
     arguments = out, x, (out.stride(0), x.stride(0)), matrix.parts, count, matrix.rows, form, tiling
     return Launch(matmul_kernel, grid, *arguments, num_warps=tiling.warps, num_stages=_stages(x))
@@ -101,7 +103,7 @@ def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, sm_count: int, count: int
 def expert_matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, queues: Tensor, count: int) -> Launch:
     """`queues` is what `experts.enqueue` wrote."""
     form, height = matrix.format, matrix.rows // len(queues)
-    tiling = _fitted(x, form, Tiling(64, 64, 64, 4))
+    tiling = _fitted(x, form, MatmulTiling(64, 64, 64, 4))
     buffers = out, x, queues, (out.stride(0), x.stride(0), queues.stride(0)), matrix.parts
     constants = height, out.shape[1] // height, 0 if x.shape[1] == form.columns else form.columns, form, tiling
     grid = tiles(count, tiling.tokens), tiles(height, tiling.rows), len(queues)
@@ -113,10 +115,12 @@ def has_tensor_cores(x: Tensor) -> bool:
     return x.element_size() == 2 and (not x.is_cuda or torch.cuda.get_device_capability(x.device) >= (8, 0))
 
 
-def _fitted(x: Tensor, form: Format, tiling: Tiling) -> Tiling:
+def _fitted(x: Tensor, form: Format, tiling: MatmulTiling) -> MatmulTiling:
     if not has_tensor_cores(x):  # A larger tile would not fit the registers.
-        return Tiling(16, 16, 64, 8)
-    return Tiling(tiling.rows, tiling.tokens, power_of_two(form.columns, least=64, most=tiling.depth), tiling.warps)
+        return MatmulTiling(16, 16, 64, 8)
+    return MatmulTiling(
+        tiling.rows, tiling.tokens, power_of_two(form.columns, least=64, most=tiling.depth), tiling.warps
+    )
 
 
 def _stages(x: Tensor) -> int:

@@ -25,7 +25,7 @@ PACKED_REGISTERS = 64
 
 
 @dataclass(frozen=True)
-class Tiling:
+class MatvecTiling:
     rows: int
     depth: int  # The columns that a program takes at once.
     warps: int
@@ -206,11 +206,11 @@ def expert_matvec(
     return Launch(expert_matvec_kernel, grid, *buffers, matrix.parts, *constants, **_options(form, tiling))
 
 
-def _options(form: Format, tiling: Tiling) -> dict[str, int | None]:
+def _options(form: Format, tiling: MatvecTiling) -> dict[str, int | None]:
     return {"num_warps": tiling.warps, "maxnreg": PACKED_REGISTERS if form.bits else None}
 
 
-def _tiling(x: Tensor, form: Format, height: int, sm_count: int) -> Tiling:
+def _tiling(x: Tensor, form: Format, height: int, sm_count: int) -> MatvecTiling:
     """The fewer the rows, the more warps share each."""
     if form.bits:
         rows, columns_per_warp = PANEL, 8 * BLOCK
@@ -219,7 +219,7 @@ def _tiling(x: Tensor, form: Format, height: int, sm_count: int) -> Tiling:
         columns_per_warp = 512 // x.element_size()
     to_fill_gpu = power_of_two(tiles(sm_count * WARPS_PER_SM, tiles(height, rows)), least=4, most=16)
     warps = min(to_fill_gpu, power_of_two(tiles(form.columns, columns_per_warp)))
-    return Tiling(rows, warps * columns_per_warp, warps, _can_load_quads(x, form))
+    return MatvecTiling(rows, warps * columns_per_warp, warps, _can_load_quads(x, form))
 
 
 def _can_load_quads(x: Tensor, form: Format) -> bool:

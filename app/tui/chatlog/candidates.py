@@ -2,13 +2,13 @@
 
 from itertools import pairwise
 
-from chatui.app.store.records import Candidate, DrawnToken
+from chatui.app.store.records import Candidate, SampledToken
 from chatui.app.tui.chatlog.tokens import HEAT_STYLES, Inspection, percent, probability, token_label
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, bar, joined, spread, styled
 
 
-def candidates_of(token: DrawnToken) -> list[Candidate]:
+def candidates_of(token: SampledToken) -> list[Candidate]:
     """The likeliest tokens, and the sampled one if it is not among them."""
     candidates = list(token.candidates)
     if token.logprob is not None and all(candidate.id != token.id for candidate in candidates):
@@ -22,7 +22,7 @@ class CandidateList(Canvas):
     def __init__(self) -> None:
         super().__init__()
         self.inspection: Inspection | None = None
-        self._token: DrawnToken | None = None
+        self._token: SampledToken | None = None
         self._index = 0
 
     @property

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.app.store.records import ChatMessage, SampledToken
 from chatui.app.tui.chatlog.marks import SYMBOL, merge_slider_steps
 from chatui.app.tui.toolkit.rows import Row, Span, wrap
 
@@ -30,7 +30,7 @@ def token_label(text: str) -> str:
 class Inspection:
     """The reply being inspected, and the token under the cursor."""
 
-    def __init__(self, message: ChatMessage, tokens: Sequence[DrawnToken]) -> None:
+    def __init__(self, message: ChatMessage, tokens: Sequence[SampledToken]) -> None:
         self.message = message
         self.tokens = tokens
         self.position = 0
@@ -40,7 +40,7 @@ class Inspection:
         self._row_of: dict[str, int] = {}
 
     @property
-    def token(self) -> DrawnToken:
+    def token(self) -> SampledToken:
         return self.tokens[self.position]
 
     def move_to(self, position: int) -> None:

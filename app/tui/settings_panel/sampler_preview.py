@@ -1,6 +1,6 @@
 """Which of a token's candidates the present sampling settings keep."""
 
-from chatui.app.store.records import DrawnToken
+from chatui.app.store.records import SampledToken
 from chatui.app.tui.chatlog.tokens import percent, token_label
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, bar, paragraph, spread
 from chatui.engines.core.options import Sampling
@@ -9,7 +9,7 @@ from chatui.engines.generation.sampler_preview import kept_probabilities
 SHOWN = 6
 
 
-def kept_rows(token: DrawnToken | None, sampling: Sampling, width: int) -> list[Row]:
+def kept_rows(token: SampledToken | None, sampling: Sampling, width: int) -> list[Row]:
     """Always `SHOWN` rows, so that nothing below them moves."""
     if token is None or not token.candidates:
         rows = paragraph("Once there is a reply, this shows which tokens these settings keep.", width, "muted italic")

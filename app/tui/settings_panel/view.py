@@ -5,7 +5,7 @@ from collections.abc import Callable
 from textual import events
 
 from chatui.app.session.session import Session
-from chatui.app.store.records import DrawnToken, Value
+from chatui.app.store.records import SampledToken, Value
 from chatui.app.tui.settings_panel.fields import FIELDS, LOADING, MORE, PROMPT, SAMPLING, Field
 from chatui.app.tui.settings_panel.sampler_preview import kept_rows
 from chatui.app.tui.toolkit.canvas import ActionClicked, Canvas
@@ -25,7 +25,7 @@ _BUTTONS = {
 
 
 class SettingsPanel(Canvas, can_focus=True):
-    def __init__(self, session: Session, token: Callable[[], DrawnToken | None]) -> None:
+    def __init__(self, session: Session, token: Callable[[], SampledToken | None]) -> None:
         super().__init__()
         self._session = session
         self._token = token

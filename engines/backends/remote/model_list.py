@@ -1,19 +1,17 @@
 """The models that a server offers. Its last response is cached, so that a list of models never waits for it."""
 
-import hashlib
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from chatui.engines.backends.remote import errors
 from chatui.engines.backends.remote.endpoints import Endpoint
 from chatui.engines.backends.remote.json_fields import count, field
-from chatui.engines.core.files import replacing
-from chatui.engines.core.paths import cache_folder
+from chatui.engines.core.disk_cache import DiskCache, digest
 
+T = TypeVar("T")
 VERSION = 1
 LIST_TIMEOUT_S = 10.0
 
@@ -41,28 +39,21 @@ def ask_for_models(
         if name := entry if isinstance(entry, str) else field(entry, "id", str) or field(entry, "name", str):
             server = _server_kind(name, field(entry, "owned_by", str))
             models.append(ServedModel(name.encode(errors="replace").decode(), _context(entry, server), server))
-    with suppress(OSError), replacing(_cache_file(endpoint.url, cache_dir)) as file:
-        file.write(msgspec.json.encode(models))
+    _save(endpoint.url, models, cache_dir)
     return models
 
 
 def last_known_models(endpoint: Endpoint, cache_dir: str | None = None) -> list[ServedModel] | None:
-    try:
-        return msgspec.json.decode(_cache_file(endpoint.url, cache_dir).read_bytes(), type=list[ServedModel])
-    except (OSError, ValueError):
-        return None
+    return _read(endpoint.url, list[ServedModel], cache_dir)
 
 
 def read_opens_in_reasoning(key: str, cache_dir: str | None) -> bool | None:
     """Whether a served model's replies begin inside a reasoning block, if an earlier one showed that."""
-    with suppress(OSError, ValueError):
-        return msgspec.json.decode(_cache_file(key, cache_dir).read_bytes(), type=bool)
-    return None
+    return _read(key, bool, cache_dir)
 
 
 def save_opens_in_reasoning(key: str, value: bool, cache_dir: str | None) -> None:
-    with suppress(OSError), replacing(_cache_file(key, cache_dir)) as file:
-        file.write(msgspec.json.encode(value))
+    _save(key, value, cache_dir)
 
 
 def _server_kind(name: str, owner: str) -> str:
@@ -80,6 +71,16 @@ def _context(entry: object, server: str) -> int:
     return count(entry, "context_length") or count(entry, "context_window")
 
 
-def _cache_file(name: str, cache_dir: str | None) -> Path:
-    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
-    return cache_folder(cache_dir) / "servers" / f"{digest}.v{VERSION}.json"
+def _read(key: str, kind: type[T], cache_dir: str | None) -> T | None:
+    try:
+        return msgspec.json.decode(DiskCache.named("servers", cache_dir).read(_entry_name(key)) or b"", type=kind)
+    except ValueError:
+        return None
+
+
+def _save(key: str, value: object, cache_dir: str | None) -> None:
+    DiskCache.named("servers", cache_dir).write(_entry_name(key), msgspec.json.encode(value))
+
+
+def _entry_name(key: str) -> str:
+    return f"{digest(key)}.v{VERSION}.json"

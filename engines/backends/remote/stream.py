@@ -8,11 +8,10 @@ from chatui.engines.backends.remote.chunks import MIN_LOGPROB, Chunk, TokenLogpr
 from chatui.engines.backends.remote.tokenizer import ServerVocabulary
 from chatui.engines.core.events import Event, FinishReason, Reclassified, Reply, Token, Usage
 from chatui.engines.core.messages import Request
-from chatui.engines.text.special_tokens import REASONING_TAGS
+from chatui.engines.text.special_tokens import REASONING_TAGS, THINK_TAG
 from chatui.engines.text.stream import TextStream
 
-_START_TAG = "<think>"
-_END_TAG = REASONING_TAGS[_START_TAG]
+_END_TAG = REASONING_TAGS[THINK_TAG]
 
 
 class _SurrogateJoiner:
@@ -115,7 +114,7 @@ class ChunkStream:
             self._expects_lone_end_tag = False
             before = self._content[:end]
             is_in_code = before.count("`") % 2 == 1
-            if _START_TAG not in before and not is_in_code:
+            if THINK_TAG not in before and not is_in_code:
                 yield from self._reclassify(in_reasoning=True)
                 return
         yield from self._output.push(text)
@@ -129,7 +128,7 @@ class ChunkStream:
 
     def _restart(self, *, in_reasoning: bool) -> None:
         self._starts_in_reasoning = in_reasoning
-        self._output = TextStream(self._stops, f"{_START_TAG}\n" if in_reasoning else "")
+        self._output = TextStream(self._stops, f"{THINK_TAG}\n" if in_reasoning else "")
 
     def _reclassify(self, *, in_reasoning: bool) -> Iterator[Event]:
         """Parse the content so far again, as starting inside or outside a reasoning block."""

@@ -16,6 +16,6 @@ def plain_terminal(monkeypatch):
 @pytest.fixture
 def other_model(tmp_path, monkeypatch):
     """A model's folder for the picker, which meets only a stand-in hub."""
-    monkeypatch.setattr(model_info, "measured", lambda machine, *_, **__: machine)
+    monkeypatch.setattr(model_info, "with_bandwidth", lambda machine, *_, **__: machine)
     with serving_hub(tmp_path, monkeypatch):
         yield str(write_files(tmp_path.resolve() / "second", model_files()))

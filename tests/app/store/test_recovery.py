@@ -9,7 +9,7 @@ import pytest
 
 from chatui.app.store import Store
 from chatui.app.store.pages import read_rows
-from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.app.store.records import ChatMessage, SampledToken
 from chatui.app.store.recovery import LOST
 from support.app_driver import saved_chat
 
@@ -106,7 +106,7 @@ def test_tokens_drafts_and_presets_are_recovered(path):
         reply = chat.add(ChatMessage(parent=chat.current, role="assistant", content="ab"))
         tokens = chat.tokens[reply.id] = []
         for letter in "ab":
-            tokens.append(DrawnToken(ord(letter), letter, -1.0, ()))
+            tokens.append(SampledToken(ord(letter), letter, -1.0, ()))
             store.save(chat, [reply])
         draft = store.draft(chat.id)
         draft.keep("unsent", chat.id)

@@ -10,7 +10,7 @@ import pytest
 from chatui.app.store import Store, database, filesystem
 from chatui.app.store.chat import Chat
 from chatui.app.store.database import StoreError
-from chatui.app.store.records import ChatMessage, DrawnToken
+from chatui.app.store.records import ChatMessage, SampledToken
 from chatui.engines.core.errors import ChatuiError
 from support.app_driver import saved_chat, stored_chats
 
@@ -70,7 +70,7 @@ def test_a_running_reply_adds_only_its_new_tokens_and_is_found_after_a_crash():
         tokens = chat.tokens[reply.id] = []
         for number in range(3):
             reply.content += "plum "
-            tokens += [DrawnToken(number, "plum ", -1.0, ())] * 2
+            tokens += [SampledToken(number, "plum ", -1.0, ())] * 2
             store.save(chat, [reply], running=True)
         assert store._database.connection.execute("SELECT position FROM tokens").fetchall() == [(0,), (2,), (4,)]
     with Store.open() as store:

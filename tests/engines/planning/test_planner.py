@@ -157,7 +157,7 @@ def test_the_picker_s_estimate_is_what_the_load_builds(where, engine, tmp_path, 
     monkeypatch.setattr(native.PackedCache, "fetch", lambda *_: {})
     monkeypatch.setattr(loader, "_build_on_transformers", build_on_transformers)
     monkeypatch.setattr(model_info, "QueryQueue", AtOnce)
-    monkeypatch.setattr(model_info, "measured", lambda machine, *_, **__: machine)
+    monkeypatch.setattr(model_info, "with_bandwidth", lambda machine, *_, **__: machine)
     settings = SimpleNamespace(options_for=lambda name: options)
     picker = model_info.ModelInfo(
         SimpleNamespace(settings=settings, slot=SimpleNamespace(model=None), busy=False), None
