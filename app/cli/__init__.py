@@ -1,6 +1,7 @@
 """The `chatui` command. A subcommand's module is imported only when it is called."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -103,6 +104,8 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # Idle OpenBLAS threads spin for a tenth of a second after numpy is imported, which slows the rest of the start.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # 2^20 cycles.
     with safe_output():
         sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, TensorSpec, serialize_file
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged
@@ -133,6 +132,8 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Array]]) -> None:
 
 def write_tensors(path: Path, tensors: dict[str, Array]) -> None:
     """A uint16 array is written as bfloat16. Raises `OSError`, as when the disk is full."""
+    from safetensors import SafetensorError, TensorSpec, serialize_file  # A load should not pay for it.
+
     arrays = {name: np.asarray(values, order="C") for name, values in tensors.items()}  # Keeps the pointers valid.
     type_names = {np.dtype(kind): TYPE_NAMES[dtype] for dtype, kind in TYPES.items()}
     specs = {
@@ -152,7 +153,7 @@ def write_tensors(path: Path, tensors: dict[str, Array]) -> None:
         path.chmod(mode)
 
 
-def _os_error(error: SafetensorError, path: Path) -> OSError:
+def _os_error(error: Exception, path: Path) -> OSError:
     """The library gives the errno only inside its message."""
     if found := re.search(r"\(os error (\d+)\)", str(error)):
         number = int(found[1])

@@ -1,6 +1,7 @@
 """The memory guard, which stops a download or a load that cannot fit, and says what would."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
@@ -12,7 +13,9 @@ from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.planner import halvings, make_plan
 from chatui.engines.planning.profile import Profile
 from chatui.engines.sources.hub.names import HubName
-from chatui.engines.sources.hub.repos import Repo
+
+if TYPE_CHECKING:
+    from chatui.engines.sources.hub.repos import Repo
 
 _OVERRIDE = "To try all the same, add --ignore-memory, or choose it in the model picker."
 _INT4_BYTES_PER_BILLION = 0.6e9
@@ -20,7 +23,7 @@ _WEIGHTS_SHARE = 0.7  # Of the free memory, in the advice on a model's size. The
 _SHARE_AFTER_FAILURE = 0.85  # A plan that seemed to fit and did not must shrink to at most this.
 
 
-def check_download(machine: Machine, options: LoadOptions, monitor: Monitor, model: HubName, repo: Repo) -> None:
+def check_download(machine: Machine, options: LoadOptions, monitor: Monitor, model: HubName, repo: "Repo") -> None:
     if options.ignore_memory:
         return
     from chatui.engines.planning.hub_profile import inspect_hub_model  # Slow to import, and rarely needed.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
@@ -11,14 +12,15 @@ from chatui.engines.formats.gguf.files import gguf_in, tag_of
 from chatui.engines.sources import adapters
 from chatui.engines.sources.folder import is_complete
 from chatui.engines.sources.hub.cache import snapshots
-from chatui.engines.sources.hub.file_selection import needed_files
 from chatui.engines.sources.hub.names import HubName, parse_hub_name
-from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
 from chatui.engines.sources.ollama import find_ollama_model
 from chatui.engines.sources.training_runs import is_training_run
 
+if TYPE_CHECKING:  # A model on disk does not wait for the Hub client to import.
+    from chatui.engines.sources.hub.repos import Repo
+
 # Called before a model's first download. It raises `ChatuiError` to stop that.
-DownloadCheck = Callable[[HubName, Repo], None]
+DownloadCheck = Callable[[HubName, "Repo"], None]
 
 
 def find_named(
@@ -57,6 +59,8 @@ def full_name(model: HubName, path: Path) -> str:
 
 def _download(model: HubName, monitor: Monitor, with_code: bool, check: DownloadCheck | None) -> Path:
     from chatui.engines.sources.hub.download import download
+    from chatui.engines.sources.hub.file_selection import needed_files
+    from chatui.engines.sources.hub.repos import look_up, with_sizes
 
     monitor.report(Progress(f"Looking up {model.repo}"))
     repo = look_up(model.repo, monitor)

@@ -28,10 +28,13 @@ class Program:
         opcode, record_bytes = OPERATIONS[operation]
         if len(fixed) * FIELD_BYTES != record_bytes:
             raise ValueError(f"the record of {operation} has {record_bytes // FIELD_BYTES} fields, not {len(fixed)}")
-        fields = [*fixed, *tail]
-        layout = "qq" + "".join("d" if isinstance(field, float) else "q" for field in fields)
-        self.arrays += [field for field in fields if isinstance(field, np.ndarray)]
-        words = [field.ctypes.data if isinstance(field, np.ndarray) else field or 0 for field in fields]
+        layout, words = "qq", []
+        for field in (*fixed, *tail):
+            if isinstance(field, np.ndarray):
+                self.arrays.append(field)
+                field = field.ctypes.data
+            layout += "d" if isinstance(field, float) else "q"
+            words.append(0 if field is None else field)
         self.records.append(struct.pack(layout, opcode, FIELD_BYTES * len(layout), *words))
 
     def check(self, count: int, position: int) -> None:

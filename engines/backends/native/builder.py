@@ -1,9 +1,7 @@
 """Builds a native engine on a device: allocates its buffers, places its weights and warms it up."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
 
 from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.core.contract import EngineInfo
@@ -13,9 +11,6 @@ from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.decoder import Decoder, record_shapes
 from chatui.engines.models.weights import Weights
-from chatui.engines.planning.weight_sizes import is_on_gpu
-from chatui.kernels.ops import DeviceMatrix, Ops
-from chatui.kernels.split import SplitOps
 
 STATE_VERSION = 1  # Raise it when a change to the kernels' results outdates the states that users have saved.
 
@@ -31,21 +26,6 @@ class EngineConfig:
     gpu_layers: int | None = None
 
 
-class SplitAllocator(DeviceAllocator):
-    """A layer asks for its KV cache after a matrix, so the cache goes to the same device."""
-
-    def __init__(
-        self, ops: Ops, weights: Weights, arch: Architecture, config: EngineConfig, placed: Callable[[], None]
-    ) -> None:
-        super().__init__(ops, weights, config.context, placed)
-        self._arch, self._gpu_layers = arch, config.gpu_layers or 0
-
-    def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
-        split = cast(SplitOps, self.ops)
-        split.placing_on = split.gpu if is_on_gpu(self._arch, name, self._gpu_layers) else split.host
-        return super().matrix(name, rows, columns)
-
-
 def build_engine(
     arch: Architecture, weights: Weights, weights_key: str, config: EngineConfig, monitor: Monitor
 ) -> NativeEngine:
@@ -59,8 +39,13 @@ def build_engine(
     ops = device.open(config.chunk_tokens, monitor)
     try:
         if config.host:
-            ops = cast(Ops, SplitOps(ops, config.host.open(config.chunk_tokens, monitor)))
-            allocator: DeviceAllocator = SplitAllocator(ops, weights, arch, config, report)
+            from chatui.engines.backends.native.split_allocator import SplitAllocator  # Most loads do without it.
+
+            host = config.host.open(config.chunk_tokens, monitor)
+            allocator: DeviceAllocator = SplitAllocator(
+                ops, host, weights, config.context, report, arch=arch, gpu_layers=config.gpu_layers or 0
+            )
+            ops = allocator.ops
         else:
             allocator = DeviceAllocator(ops, weights, config.context, report)
         decoder = Decoder(allocator, arch)

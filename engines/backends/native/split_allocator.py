@@ -1,0 +1,35 @@
+"""Places each matrix and KV cache of a split model on the GPU or on the CPU."""
+
+from collections.abc import Callable
+from typing import cast
+
+from chatui.engines.models.allocator import DeviceAllocator
+from chatui.engines.models.specs import Architecture
+from chatui.engines.models.weights import Weights
+from chatui.engines.planning.weight_sizes import is_on_gpu
+from chatui.kernels.ops import DeviceMatrix, Ops
+from chatui.kernels.split import SplitOps
+
+
+class SplitAllocator(DeviceAllocator):
+    """A layer asks for its KV cache after a matrix, so the cache goes to the same device."""
+
+    def __init__(
+        self,
+        gpu: Ops,
+        host: Ops,
+        weights: Weights,
+        context: int,
+        placed: Callable[[], None],
+        *,
+        arch: Architecture,
+        gpu_layers: int,
+    ) -> None:
+        self._split = SplitOps(gpu, host)
+        super().__init__(cast(Ops, self._split), weights, context, placed)
+        self._arch, self._gpu_layers = arch, gpu_layers
+
+    def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
+        split = self._split
+        split.placing_on = split.gpu if is_on_gpu(self._arch, name, self._gpu_layers) else split.host
+        return super().matrix(name, rows, columns)
