@@ -1,7 +1,6 @@
 """The `chatui` command. A subcommand's module is imported only when it is called."""
 
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -11,6 +10,7 @@ from click.shell_completion import CompletionItem
 
 from chatui.app.cli import completion
 from chatui.app.cli.options import app_options, generating_options, given, loading_options
+from chatui.app.cli.startup import tune_process, without_gc
 from chatui.app.config import read_config
 from chatui.app.logs import explain
 from chatui.app.safe_text import safe_output
@@ -43,7 +43,8 @@ def app_command(model: str | None, **flags: object) -> None:
     config = read_config()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise click.UsageError("The app needs a terminal. In a pipe or a script, use: chatui run MODEL -p TEXT")
-    from chatui.app.tui.launch import launch
+    with without_gc():
+        from chatui.app.tui.launch import launch
 
     launch(model, given(flags), config)
 
@@ -104,8 +105,7 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    # Idle OpenBLAS threads spin for a tenth of a second after numpy is imported, which slows the rest of the start.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # 2^20 cycles.
+    tune_process()
     with safe_output():
         sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import re
 import signal
@@ -19,6 +18,7 @@ from chatui.app.cli import completion
 from chatui.app.cli.options import flag, generating_options, given, loading_options
 from chatui.app.cli.reply_output import ReplyOutput
 from chatui.app.cli.reporter import Reporter
+from chatui.app.cli.startup import without_gc
 from chatui.app.config import LayeredSettings, layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.engines.core.contract import EngineInfo
@@ -64,12 +64,9 @@ def _answer(
     name: str, message: str, settings: LayeredSettings, reporter: Reporter, *, as_json: bool, save: bool
 ) -> None:
     began = time.perf_counter()
-    # Imports make many objects and no garbage: collecting among them only delays the first token.
-    gc.disable()
-    from chatui.engines.loader import load
+    with without_gc():
+        from chatui.engines.loader import load
 
-    gc.freeze()
-    gc.enable()
     system = (Message("system", settings.system),) if settings.system else ()
     request = settings.request((*system, Message("user", message)))
     with load(name, settings.load_options(), Monitor(reporter)) as model:

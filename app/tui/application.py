@@ -82,9 +82,7 @@ class ChatApp(App[None], inherit_bindings=False):
 
     def _begin(self) -> None:
         if not self.is_headless:
-            # Garbage collection holds the GIL and stalls the engine: make it rare, and exempt what was imported.
-            gc.freeze()
-            gc.set_threshold(20_000)
+            gc.freeze()  # Collections need not walk the widgets, which last as long as the app.
         with self.chat_screen.guard():
             if self._first_model:
                 self.session.use_model(self._first_model)

@@ -1,8 +1,9 @@
 """A decoder's architecture from its config alone, with every reason why the native engine cannot run it."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.bitnet import read_bitnet

@@ -1,15 +1,18 @@
-"""The sizes and options that set one decoder apart from another. Every default is Llama's."""
+"""The sizes and options that set one decoder apart from another. Every default is Llama's.
 
-from dataclasses import dataclass
+They are msgspec structs, because each dataclass would add a millisecond to the start.
+"""
+
 from typing import Literal
+
+from msgspec import Struct
 
 from chatui.engines.formats.bitnet import BitNet
 from chatui.engines.models.rope import Rope
 from chatui.kernels.ops import Activation
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
+class AttentionSpec(Struct, frozen=True, kw_only=True):
     heads: int
     kv_heads: int
     head_size: int
@@ -30,15 +33,13 @@ class AttentionSpec:
     """The layer that fills this one's KV cache, where layers share one."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConvolutionSpec:
+class ConvolutionSpec(Struct, frozen=True, kw_only=True):
     kernel_size: int
     """The kernel size."""
     bias: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeltaNetSpec:
+class DeltaNetSpec(Struct, frozen=True, kw_only=True):
     key_heads: int
     value_heads: int
     key_size: int
@@ -46,15 +47,13 @@ class DeltaNetSpec:
     kernel_size: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class MlpSpec:
+class MlpSpec(Struct, frozen=True, kw_only=True):
     width: int
     bias: bool = False
     sub_norm: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExpertsSpec:
+class ExpertsSpec(Struct, frozen=True, kw_only=True):
     count: int
     top_k: int
     """How many experts each token is routed to (top-k)."""
@@ -67,8 +66,7 @@ class ExpertsSpec:
 AnyAttentionSpec = AttentionSpec | ConvolutionSpec | DeltaNetSpec
 
 
-@dataclass(frozen=True)
-class LayerSpec:
+class LayerSpec(Struct, frozen=True):
     """An attention block, then an MLP, a mixture of experts, or both in parallel."""
 
     attention: AnyAttentionSpec
@@ -76,8 +74,7 @@ class LayerSpec:
     experts: ExpertsSpec | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
+class Architecture(Struct, frozen=True, kw_only=True):
     family: str
     vocabulary: int
     hidden: int

@@ -1,9 +1,9 @@
 """A folder of safetensors files as a checkpoint: plain, BitNet, LUT or quantized by chatui."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from chatui.engines.formats.bitnet import take_ternary_entries
 from chatui.engines.formats.lazy_tensor import float_entry

@@ -1,8 +1,9 @@
 """The parts of a plain Llama, read from a config. A family passes only what it does differently."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families.rope_settings import FULL, PLAIN_ROPE, SLIDING, RopeOptions, read_rope

@@ -1,8 +1,9 @@
 """All that the native engine knows about one family of decoders."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from chatui.engines.formats.gguf.header import Header
 from chatui.engines.models.config import ModelConfig
@@ -11,8 +12,7 @@ from chatui.engines.models.specs import Architecture
 ConfigValues = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class GgufMapping:
+class GgufMapping(Struct, frozen=True):
     """How a family's GGUF files differ from the shared tables in `checkpoints/gguf_config.py` and `gguf_names.py`."""
 
     architecture: str | None = None
@@ -27,8 +27,7 @@ class GgufMapping:
     """Whether the converter interleaves the rows of the query and key projections for llama.cpp's RoPE."""
 
 
-@dataclass(frozen=True)
-class Multimodal:
+class Multimodal(Struct, frozen=True):
     """A model type that holds a family's decoder under `text_config`."""
 
     model_type: str
@@ -38,8 +37,7 @@ class Multimodal:
     """The default of `tie_word_embeddings`."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Family:
+class Family(Struct, frozen=True, kw_only=True):
     model_type: str
     describe: Callable[[ModelConfig], Architecture]
     template: str

@@ -1,6 +1,6 @@
 """Gemma 4: Gemma 3 with shared KV caches, per-layer embeddings, and experts beside the MLP."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from chatui.engines.formats.gguf.header import Header
 from chatui.engines.models.config import ModelConfig

@@ -1,6 +1,6 @@
 """SmolLM3: Llama in which every few layers go without RoPE (NoPE)."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families.common import attention, biases, decoder, layer_count, layer_types, mlp
