@@ -24,8 +24,8 @@ def generation_settings(header: Header, end_spellings: Collection[str]) -> dict[
     ends = [token_id(header, kind) for kind in ("eos", "eot", "eom")]
     if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list):
         ends += listed
-    spellings = frozenset(end_spellings)
-    ends += [index for index, token in enumerate(token_list(header)) if token in spellings]
+    tokens = token_list(header)
+    ends += sorted({index for spelling in end_spellings for index in tokens.indices_of(spelling)})
     values = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     # Stored as float32, 0.7 would show as 0.699999988.
     rounded = {name: round(value, 6) if isinstance(value, float) else value for name, value in values.items()}
@@ -47,11 +47,11 @@ def token_id(header: Header, kind: str) -> int | None:
     return index if type(index) is int and 0 <= index < len(token_list(header)) else None
 
 
-def token_list(header: Header) -> list[str]:
+def token_list(header: Header) -> Strings:
     tokens = header.metadata.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, Strings) or not tokens:
         raise damaged(header.files[0], "it has no vocabulary")
-    return tokens.decoded
+    return tokens
 
 
 def token_types(header: Header) -> list[int]:

@@ -2,9 +2,9 @@
 
 import mmap
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +23,28 @@ _LENGTH = struct.Struct("<Q")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Strings:
-    """An array of strings, decoded only if it is needed."""
+    """An array of strings, each decoded only if it is needed. A load looks at a few tokens of a vocabulary."""
 
     data: bytes
-    count: int
+    offsets: list[int]
+    """Where each string's length starts in `data`, and then the end of the last."""
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.offsets) - 1
 
-    @cached_property
-    def decoded(self) -> list[str]:
-        return list(self)
+    def __getitem__(self, index: int) -> str:
+        return self.data[self.offsets[index] + _LENGTH.size : self.offsets[index + 1]].decode(errors="replace")
 
     def __iter__(self) -> Iterator[str]:
-        end = 0
-        while end < len(self.data):
-            start, end = end + 8, end + 8 + _LENGTH.unpack_from(self.data, end)[0]
-            yield self.data[start:end].decode(errors="replace")
+        return map(self.__getitem__, range(len(self)))
+
+    def indices_of(self, text: str) -> Iterator[int]:
+        encoded = text.encode()
+        stored, offset = _LENGTH.pack(len(encoded)) + encoded, -1
+        while (offset := self.data.find(stored, offset + 1)) >= 0:
+            index = bisect_left(self.offsets, offset)
+            if self.offsets[index] == offset:  # Otherwise these bytes only lie inside other strings.
+                yield index
 
 
 class Cursor:
@@ -89,13 +94,15 @@ class Cursor:
         return list(self.numbers(f"{count}{_NUMBERS[item]}")) if item in _NUMBERS else self._strings(count)
 
     def _strings(self, count: int) -> Strings:
-        data, unpack, end = self._data, _LENGTH.unpack_from, self.at
+        data, unpack, start = self._data, _LENGTH.unpack_from, self.at
+        size, offsets = 0, [0]
         try:
             for _ in range(count):
-                end += 8 + unpack(data, end)[0]
+                size += 8 + unpack(data, start + size)[0]
+                offsets.append(size)
         except (struct.error, OverflowError):
-            end = self._end + 1
-        return Strings(self._take(end - self.at), count)
+            size = self._end + 1
+        return Strings(self._take(size), offsets)
 
 
 def leading_keys(data: bytes, path: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ def build_tokenizer(header: Header) -> tokenizers.Tokenizer:
     kind, pre = _kind_and_pretokenizer(header)
     if kind not in ("gpt2", "llama", "gemma4"):
         raise ChatuiError(f"{path} has an unsupported kind of tokenizer: {kind!r:.40}. Try another model.")
-    tokens, types = token_list(header), token_types(header)
+    tokens, types = list(token_list(header)), token_types(header)
     ids = {token: index for index, token in enumerate(tokens)}
     try:
         backend = _byte_level(metadata, ids, pre) if kind == "gpt2" else _sentencepiece(metadata, tokens, ids, kind)
