@@ -129,9 +129,3 @@ class Prompt:
     notices: tuple[str, ...] = ()
     time: datetime | None = None
     """The time that the template was given, if it asked."""
-    estimated_tokens: int = 0
-    """Set where a server does the tokenizing, so that there are no `ids`."""
-
-    @property
-    def token_count(self) -> int:
-        return len(self.ids) or self.estimated_tokens

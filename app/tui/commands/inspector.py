@@ -53,7 +53,7 @@ class InspectorCommands(CommandGroup):
         exact = model.prompt(request_for(session.chat, messages, session.settings))
         spans = _prompt_spans(exact, model.tokenizer)
         pager = Pager(
-            f"The exact prompt · {formatting.count(exact.token_count, 'token')}",
+            f"The exact prompt · {formatting.count(len(exact.ids), 'token')}",
             lambda width: wrap(spans, width),
             hints=[("c", "copy", "c")],
             keys={"c": lambda: self.copy(exact.text, "the prompt")},

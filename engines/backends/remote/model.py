@@ -73,11 +73,11 @@ class RemoteModel(Model):
         return not parses_reasoning and read_opens_in_reasoning(self._reasoning_key(request), self._cache_dir) is None
 
     def prompt(self, request: Request) -> Prompt:
-        """The messages as the server gets them. It applies the template and tokenizes, so there are no ids."""
+        """The messages as the server gets them. Only it can tokenize them, so the ids are placeholders."""
         expect("request", request, Request, "a Request")
         messages, left_out = self._budget.truncate(self._as_sent(request).messages)
         text = json.dumps(payload.wire_messages(messages, self._served.server), indent=2, ensure_ascii=False)
-        return Prompt(text, (), left_out, estimated_tokens=self._budget.tokens(messages))
+        return Prompt(text, (0,) * self._budget.tokens(messages), left_out)  # Programs read `len(ids)` as the size.
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
         return self._replies.start(self._events, request, control or Control(self.defaults))

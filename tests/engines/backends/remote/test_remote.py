@@ -233,8 +233,8 @@ def test_a_remote_model_has_the_released_members_and_declares_what_it_lacks():
         assert set(promises) <= set(interface.python_names(model))
         assert model.abilities == Ability.THINKING_SWITCH
         prompt = model.prompt(Request(messages=HI))
-        assert (json.loads(prompt.text), prompt.ids) == ([{"role": "user", "content": "hi"}], ())
-        assert prompt.token_count == 6
+        assert json.loads(prompt.text) == [{"role": "user", "content": "hi"}]
+        assert len(prompt.ids) == 6
         ids = model.tokenizer.encode(" Unbelievable, no?\n  yes ")
         assert (len(ids), model.tokenizer.decode(ids)) == (7, " Unbelievable, no?\n  yes ")
         model.save_state()
