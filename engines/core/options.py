@@ -8,6 +8,7 @@ from chatui.engines.core.validation import DeviceName, Name, Number, OneOf, Swit
 DEFAULT_CONTEXT = 8192
 SMALLEST_CONTEXT = 1024
 """A context is shortened no further than this to fit the memory."""
+DEFAULT_PARALLEL = 8
 TEMPLATES = ("chatml", "llama3", "mistral", "gemma", "gemma4", "phi3", "granite", "olmo", "bitnet", "plain")
 
 
@@ -39,6 +40,18 @@ class LoadOptions:
         Number(16, 10_000_000, whole=True),
         f"Context length in tokens. Default: at most {DEFAULT_CONTEXT}.",
         PanelRow("model", "Context", "How many tokens the model can hold; empty for auto.", order=4),
+    )
+    kv_cache: str = option(
+        "auto",
+        OneOf("auto", "float", "int8"),
+        "How the KV cache is stored. Default: int8 only if the context would not fit otherwise.",
+        PanelRow("model", "KV cache", "int8 holds a longer chat in the same memory.", order=6),
+    )
+    parallel: int | None = option(
+        None,
+        Number(1, 64, whole=True),
+        f"The most replies that run at once. Default: {DEFAULT_PARALLEL} on the native engine.",
+        PanelRow("model", "Parallel", "The most replies that run at once; empty for auto.", order=7),
     )
     engine: str = option(
         "auto",

@@ -7,6 +7,7 @@ from typing import Protocol, cast
 
 from chatui.engines.models.rope import Rope
 from chatui.engines.models.weights import Shape, Weights
+from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.layouts import Floats
 from chatui.kernels.ops import Buffer, Constant, DeviceMatrix, KvCache, Ops
 
@@ -28,7 +29,7 @@ class Allocator(Protocol):
 
     def rope_table(self, rope: Rope) -> Constant: ...
 
-    def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
+    def kv_cache(self, spec: CacheSpec, owner: int | None = None) -> KvCache:
         """Layers that name the same `owner` get the same cache."""
 
     def state(self, rows: int, width: int) -> Buffer:
@@ -84,10 +85,10 @@ class DeviceAllocator:
                 self._rope_tables[rope] = self.given(values)
         return self._rope_tables[rope]
 
-    def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
+    def kv_cache(self, spec: CacheSpec, owner: int | None = None) -> KvCache:
         if owner in self._shared_caches:
             return self._shared_caches[owner]
-        self.caches.append(self.ops.kv_cache(heads, head_size, self.context))
+        self.caches.append(self.ops.kv_cache(spec.heads, spec.head_size, self.context))
         if owner is not None:
             self._shared_caches[owner] = self.caches[-1]
         return self.caches[-1]
@@ -103,7 +104,8 @@ class ShapeRecorder:
 
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)
     constants: dict[str, Shape] = field(default_factory=dict)
-    cache_values_per_token: int = 0
+    caches: list[CacheSpec] = field(default_factory=list)
+    """In the order of the layers. One that several layers share is listed once."""
     state_values: int = 0
     stored_quant: str | None = None
     """How the checkpoint is quantized, if it is."""
@@ -138,9 +140,9 @@ class ShapeRecorder:
     def rope_table(self, rope: Rope) -> None:
         """Too small to count."""
 
-    def kv_cache(self, heads: int, head_size: int, owner: int | None = None) -> KvCache:
+    def kv_cache(self, spec: CacheSpec, owner: int | None = None) -> KvCache:
         if owner is None or owner not in self._cache_owners:
-            self.cache_values_per_token += 2 * heads * head_size
+            self.caches.append(spec)
         self._cache_owners.add(owner)
         return cast(KvCache, None)
 

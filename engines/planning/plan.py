@@ -45,6 +45,9 @@ class Plan:
     quant: str
     context: int
     bf16: bool
+    kv_cache: str = "float"
+    parallel: int = 1
+    """The most sequences that run at once."""
     gpu_layers: int | None = None
     """Set only in a split."""
     notices: tuple[str, ...] = ()
@@ -71,6 +74,11 @@ class Plan:
             return int(UNKNOWN_CACHE_SHARE * self.weights)
         states = 4 * self.profile.state_values * (1 + MAX_STATE_SNAPSHOTS)
         return kv_cache_bytes(self.profile.cache_values * self.context, self.bf16) + states
+
+    @property
+    def cache_budget(self) -> int:
+        """What the pages and state slots of all sequences together may grow to. Never less than `cache`."""
+        return self.cache + max(self.free_bytes - self.total, 0) // 2
 
     @property
     def total(self) -> int:

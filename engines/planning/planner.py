@@ -6,7 +6,7 @@ Until the model fits, it gives up precision first, then context, and last the wi
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from chatui.engines.core.options import DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
+from chatui.engines.core.options import DEFAULT_CONTEXT, DEFAULT_PARALLEL, SMALLEST_CONTEXT, LoadOptions
 from chatui.engines.core.units import size
 from chatui.engines.hardware.cpu import uses_bf16
 from chatui.engines.hardware.device import Device
@@ -209,6 +209,8 @@ class _Planner:
             quant="none",
             context=self._wanted_context,
             bf16=bf16,
+            kv_cache="int8" if self._is_native and self._options.kv_cache == "int8" else "float",
+            parallel=(self._options.parallel or DEFAULT_PARALLEL) if self._is_native else 1,
         )
 
     def _ladder(self, start: Plan, *, packed_only: bool) -> list[Plan]:

@@ -94,7 +94,7 @@ def native_profile(arch: Architecture, tensor_info: ShapeRecorder) -> Profile:
         layers=arch.layers,
         hidden=arch.hidden,
         vocabulary=arch.vocabulary,
-        cache_values=tensor_info.cache_values_per_token,
+        cache_values=sum(2 * cache.heads * cache.head_size for cache in tensor_info.caches),
         state_values=tensor_info.state_values,
     )
 

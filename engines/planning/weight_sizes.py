@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from chatui.engines.models.allocator import ShapeRecorder
 from chatui.engines.models.decoder import EMBEDDING, HEAD, LAYER_EMBEDDING
 from chatui.engines.models.specs import Architecture, AttentionSpec
-from chatui.engines.planning.plan import kv_cache_bytes
 from chatui.engines.planning.profile import SHORT_CHAT_TOKENS, WeightBytes
 from chatui.engines.quantization.packing import BITS_PER_WEIGHT, precision_of
+from chatui.kernels.cache_spec import CacheSpec
 
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
@@ -35,7 +35,7 @@ def is_on_gpu(arch: Architecture, name: str, gpu_layers: int) -> bool:
     return name == _head_name(arch)
 
 
-def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], bf16: bool, length: int) -> int:
+def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], bf16: bool, length: int, int8: bool = False) -> int:
     """What one decode step reads with `length` tokens in the KV cache, which is what limits its speed."""
     experts = next((layer.experts for layer in arch.layer_specs if layer.experts), None)
     lookup_tables = (LAYER_EMBEDDING,) if arch.tied else (LAYER_EMBEDDING, EMBEDDING)
@@ -45,12 +45,12 @@ def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], bf16: bool, 
             weights += size * experts.top_k / experts.count
         elif name not in lookup_tables:
             weights += size
-    cached_values = sum(
-        2 * spec.kv_heads * spec.head_size * min(length, spec.window or length)
+    cached = sum(
+        CacheSpec(spec.kv_heads, spec.head_size, int8=int8).token_bytes(bf16) * min(length, spec.window or length)
         for spec in (layer.attention for layer in arch.layer_specs)
         if isinstance(spec, AttentionSpec)
     )
-    return int(weights) + kv_cache_bytes(cached_values, bf16)
+    return int(weights) + cached
 
 
 def _matrix_bytes(tensor_info: ShapeRecorder, name: str, quant: str, bf16: bool) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from chatui.engines.models.allocator import Allocator
 from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project
 from chatui.engines.models.specs import Architecture, AttentionSpec
+from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.ops import Buffer, Ops
 
 
@@ -34,7 +35,7 @@ class Attention:
         self.values, self.attended = allocator.scratch("values", kv_width), allocator.scratch("attention result", width)
         self.query_rope_table = allocator.rope_table(spec.rope) if spec.rope else None
         self.key_rope_table = allocator.rope_table(replace(spec.rope, query_scaling_beta=0.0)) if spec.rope else None
-        self.cache = allocator.kv_cache(spec.kv_heads, spec.head_size, spec.kv_source_layer)
+        self.cache = allocator.kv_cache(CacheSpec(spec.kv_heads, spec.head_size, spec.window), spec.kv_source_layer)
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
         spec = self.spec

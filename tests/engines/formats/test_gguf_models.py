@@ -49,7 +49,7 @@ def test_every_family_gives_the_logits_of_transformers(case, tmp_path, monkeypat
     assert np.median([relative_error(found, expected) for found, expected in rows]) < 0.04
 
     estimate = record_shapes(architecture_from_keys(leading_keys(path.read_bytes()[:3000], path), path))
-    assert estimate.cache_values_per_token == floats.tensor_info.cache_values_per_token
+    assert estimate.caches == floats.tensor_info.caches
     assert estimate.state_values == floats.tensor_info.state_values
 
 
