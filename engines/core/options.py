@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
 from chatui.engines.core.validation import DeviceName, Name, Number, OneOf, Switch
 
-DEFAULT_CONTEXT = 8192
+USUAL_CONTEXT = 8192
+"""Where a model's own is unknown. The planner lowers the weights' precision before it plans a shorter one."""
 SMALLEST_CONTEXT = 1024
 """A context is shortened no further than this to fit the memory."""
+LONGEST_CONTEXT = 10_000_000
 DEFAULT_PARALLEL = 8
 TEMPLATES = ("chatml", "llama3", "mistral", "gemma", "gemma4", "phi3", "granite", "olmo", "bitnet", "plain")
 
@@ -37,8 +39,8 @@ class LoadOptions:
     )
     context: int | None = option(
         None,
-        Number(16, 10_000_000, whole=True),
-        f"Context length in tokens. Default: at most {DEFAULT_CONTEXT}.",
+        Number(16, LONGEST_CONTEXT, whole=True),
+        "Context length in tokens. Default: the model's own, as far as memory allows.",
         PanelRow("model", "Context", "How many tokens the model can hold; empty for auto.", order=4),
     )
     kv_cache: str = option(

@@ -1,8 +1,9 @@
 """What the model picker shows: the plan that a load will follow, and the plans that the user could choose instead."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from chatui.engines.core.options import DEFAULT_CONTEXT, LoadOptions
+from chatui.engines.core.options import USUAL_CONTEXT, LoadOptions
 from chatui.engines.planning.machine import Machine
 from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.planner import halvings, make_plan, plan_at, wanted_context
@@ -18,23 +19,28 @@ def expected_plan(profile: Profile, machine: Machine, options: LoadOptions) -> P
 
 
 def choices(profile: Profile, machine: Machine, options: LoadOptions) -> list[Plan]:
-    """A plan for each quantization that is worth choosing, the largest first, at the wanted context."""
+    """A plan for each quantization that is worth choosing, the largest first, at the wanted context.
+
+    A load may allow a longer one, but that costs nothing until a chat uses it.
+    """
     context = wanted_context(profile, options)
     return [plan_at(profile, machine, options, quant, context) for quant in _quants(profile)]
 
 
 def nearest_that_fits(refused: Plan, options: LoadOptions) -> Plan | None:
+    if options.kv_cache == "float":  # The int8 cache is the smallest loss, so it is worth proposing all the same.
+        options = replace(options, kv_cache="auto")
     plans = (plan_at(refused.profile, refused.machine, options, *setting) for setting in _smaller(refused, options))
     return next((plan for plan in plans if plan.fits), None)
 
 
 def _smaller(refused: Plan, options: LoadOptions) -> Iterator[tuple[str, int]]:
-    """Quantizations and contexts, in the planner's order: precision gives way before the default context does."""
+    """Quantizations and contexts, in the planner's order: precision gives way before the usual context does."""
     profile = refused.profile
     weights = {quant: profile.sizes[quant].at(refused.bf16).total for quant in _quants(profile)}
     lighter = [quant for quant in weights if weights[quant] < refused.weights]
     quants = [refused.quant, *lighter]
-    long_contexts = halvings(wanted_context(profile, options), DEFAULT_CONTEXT)
+    long_contexts = halvings(wanted_context(profile, options), USUAL_CONTEXT)
     for quant in quants:
         for context in long_contexts:
             yield quant, context

@@ -10,7 +10,7 @@ from chatui.engines.core.units import size, sizes_apart
 from chatui.engines.planning.estimates import expected_plan, nearest_that_fits
 from chatui.engines.planning.machine import Machine, start_gpu
 from chatui.engines.planning.plan import Plan
-from chatui.engines.planning.planner import halvings, make_plan
+from chatui.engines.planning.planner import make_plan
 from chatui.engines.planning.profile import Profile
 from chatui.engines.sources.hub.names import HubName
 
@@ -60,23 +60,27 @@ def shortfall(profile: Profile, machine: Machine, options: LoadOptions) -> tuple
 
 def settings_of(plan: Plan) -> str:
     precision = "unquantized" if plan.quant == "none" else f"as {plan.quant}"
-    return f"{precision} with {plan.context:,} tokens of context"
+    cache = " in an int8 KV cache" if plan.kv_cache == "int8" else ""
+    return f"{precision} with {plan.context:,} tokens of context{cache}"
 
 
 def out_of_memory_error(name: str, plan: Plan) -> ChatuiError:
-    """For a native load that ran out of memory all the same."""
+    """For a native load that ran out of memory all the same. The cache starts empty, so a smaller one is no cure."""
     flags = _flags_that_fit(plan)
     advice = (
         f"It should fit with {' or '.join(flags)}." if flags else "Close other programs, or choose a smaller model."
     )
     where = f" on {plan.gpu.name}" if plan.gpu else ""
     return ChatuiError(
-        f"There is not enough memory{where} for {name}, which needs about {size(_device_bytes(plan))} "
-        f"with {plan.context:,} tokens of context. {advice}"
+        f"There is not enough memory{where} for {name}, which needs about {size(_bytes_at_load(plan))} "
+        f"to load. {advice}"
     )
 
 
 def _needs(plan: Plan) -> str:
+    if plan.total <= plan.free_bytes:  # A split that leaves too much to the CPU.
+        needed, free = sizes_apart(plan.ram_bytes, plan.machine.free_bytes)
+        return f"needs about {needed} of RAM {settings_of(plan)}, but only {free} is free."
     needed, free = sizes_apart(plan.total, plan.free_bytes)
     where = ""
     if plan.gpu and plan.gpu.backend.has_own_memory:
@@ -87,7 +91,8 @@ def _needs(plan: Plan) -> str:
 def _refusal(name: str, plan: Plan, options: LoadOptions, outcome: str = "") -> ChatuiError:
     if other := nearest_that_fits(plan, options):
         quant = "auto" if other.quant == plan.profile.stored_quant else other.quant
-        advice = f"It would fit in {size(other.total)} with --quant {quant} --context {other.context}."
+        cache = " --kv-cache int8" if other.kv_cache == "int8" else ""
+        advice = f"It would fit in {size(other.total)} with --quant {quant} --context {other.context}{cache}."
     else:
         billions = _WEIGHTS_SHARE * plan.free_bytes / _INT4_BYTES_PER_BILLION
         count = f"{billions:.0f}" if billions >= 10 else f"{billions:.1f}"
@@ -95,15 +100,15 @@ def _refusal(name: str, plan: Plan, options: LoadOptions, outcome: str = "") -> 
     return ChatuiError(f"{name} {_needs(plan)}{outcome} {advice} {_OVERRIDE}")
 
 
-def _device_bytes(plan: Plan) -> int:
-    return plan.gpu_bytes if plan.gpu else plan.total
+def _bytes_at_load(plan: Plan) -> int:
+    return plan.gpu_bytes - plan.gpu_cache if plan.gpu else plan.total - plan.cache
 
 
 def _flags_that_fit(plan: Plan) -> list[str]:
     """The smallest change of each flag that should be enough by itself."""
     free = plan.gpu.free_bytes if plan.gpu else plan.machine.free_bytes
-    room = min(free, _SHARE_AFTER_FAILURE * _device_bytes(plan))
-    groups = [{f"--context {context}": replace(plan, context=context) for context in halvings(plan.context)[1:]}]
+    room = min(free, _SHARE_AFTER_FAILURE * _bytes_at_load(plan))
+    groups = []
     if not plan.profile.stored_quant:
         groups.append({f"--quant {quant}": replace(plan, quant=quant) for quant in ("int8", "int4")})
     if plan.gpu and plan.gpu.backend.has_own_memory:
@@ -111,7 +116,7 @@ def _flags_that_fit(plan: Plan) -> list[str]:
         groups.append({f"--gpu-layers {count}": replace(plan, place="split", gpu_layers=count) for count in counts})
     flags = []
     for group in groups:
-        if flag := next((flag for flag, other in group.items() if _device_bytes(other) <= room), None):
+        if flag := next((flag for flag, other in group.items() if _bytes_at_load(other) <= room), None):
             flags.append(flag)
     if plan.gpu:
         flags.append("--device cpu")

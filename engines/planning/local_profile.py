@@ -14,7 +14,7 @@ from chatui.engines.formats.gguf.ollama import read_ollama_settings
 from chatui.engines.planning.profile import ADAPTER_PROFILE, Profile
 from chatui.engines.sources.adapters import is_adapter
 
-VERSION = 2
+VERSION = 3
 
 
 def profile_of(path: Path, cache_dir: str | None = None) -> Profile:

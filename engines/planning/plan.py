@@ -1,12 +1,15 @@
 """A plan for one load, and what it costs. Every estimate of memory and speed comes from the formulas here."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from chatui.engines.hardware.cpu import CPU
 from chatui.engines.hardware.device import Device
 from chatui.engines.planning.machine import Machine
 from chatui.engines.planning.profile import Profile, WeightBytes
+from chatui.kernels.cache_spec import PAGE_TOKENS
 
 # In RAM, beside the weights and the KV cache: the interpreter and a step's buffers, the tokenizer, and torch.
 BASE_BYTES = 65_000_000
@@ -18,6 +21,10 @@ ACTIVATION_BYTES = 40
 # For the KV cache of a model whose config is not understood, as a share of its weights.
 UNKNOWN_CACHE_SHARE = 0.25
 MAX_STATE_SNAPSHOTS = 8
+# What the caches leave to other programs, unless the user's context needs it: this share of the memory beside the
+# weights. Where that is little, up to half of it, to reach so many bytes.
+HEADROOM_SHARE = 0.25
+LEAST_HEADROOM_BYTES = 500_000_000
 
 # The share of the memory bandwidth that decoding reaches, and the seconds that a token costs whatever the model's size.
 # The C kernels' figures fit the table in docs/performance.md. The others are guesses.
@@ -28,10 +35,6 @@ _TORCH_PACE = (0.5, 0.005)
 # "split" is the native engine's last layers on the GPU and the rest on the CPU. "spread" is accelerate's layout over
 # all the GPUs, and over RAM once they are full.
 Place = Literal["cpu", "gpu", "split", "spread"]
-
-
-def kv_cache_bytes(values: int, bf16: bool) -> int:
-    return values * (2 if bf16 else 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,7 @@ class Plan:
     context: int
     bf16: bool
     kv_cache: str = "float"
+    """Or "int8"."""
     parallel: int = 1
     """The most sequences that run at once."""
     gpu_layers: int | None = None
@@ -67,18 +71,22 @@ class Plan:
     def weights(self) -> int:
         return self._weight_bytes.total
 
-    @property
+    @cached_property
     def cache(self) -> int:
-        """The KV cache, and the recurrent state with its snapshots."""
+        """What one sequence needs at the full context: its KV cache, and its recurrent state with the snapshots."""
         if not self.profile.layers:
             return int(UNKNOWN_CACHE_SHARE * self.weights)
-        states = 4 * self.profile.state_values * (1 + MAX_STATE_SNAPSHOTS)
-        return kv_cache_bytes(self.profile.cache_values * self.context, self.bf16) + states
+        return self._cache_of_last(self.profile.layers)
 
     @property
     def cache_budget(self) -> int:
         """What the pages and state slots of all sequences together may grow to. Never less than `cache`."""
-        return self.cache + max(self.free_bytes - self.total, 0) // 2
+        # How they will divide between the sides of a split is not known, so either side must be able to take all.
+        return max(self.cache, min(room for _, room in self._cache_rooms))
+
+    @property
+    def leaves_headroom(self) -> bool:
+        return all(cache <= room for cache, room in self._cache_rooms)
 
     @property
     def total(self) -> int:
@@ -94,29 +102,36 @@ class Plan:
             return self.machine.free_bytes
         if self.place == "gpu":
             return self.gpu.free_bytes
-        other_gpus = self.gpu.other_free_bytes if self.place == "spread" else 0
-        return self.machine.free_bytes + self.gpu.free_bytes + other_gpus
+        return self.machine.free_bytes + self._gpu_free_bytes
 
     @property
     def fits(self) -> bool:
+        if self.place == "split" and self.ram_bytes > self.machine.free_bytes:
+            return False
         return self.total <= self.free_bytes
+
+    @property
+    def ram_bytes(self) -> int:
+        """The part of `total` that is not meant for a GPU."""
+        return self.total - self.gpu_bytes
 
     @property
     def gpu_bytes(self) -> int:
         if self.gpu is None:
             return 0
-        cache = self.cache
-        if self.gpu_layers is not None:
-            cache = cache * self.gpu_layers // self.profile.layers
-        return self._gpu_weights + cache + self._gpu_overhead
+        return self._gpu_weights + self.gpu_cache + self._gpu_overhead
+
+    @cached_property
+    def gpu_cache(self) -> int:
+        """The part of `cache` that lies on the GPU."""
+        if self.gpu is None:
+            return 0
+        return self.cache if self.gpu_layers is None else self._cache_of_last(self.gpu_layers)
 
     @property
     def fits_on_gpu(self) -> bool:
         """Whether the part that is meant for the GPUs fits there."""
-        if self.gpu is None:
-            return True
-        other_gpus = self.gpu.other_free_bytes if self.place == "spread" else 0
-        return self.gpu_bytes <= self.gpu.free_bytes + other_gpus
+        return self.gpu_bytes <= self._gpu_free_bytes
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -133,6 +148,32 @@ class Plan:
                 return None
             seconds += share * (self._weight_bytes.per_token / (bandwidth * efficiency) + fixed_seconds)
         return 1 / seconds
+
+    def _cache_of_last(self, layers: int) -> int:
+        profile = self.profile
+        total = 4 * profile.state_values * (1 + MAX_STATE_SNAPSHOTS) * layers // profile.layers
+        first = profile.layers - layers
+        for spec, count in Counter(spec for layer, spec in profile.caches.items() if layer >= first).items():
+            # The transformers engine keeps every token, also behind a window.
+            kept = spec._replace(int8=self.kv_cache == "int8", window=spec.window if self.is_native else 0)
+            total += count * kept.pages(self.context, self.chunk_tokens) * PAGE_TOKENS * kept.token_bytes(self.bf16)
+        return total
+
+    @property
+    def _cache_rooms(self) -> list[tuple[int, int]]:
+        """For each memory that holds a part of the cache: that part, and the most that it takes with headroom."""
+        parts = [(self.gpu_cache, self._gpu_free_bytes - self.gpu_bytes)] if self.gpu else []
+        if self.gpu is None or not self.gpu.backend.has_own_memory:
+            parts.append((self.cache, self.machine.free_bytes - self.total))
+        elif self.place == "split":
+            parts.append((self.cache - self.gpu_cache, self.machine.free_bytes - self.ram_bytes))
+        return [(cache, _without_headroom(cache + unused)) for cache, unused in parts]
+
+    @property
+    def _gpu_free_bytes(self) -> int:
+        if self.gpu is None:
+            return 0
+        return self.gpu.free_bytes + (self.gpu.other_free_bytes if self.place == "spread" else 0)
 
     @property
     def _weight_bytes(self) -> WeightBytes:
@@ -160,7 +201,7 @@ class Plan:
         if self.gpu is None:
             return 0
         if self.place == "spread":
-            return min((self.gpu.free_bytes + self.gpu.other_free_bytes) / self.gpu_bytes, 1)
+            return min(self._gpu_free_bytes / self.gpu_bytes, 1)
         return self._gpu_weights / self.weights if self.weights else 1
 
     @property
@@ -175,3 +216,8 @@ class Plan:
         if self.gpu or not self._runs_c_kernels:
             overhead += TORCH_BYTES
         return overhead
+
+
+def _without_headroom(spare_bytes: int) -> int:
+    headroom = max(HEADROOM_SHARE * spare_bytes, min(LEAST_HEADROOM_BYTES, spare_bytes / 2))
+    return int(spare_bytes - headroom)

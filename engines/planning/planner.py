@@ -1,12 +1,14 @@
 """The planner: a pure function from a model's profile, the machine and the options to a `Plan`.
 
-Until the model fits, it gives up precision first, then context, and last the wish to have all of it on one GPU.
+For each precision of the weights in turn, it gives up the float KV cache and then the context beyond `USUAL_CONTEXT`.
+At the lowest precision it shortens the context further, and last it gives up having all of the model on one GPU.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from chatui.engines.core.options import DEFAULT_CONTEXT, DEFAULT_PARALLEL, SMALLEST_CONTEXT, LoadOptions
+from chatui.engines.core.options import DEFAULT_PARALLEL, LONGEST_CONTEXT, SMALLEST_CONTEXT, USUAL_CONTEXT, LoadOptions
 from chatui.engines.core.units import size
 from chatui.engines.hardware.cpu import uses_bf16
 from chatui.engines.hardware.device import Device
@@ -15,6 +17,7 @@ from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.profile import Profile
 
 QUANTS = ("none", "int8", "int4")
+_CONTEXT_STEP = 1024
 
 
 def make_plan(profile: Profile, machine: Machine, options: LoadOptions) -> Plan:
@@ -32,11 +35,14 @@ def runs_natively(profile: Profile, options: LoadOptions) -> bool:
 
 
 def wanted_context(profile: Profile, options: LoadOptions) -> int:
-    """The context if memory is no limit. Only the native engine runs past the length that a model was trained on."""
+    """The context that is worth a lower precision: the user's, or else a usual one. A plan may have a longer one.
+
+    Only the native engine runs past the length that a model was trained on.
+    """
     asked = _asked_context(profile, options)
     if asked and runs_natively(profile, options):
         return asked
-    wanted = asked or DEFAULT_CONTEXT
+    wanted = asked or USUAL_CONTEXT
     return min(wanted, profile.context or wanted)
 
 
@@ -67,10 +73,13 @@ class _Planner:
         self._fixed_quant = self._settle_quant()
         self._wanted_context = context or wanted_context(profile, options)
         is_context_fixed = bool(context or _asked_context(profile, options))
-        if is_context_fixed or not profile.cache_values:
-            self._contexts = [self._wanted_context]
+        if is_context_fixed or not profile.caches:  # Without the cache's size, no other context can be judged.
+            self._longest_context, self._contexts = self._wanted_context, [self._wanted_context]
         else:
+            self._longest_context = min(profile.context or USUAL_CONTEXT, LONGEST_CONTEXT)
             self._contexts = halvings(self._wanted_context)
+        self._kv_caches = self._settle_kv_caches()
+        self._parallel = self._settle_parallel()
 
     def plan(self) -> Plan:
         gpu = self._usable_gpu()
@@ -80,7 +89,7 @@ class _Planner:
             plan = self._native_on_gpu(gpu)
         else:
             plan = self._torch_on_gpu(gpu)
-        self._note_context(plan)
+        self._note_trained_context()
         return replace(plan, notices=tuple(self._notices))
 
     def _settle_quant(self) -> str | None:
@@ -98,6 +107,23 @@ class _Planner:
                 change = "expands it to floats, which is slower and no more exact"
             self._notices.append(f"This model is already quantized ({stored}); --quant {asked} {change}.")
         return asked
+
+    def _settle_kv_caches(self) -> tuple[str, ...]:
+        """The forms that the KV cache may take, the most precise first."""
+        asked = self._options.kv_cache
+        if self._is_native:
+            return ("float", "int8") if asked == "auto" else (asked,)
+        if asked == "int8":
+            self._notices.append("Only the native engine has an int8 KV cache, so this one stays in floats.")
+        return ("float",)
+
+    def _settle_parallel(self) -> int:
+        asked = self._options.parallel
+        if self._is_native:
+            return asked or DEFAULT_PARALLEL
+        if asked and asked > 1:
+            self._notices.append("Only the native engine runs several replies at once, so these take turns.")
+        return 1
 
     def _usable_gpu(self) -> Device | None:
         options, gpu = self._options, self._machine.gpu
@@ -134,7 +160,7 @@ class _Planner:
         plan = self._descend(ladder)
         if plan.bf16 and not bf16:
             self._notices.append("The weights do not fit in memory as float32, so they are kept as bfloat16.")
-        self._note_quant(plan, ladder)
+        self._note_savings(plan, ladder)
         return plan
 
     def _native_on_gpu(self, gpu: Device) -> Plan:
@@ -148,13 +174,13 @@ class _Planner:
         plan = self._descend(ladder)
         may_split = gpu.backend.has_own_memory and asked_layers is None
         if plan.fits_on_gpu or not may_split:
-            self._note_quant(plan, ladder)
+            self._note_savings(plan, ladder)
             return plan
-        split = self._split(ladder[-1])
+        split = self._split(plan)
         if split is None:
             self._notices.append(f"Not one layer fits in {self._free_memory(plan)}, so the CPU runs the model.")
             return self._on_cpu()
-        self._note_quant(split, ladder)
+        self._note_savings(split, ladder)
         self._notices.append(
             f"The model does not fit in {self._free_memory(split)}, so {split.gpu_layers} of its "
             f"{self._profile.layers} layers run there and the rest on the CPU, which is slower. "
@@ -184,8 +210,8 @@ class _Planner:
             ladder.insert(1, spread)
         plan = self._descend(ladder)
         if can_spread and not plan.fits_on_gpu:
-            return self._offloaded(spread)
-        self._note_quant(plan, ladder)
+            plan = self._offloaded(spread)
+        self._note_savings(plan, ladder)
         return plan
 
     def _can_spread(self, gpu: Device, quant: str) -> bool:
@@ -209,8 +235,8 @@ class _Planner:
             quant="none",
             context=self._wanted_context,
             bf16=bf16,
-            kv_cache="int8" if self._is_native and self._options.kv_cache == "int8" else "float",
-            parallel=(self._options.parallel or DEFAULT_PARALLEL) if self._is_native else 1,
+            kv_cache=self._kv_caches[0],
+            parallel=self._parallel,
         )
 
     def _ladder(self, start: Plan, *, packed_only: bool) -> list[Plan]:
@@ -222,24 +248,45 @@ class _Planner:
 
     def _descend(self, ladder: Sequence[Plan]) -> Plan:
         """The first step that fits, or else the last."""
-        steps = list(self._steps(ladder))
-        return next((step for step in steps if step.fits and step.fits_on_gpu), steps[-1])
+        for step in self._steps(ladder):
+            if step.fits and step.fits_on_gpu:
+                break
+        return step
 
     def _steps(self, ladder: Sequence[Plan]) -> Iterator[Plan]:
-        yield from ladder
+        for rung in ladder:
+            plans = [replace(rung, kv_cache=kv_cache) for kv_cache in self._kv_caches]
+            if self._longest_context > self._wanted_context:
+                yield self._lengthened(plans)
+            else:
+                yield from plans
         for context in self._contexts[1:]:
-            yield replace(ladder[-1], context=context)
+            yield replace(ladder[-1], kv_cache=self._kv_caches[-1], context=context)
 
-    def _note_quant(self, plan: Plan, ladder: Sequence[Plan]) -> None:
+    def _lengthened(self, plans: Sequence[Plan]) -> Plan:
+        """The first that leaves headroom with the model's whole context, or else the last with as much as does."""
+        for plan in plans:
+            if (whole := replace(plan, context=self._longest_context)).leaves_headroom:
+                return whole
+        last = plans[-1]
+        longer = range(last.context + _CONTEXT_STEP, self._longest_context, _CONTEXT_STEP)
+        count = bisect_left(longer, True, key=lambda context: not replace(last, context=context).leaves_headroom)
+        return replace(last, context=last.context + count * _CONTEXT_STEP)
+
+    def _note_savings(self, plan: Plan, ladder: Sequence[Plan]) -> None:
+        savings = []
         if plan.quant != ladder[0].quant:
-            free = self._free_memory(plan)
-            self._notices.append(f"Using {plan.quant}, because the model does not fit in {free} at a higher precision.")
+            savings.append(f"{plan.quant} weights")
+        if plan.kv_cache != self._kv_caches[0]:
+            savings.append("an int8 KV cache")
+        if plan.context < self._longest_context:
+            savings.append(f"a context of {plan.context:,} tokens instead of {self._longest_context:,}")
+        if savings:
+            listed = " and ".join(filter(None, (", ".join(savings[:-1]), savings[-1])))
+            self._notices.append(f"Using {listed}, to fit in {self._free_memory(plan)}.")
 
-    def _note_context(self, plan: Plan) -> None:
-        context, wanted, trained = plan.context, self._wanted_context, self._profile.context
-        if context < wanted:
-            free = self._free_memory(plan)
-            self._notices.append(f"The context is {context:,} tokens instead of {wanted:,}, to fit in {free}.")
+    def _note_trained_context(self) -> None:
+        trained = self._profile.context
         asked = _asked_context(self._profile, self._options)
         if not trained or asked <= trained:
             return

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from chatui.kernels.cache_spec import CacheSpec
+
 SHORT_CHAT_TOKENS = 256
 """The length at which speeds are estimated."""
 K_QUANT_GROWTH = 1.1
@@ -46,8 +48,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     layers: int = 0
     hidden: int = 0
     vocabulary: int = 0
-    cache_values: int = 0
-    """In the KV cache, for each token."""
+    caches: dict[int, CacheSpec] = {}
+    """By the layer that fills each."""
     state_values: int = 0
     """In the recurrent layers' state."""
 

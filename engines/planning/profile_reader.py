@@ -15,15 +15,18 @@ from chatui.engines.models.architecture import Architecture, Unsupported, inspec
 from chatui.engines.models.checkpoints import open_checkpoint
 from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
 from chatui.engines.models.decoder import record_shapes
+from chatui.engines.models.specs import AttentionSpec
 from chatui.engines.planning.planner import QUANTS
 from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, float_sizes, packed_sizes
 from chatui.engines.planning.weight_sizes import weight_bytes
 from chatui.engines.quantization.packing import BITS_PER_WEIGHT
 from chatui.engines.sources.model_files import GgufFiles, ModelFiles
+from chatui.kernels.cache_spec import CacheSpec
 
 _FLOAT_TAGS = ("F16", "FP16", "BF16", "F32", "FP32")
 _PACKED_BELOW_BYTES = 1.6  # For each parameter. Files of floats take at least 2.
 _ASSUMED_VOCABULARY = 100_000
+_MOST_LAYERS = 10_000  # A config that claims more is damaged.
 
 
 def from_files(files: ModelFiles) -> Profile:
@@ -94,7 +97,7 @@ def native_profile(arch: Architecture, tensor_info: ShapeRecorder) -> Profile:
         layers=arch.layers,
         hidden=arch.hidden,
         vocabulary=arch.vocabulary,
-        cache_values=sum(2 * cache.heads * cache.head_size for cache in tensor_info.caches),
+        caches=dict(zip(_layers_that_fill_a_cache(arch), tensor_info.caches, strict=True)),
         state_values=tensor_info.state_values,
     )
 
@@ -108,6 +111,14 @@ def transformers_profile(files: ModelFiles, unsupported: Sequence[str], paramete
 def custom_code_profile(parameters: int) -> Profile:
     """Only the built module knows its shape."""
     return Profile(engine="checkpoint", parameters=parameters, sizes=_sizes_by_count(parameters))
+
+
+def _layers_that_fill_a_cache(arch: Architecture) -> list[int]:
+    return [
+        index
+        for index, layer in enumerate(arch.layer_specs)
+        if isinstance(layer.attention, AttentionSpec) and layer.attention.kv_source_layer in (None, index)
+    ]
 
 
 def _quantized(profile: Profile, quant: str, size: float) -> Profile:
@@ -130,10 +141,12 @@ def _from_usual_keys(config: dict[str, Any], unsupported: Sequence[str], file_by
     """For the transformers engine, from the keys that most configs use."""
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     layers, hidden = _first_count(text, "num_hidden_layers", "n_layer"), _first_count(text, "hidden_size", "n_embd")
-    kv_width = 0
+    caches = {}
     if heads := _first_count(text, "num_attention_heads", "n_head"):
         kv_heads = _first_count(text, "num_key_value_heads") or heads
-        kv_width = kv_heads * (_first_count(text, "head_dim") or hidden // heads)
+        head_size = _first_count(text, "head_dim") or hidden // heads
+        if head_size and layers <= _MOST_LAYERS:
+            caches = dict.fromkeys(range(layers), CacheSpec(kv_heads, head_size))
     method = quantization_method(config)
     if method:
         parameters, sizes = 0, {"none": packed_sizes(file_bytes, file_bytes)}
@@ -149,7 +162,7 @@ def _from_usual_keys(config: dict[str, Any], unsupported: Sequence[str], file_by
         sizes=sizes,
         layers=layers,
         hidden=hidden,
-        cache_values=2 * kv_width * layers,
+        caches=caches,
     )
 
 

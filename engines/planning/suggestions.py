@@ -1,6 +1,7 @@
 """Models to suggest to a newcomer. Their figures are written here, so that suggesting needs no network."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -9,13 +10,14 @@ from chatui.engines.planning.estimates import choices
 from chatui.engines.planning.machine import Machine
 from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, packed_sizes
+from chatui.kernels.cache_spec import CacheSpec
 
 SHOWN = 3
 USABLE_TOKENS_PER_S = 3
 USABLE_MEMORY_SHARE = 0.9
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Suggestion:
     name: str
     why: str
@@ -32,6 +34,10 @@ def _gguf(repo: str, why: str, licence: str, shape: Profile, *, size: float, sha
     sizes = {"Q4_K_M": packed_sizes(weights, weights * share_read)}
     profile = replace(shape, engine="native", has_template=True, stored_quant="Q4_K_M", sizes=sizes)
     return Suggestion(f"{repo}:Q4_K_M", why, int(size), "GGUF Q4_K_M", licence, profile)
+
+
+def _caches(layers: Iterable[int], heads: int, head_size: int) -> dict[int, CacheSpec]:
+    return dict.fromkeys(layers, CacheSpec(heads, head_size))
 
 
 STARTER = Suggestion(
@@ -53,24 +59,40 @@ STARTER = Suggestion(
         layers=32,
         hidden=960,
         vocabulary=49152,
-        cache_values=20480,
+        caches=_caches(range(32), 5, 64),
     ),
 )
-_QWEN_3_5 = Profile(context=262144, layers=32, vocabulary=248320, cache_values=16384, state_values=13_300_000)
+_QWEN_3_5 = Profile(
+    context=262144, layers=32, vocabulary=248320, caches=_caches(range(3, 32, 4), 4, 256), state_values=13_300_000
+)
 # From the least able to the most.
 LARGER = (
     _gguf(
         "LiquidAI/LFM2.5-1.2B-Instruct-GGUF",
         "everyday chat, fast on a CPU",
         "lfm1.0",
-        Profile(parameters=1_170_000_000, context=128000, layers=16, hidden=2048, vocabulary=65536, cache_values=6144),
+        Profile(
+            parameters=1_170_000_000,
+            context=128000,
+            layers=16,
+            hidden=2048,
+            vocabulary=65536,
+            caches=_caches((2, 5, 8, 10, 12, 14), 8, 64),
+        ),
         size=0.73e9,
     ),
     _gguf(
         "unsloth/Qwen3-1.7B-GGUF",
         "a small model that reasons",
         "apache-2.0",
-        Profile(parameters=1_720_000_000, context=40960, layers=28, hidden=2048, vocabulary=151936, cache_values=57344),
+        Profile(
+            parameters=1_720_000_000,
+            context=40960,
+            layers=28,
+            hidden=2048,
+            vocabulary=151936,
+            caches=_caches(range(28), 8, 128),
+        ),
         size=1.11e9,
     ),
     _gguf(
@@ -93,7 +115,12 @@ LARGER = (
         "knows much, runs like a 3B",
         "apache-2.0",
         Profile(
-            parameters=30_500_000_000, context=262144, layers=48, hidden=2048, vocabulary=151936, cache_values=49152
+            parameters=30_500_000_000,
+            context=262144,
+            layers=48,
+            hidden=2048,
+            vocabulary=151936,
+            caches=_caches(range(48), 4, 128),
         ),
         size=18.6e9,
         share_read=0.11,
@@ -103,6 +130,8 @@ LARGER = (
 
 def suggestions(machine: Machine, options: LoadOptions) -> list[Suggestion]:
     """The starter, then the ablest few that fit with room to spare and answer at reading pace."""
+    if options.kv_cache == "auto":  # A model that needs the int8 cache for a usual chat has no room to spare.
+        options = dataclasses.replace(options, kv_cache="float")
     suitable = [one for one in LARGER if any(map(_is_comfortable, choices(one.profile, machine, options)))]
     return [STARTER, *suitable[-SHOWN:]]
 

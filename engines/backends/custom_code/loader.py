@@ -19,7 +19,7 @@ from chatui.engines.backends.transformers.placement import Placement, limit_cont
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError, summary
 from chatui.engines.core.files import damaged
-from chatui.engines.core.options import DEFAULT_CONTEXT, LoadOptions
+from chatui.engines.core.options import USUAL_CONTEXT, LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.pickle import read_pickle, weights_in
 from chatui.engines.formats.state_dict import without_wrappers
@@ -133,7 +133,7 @@ def load_engine(checkpoint: CodeCheckpoint, plan: Plan, options: LoadOptions, mo
         quant=placement.quant,
         bf16=placement.bf16,
         weight_bytes=caller.forward.weight_bytes,
-        context=max(2 * window, DEFAULT_CONTEXT) if cache_use == "none" else window,
+        context=max(2 * window, USUAL_CONTEXT) if cache_use == "none" else window,
         vocab_size=caller([[0]])[0].shape[-1],
         threads=placement.compute_device.threads,
     )

@@ -16,11 +16,12 @@ from chatui.engines.planning.estimates import choices, expected_plan
 from chatui.engines.planning.hub_profile import inspect_hub_model
 from chatui.engines.planning.local_profile import profile_of
 from chatui.engines.planning.machine import Machine, after_unloading, this_machine, with_bandwidth
-from chatui.engines.planning.profile_reader import from_config
+from chatui.engines.planning.profile_reader import from_config, from_files
 from chatui.engines.planning.suggestions import STARTER, suggestions
 from chatui.engines.sources.hub.file_selection import needed_files
 from chatui.engines.sources.hub.names import HubName
 from chatui.engines.sources.hub.repos import look_up
+from chatui.engines.sources.model_files import files_at
 from support.gpus import fake_gpu, pretend_gpus
 from support.mock_hub import serving_hub
 from support.model_files import LLAMA_8B, described, gguf_start, model_files, write_files
@@ -70,11 +71,20 @@ def test_the_estimate_is_within_15_percent_of_a_real_peak(smollm_folder):
 
 @pytest.mark.parametrize(
     ("gigabytes", "outcome"),
-    [(11, ("int8", 8192)), (9.3, ("int4", 8192)), (7, ("int4", 8192)), (5.9, ("int4", 4096)), (4, None)],
+    [(11, ("int8", 25600)), (9.3, ("int8", 8192)), (7, ("int4", 19456)), (5.5, ("int4", 4096)), (4, None)],
 )
 def test_precision_and_context_give_way_to_the_free_memory(gigabytes, outcome):
     one = expected_plan(EIGHT_B, Machine(int(gigabytes * GB)), CPU)
     assert ((one.quant, one.context) if one.fits else None) == outcome
+
+
+def test_the_picker_s_sizes_are_for_a_usual_chat_and_its_verdict_is_the_load_s():
+    for tenths in range(40, 400, 3):
+        machine = Machine(tenths * GB // 10)
+        loaded, shown = expected_plan(EIGHT_B, machine, CPU), choices(EIGHT_B, machine, CPU)
+        (marked,) = (one for one in shown if one.quant == loaded.quant)
+        assert marked.context == 8192
+        assert marked.fits == (loaded.fits and loaded.context >= 8192)
 
 
 def test_a_gpu_s_memory_and_bandwidth_count(monkeypatch):
@@ -121,6 +131,7 @@ def test_the_hub_s_config_and_sizes_give_the_same_profile_as_the_download(hub, t
 def test_a_kept_profile_follows_its_files(tmp_path):
     folder = write_files(tmp_path / "tiny", model_files())
     assert profile_of(folder).engine == "native"
+    assert profile_of(folder) == from_files(files_at(folder))  # The kept one.
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "gpt_neox"}))
     assert (profile_of(folder).engine, profile_of(folder).context) == ("transformers", 512)
@@ -129,7 +140,7 @@ def test_a_kept_profile_follows_its_files(tmp_path):
 @pytest.mark.parametrize(
     ("name", "gigabytes", "message"),
     [
-        ("org/8b", 7, r"needs about 9.7 GB as int8 .* only 7.0 GB is free.*would fit .* --quant int4 --context 8192"),
+        ("org/8b", 7, r"needs about 9.2 GB as int8 .* only 7.0 GB is free.*would fit .* --quant int4 --context 8192"),
         ("org/8b", 2, r"Nothing was downloaded. Models of up to about 2.3B.*--ignore-memory"),
         ("org/8b-GGUF:Q8_0", 2, r"org/8b-GGUF:Q8_0 needs about 9.\d GB as Q8_0"),
         ("org/8b-GGUF:Q4_0", 99, r"was not downloaded.*unsupported architecture: mamba"),
