@@ -1,20 +1,22 @@
-"""`LocalModel`: an engine, with the tokenizer, template and prefix cache that turn messages into a streamed reply."""
+"""`LocalModel`: an engine, with the tokenizer, template and scheduler that turn messages into streamed replies."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from chatui.engines.core import model as protocol
-from chatui.engines.core.contract import Engine, EngineInfo
+from chatui.engines.core.contract import BatchEngine, Engine, EngineInfo
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import Event
-from chatui.engines.core.messages import Control, Prompt, Request
+from chatui.engines.core.messages import Control, Prompt, Request, Submission
 from chatui.engines.core.model import Ability
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.validation import expect
 from chatui.engines.generation.loop import GenerationLoop
 from chatui.engines.generation.prefix_cache import PrefixCache
-from chatui.engines.generation.reply_runner import IsCancelled, ReplyRunner
+from chatui.engines.generation.reply_runner import Events, IsCancelled, ReplyRunner, Take
 from chatui.engines.generation.saved_states import MIN_SAVED_TOKENS
+from chatui.engines.generation.scheduler import Scheduler
+from chatui.engines.generation.single_sequence import SingleSequence
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.engines.text.special_tokens import TURN_ENDS
@@ -43,7 +45,9 @@ class LocalModel(protocol.Model):
         self.template = template
         self.end_ids = end_ids
         self.defaults = defaults
-        self.prefix_cache = PrefixCache(engine, states_folder)
+        batch_engine = engine if isinstance(engine, BatchEngine) else SingleSequence(engine)
+        self.prefix_cache = PrefixCache(batch_engine, states_folder)
+        self._scheduler = Scheduler(batch_engine, self.prefix_cache)
         self._replies = ReplyRunner(name)
 
     @property
@@ -55,6 +59,8 @@ class LocalModel(protocol.Model):
         abilities = Ability.LOCAL | Ability.LIVE_SAMPLING | Ability.CONTINUE
         if self.template.can_switch_thinking:
             abilities |= Ability.THINKING_SWITCH
+        if self.info.parallel > 1:
+            abilities |= Ability.BATCH
         return abilities
 
     @property
@@ -81,7 +87,10 @@ class LocalModel(protocol.Model):
         return earlier if saves_work else current
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
-        return self._replies.start(self._events, request, control or Control(self.defaults))
+        return self._replies.start(self._events, Submission(request, control or Control(self.defaults)))
+
+    def generate_from(self, take: Take) -> Iterator[tuple[Submission, Event | Exception]]:
+        return self._replies.start_many(self._events, take, self.info.parallel)
 
     def save_state(self, owner: str = "") -> None:
         with self._replies.lock:
@@ -89,7 +98,7 @@ class LocalModel(protocol.Model):
                 self.prefix_cache.save(owner)
 
     def recall_state(self, request: Request) -> None:
-        with self._replies.idle():
+        with self._replies.lock:
             if not self._replies.is_closed:
                 self.prefix_cache.recall(self.prompt(request).ids)
 
@@ -97,9 +106,11 @@ class LocalModel(protocol.Model):
         with self._replies.idle():
             if not self._replies.is_closed:
                 self._replies.is_closed = True
+                self.prefix_cache.clear()
                 self.engine.close()
 
-    def _events(self, request: Request, control: Control, is_cancelled: IsCancelled) -> Generator[Event]:
+    def _events(self, submission: Submission, is_cancelled: IsCancelled) -> Events:
+        request = submission.request
         template, prompt = self._template_for(request), self.prompt(request)
         self._check_ids((*prompt.ids, *request.resume_ids))
         for text in prompt.notices:
@@ -111,7 +122,7 @@ class LocalModel(protocol.Model):
         spelled = [end for end in ends if end not in controls and not request.ignore_eos]
         stream = TokenStream(self.tokenizer, prompt, (*request.stop, *spelled), continues=template.is_plain)
         yield from GenerationLoop(
-            self.prefix_cache, self.tokenizer, stream, self.end_ids | turn_ends, prompt, request, control, is_cancelled
+            self._scheduler, self.tokenizer, stream, self.end_ids | turn_ends, prompt, submission, is_cancelled
         ).run()
 
     def _template_for(self, request: Request) -> ChatTemplate:

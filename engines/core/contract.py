@@ -1,11 +1,11 @@
-"""The protocol that every local engine implements, so that prompts, sampling and streaming are written once."""
+"""The protocols that local engines implement, so that prompts, sampling and streaming are written once."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,9 +35,14 @@ class EngineInfo:
     context: int
     vocab_size: int
     threads: int
+    kv_cache: str = "float"
+    parallel: int = 1
+    """How many replies it generates at once."""
 
 
 class Engine(Protocol):
+    """Runs one sequence."""
+
     @property
     def info(self) -> EngineInfo: ...
 
@@ -58,16 +63,90 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(eq=False)
+class CachedSequence:
+    """The tokens whose keys, values and recurrent states an engine holds. Only the engine changes `ids`."""
+
+    ids: list[int] = field(default_factory=list)
+    long_rope: bool = False
+    """Whether they were computed with LongRoPE's long frequencies."""
+    prompt_length: int = 0
+    """Where the prompt ends. The engine keeps snapshots near there, since a chat often goes back to it."""
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a sequence, and for how many of the last ones to compute logits."""
+
+    sequence: CachedSequence
+    ids: Sequence[int]
+    outputs: int
+
+
 @runtime_checkable
-class Resumable(Protocol):
-    """An engine whose state can be kept on disk."""
+class BatchEngine(Protocol):
+    """Runs up to `info.parallel` sequences in one step, and holds any number of them."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The most tokens in a step."""
+
+    @property
+    def draft_tokens(self) -> int:
+        """As in `Engine`. A step has at most one output more than this, or one for each sequence."""
+
+    @property
+    def long_rope_after(self) -> int:
+        """A sequence that is longer than this needs `long_rope`, from its first token on."""
+
+    @property
+    def prompt_tail(self) -> int:
+        """A chunk should end this many tokens before a prompt does, for a snapshot."""
+
+    @property
+    def prefix_budget(self) -> int:
+        """The bytes that finished sequences may keep, beside the latest."""
+
+    def new_sequence(self, long_rope: bool = False) -> CachedSequence: ...
+
+    def reusable(self, sequence: CachedSequence, length: int) -> int:
+        """How many of its first `length` tokens a fork would hold. Sliding windows and recurrent states forget."""
+
+    def fork(self, sequence: CachedSequence, length: int) -> CachedSequence:
+        """A sequence that shares the reusable start of this one."""
+
+    def truncate(self, sequence: CachedSequence, length: int) -> None:
+        """Forget all but the reusable start."""
+
+    def free(self, sequence: CachedSequence) -> None: ...
+
+    def drop_snapshot(self, sequence: CachedSequence) -> bool:
+        """Free its oldest snapshot. False if it has none."""
+
+    def held_bytes(self, sequences: Iterable[CachedSequence]) -> int:
+        """What they share counts once."""
+
+    def reserve(self, sequence: CachedSequence, tokens: int) -> bool:
+        """Make room for its next feed. False if memory is short."""
+
+    def step(self, feeds: Sequence[Feed]) -> list[NDArray[np.float32]]:
+        """Each feed's logits `[outputs, vocabulary]`, valid until the next step. After an error, free the sequences."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Resumable(BatchEngine, Protocol):
+    """An engine whose sequences can be kept on disk."""
 
     @property
     def state_key(self) -> str:
         """Equal for two engines only if they compute the same state from the same tokens."""
 
-    def save_state(self) -> dict[str, NDArray[np.uint8]]:
-        """The state after all the tokens fed so far."""
+    def save_state(self, sequence: CachedSequence) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+        """Named arrays, one at a time, so that a long chat is never in memory twice."""
 
-    def load_state(self, state: dict[str, NDArray[np.uint8]], length: int) -> None:
-        """Take over a state that was saved after `length` tokens."""
+    def load_state(self, state: Mapping[str, NDArray[np.uint8]], ids: list[int]) -> CachedSequence | None:
+        """The sequence that was saved with these ids. None if memory is short."""

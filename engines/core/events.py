@@ -80,6 +80,8 @@ class Reply:
     """A server's own counts, as it does not give every id."""
     reasoning_tags: ReasoningTags | None = None
     prompt_time: datetime | None = None
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
 
     @property
     def message(self) -> Message:

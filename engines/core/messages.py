@@ -115,6 +115,21 @@ class Control:
     end_thinking: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """A request on its way to a model that may be generating other replies."""
+
+    request: Request
+    control: Control
+    owner: str = ""
+    """The id of its saved chat, by which `Model.save_state` finds its KV cache."""
+
+    def check(self) -> None:
+        expect("request", self.request, Request, "a Request")
+        expect("control", self.control, Control, "a Control")
+        expect("control.sampling", self.control.sampling, Sampling, "a Sampling")
+
+
 @dataclass(frozen=True)
 class Prompt:
     """What the model is given. `left_out` counts the oldest messages, the system prompt aside, that did not fit."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Flag, auto
 from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
 
-from chatui.engines.core.events import Event
-from chatui.engines.core.messages import Control, Prompt, Request
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import Event, Reply
+from chatui.engines.core.messages import Control, Prompt, Request, Submission
 from chatui.engines.core.options import Sampling
+from chatui.engines.core.validation import expect
 
 if TYPE_CHECKING:  # The first frame does not need it.
     from chatui.engines.core.contract import EngineInfo
@@ -25,6 +27,8 @@ class Ability(Flag):
     """It goes on from `Request.resume_ids`."""
     THINKING_SWITCH = auto()
     """`Request.thinking` has an effect."""
+    BATCH = auto()
+    """It generates several replies at once. Without this, requests queue."""
 
 
 class Vocabulary(Protocol):
@@ -44,7 +48,7 @@ class Vocabulary(Protocol):
 
 @runtime_checkable
 class Model(Protocol):
-    """Generates one reply at a time. Any thread may call it."""
+    """Any thread may call it. Each of the `generate` methods ends the replies of the call before it."""
 
     name: str
     defaults: Sampling
@@ -67,12 +71,42 @@ class Model(Protocol):
         """Exactly what `generate` would give the model."""
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
-        """Stream a reply, whose last event is a `Reply`. An earlier reply that is still unfinished ends here."""
+        """Stream a reply, whose last event is a `Reply`."""
+
+    def generate_many(
+        self, requests: Iterable[Request | tuple[Request, Control]]
+    ) -> Iterator[tuple[int, Event | ChatuiError]]:
+        """Stream several replies at once. Each event comes with its request's index.
+
+        A request's last event is a `Reply`, or the error that ended it alone. `requests` is read as room comes free.
+        """
+        expect("requests", requests, Iterable, "a list of requests")
+        waiting = enumerate(requests)
+        indices: dict[Submission, int] = {}
+
+        def take() -> Submission | None:
+            for index, item in waiting:
+                if isinstance(item, tuple) and len(item) == 2:
+                    submission = Submission(*item)
+                else:
+                    submission = Submission(item, Control(self.defaults))
+                indices[submission] = index
+                return submission
+            return None
+
+        return _numbered(self.generate_from(take), indices)
+
+    def generate_from(self, take: Callable[[], Submission | None]) -> Iterator[tuple[Submission, Event | Exception]]:
+        """`generate_many` for requests that arrive meanwhile. It ends when none runs and `take` gives None.
+
+        `take` is called whenever there is room for one more, and must not wait: no reply goes on until it returns.
+        """
 
     def save_state(self, owner: str = "") -> None:
         """Keep the KV cache on disk, where the engine allows, so that a long chat resumes at once after a restart.
 
-        `owner` is the id of a saved chat, with which the state is then deleted.
+        `owner` is the id of a saved chat, with which the state is then deleted. The latest reply that was submitted
+        for it is saved, or else the latest that has no owner.
         """
 
     def recall_state(self, request: Request) -> None:
@@ -85,3 +119,13 @@ class Model(Protocol):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _numbered(
+    events: Iterator[tuple[Submission, Event | Exception]], indices: dict[Submission, int]
+) -> Iterator[tuple[int, Event | ChatuiError]]:
+    for submission, event in events:
+        if isinstance(event, Exception) and not isinstance(event, ChatuiError):
+            raise event
+        is_last = isinstance(event, Reply | ChatuiError)
+        yield (indices.pop(submission) if is_last else indices[submission]), event

@@ -1,19 +1,19 @@
-"""The generation loop of one reply: prefill, then decode until something ends it."""
+"""The generation loop of one reply: it asks the scheduler for logits and samples from them, until something ends it."""
 
 import random
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import BrokenReply, Event, FinishReason, Reply, SamplingChanged, Started, Token
-from chatui.engines.core.messages import Control, Prompt, Request
+from chatui.engines.core.messages import Prompt, Submission
 from chatui.engines.core.progress import Progress
 from chatui.engines.generation.drafters.prompt_lookup import PromptLookup
 from chatui.engines.generation.penalties import Penalties
-from chatui.engines.generation.prefix_cache import PrefixCache
-from chatui.engines.generation.reply_runner import IsCancelled
+from chatui.engines.generation.reply_runner import AwaitStep, Events, IsCancelled
 from chatui.engines.generation.sampler import keyed_draw, logprobs_of, sample
+from chatui.engines.generation.scheduler import ScheduledSequence, Scheduler
 from chatui.engines.generation.top_k import Floats
 from chatui.engines.text.stream import TokenStream
 from chatui.engines.text.tokenizer import Tokenizer
@@ -24,17 +24,17 @@ _MAX_CLOSING_DELAY = 4
 class GenerationLoop:
     def __init__(
         self,
-        cache: PrefixCache,
+        scheduler: Scheduler,
         tokenizer: Tokenizer,
         stream: TokenStream,
         end_ids: frozenset[int],
         prompt: Prompt,
-        request: Request,
-        control: Control,
+        submission: Submission,
         is_cancelled: IsCancelled,
     ) -> None:
-        engine = cache.engine
-        self._cache, self._tokenizer, self._stream = cache, tokenizer, stream
+        engine, request, control = scheduler.engine, submission.request, submission.control
+        self._scheduler, self._tokenizer, self._stream = scheduler, tokenizer, stream
+        self._owner, self._await_step = submission.owner, AwaitStep(scheduler.step)
         self._prompt, self._request, self._control = prompt, request, control
         self._end_ids = frozenset() if request.ignore_eos else end_ids
         self._sampling = control.sampling
@@ -47,23 +47,23 @@ class GenerationLoop:
         self._forced: deque[int] = deque()
         if prompt.reply_start and not self._ids:
             self._forced.extend(tokenizer.encode_markup(prompt.reply_start))
-        self._closing_delay = 0
+        self._closing_delay = self._cached_tokens = 0
 
-    def run(self) -> Iterator[Event]:
+    def run(self) -> Events:
         began = time.perf_counter()
-        known = (*self._prompt.ids, *self._ids)
-        reused = self._cache.keep_prefix(known[:-1])  # The last token is always fed, for its logits.
-        yield Started(self._prompt.ids, reused, self._prompt.left_out, self._seed, self._prompt.time)
-        yield from self._stream.resume(self._ids)
-        logits = yield from self._prefill(known[reused:])
-        prefilled = time.perf_counter()
+        sequence = self._scheduler.add((*self._prompt.ids, *self._ids), self._owner)
         try:
-            reason: FinishReason = "cancelled"
-            if logits is not None:
-                reason = yield from self._decode(logits)
-        except ChatuiError as error:
-            yield from self._stream.finish()
-            raise BrokenReply(str(error), self._reply("cancelled", prefilled - began, prefilled)) from error
+            logits = yield from self._prefill(sequence)
+            prefilled = time.perf_counter()
+            try:
+                reason: FinishReason = "cancelled"
+                if logits is not None:
+                    reason = yield from self._decode(sequence, logits)
+            except ChatuiError as error:
+                yield from self._stream.finish()
+                raise BrokenReply(str(error), self._reply("cancelled", prefilled - began, prefilled)) from error
+        finally:
+            self._scheduler.remove(sequence)
         yield from self._stream.finish()
         yield self._reply(reason, prefilled - began, prefilled)
 
@@ -80,19 +80,19 @@ class GenerationLoop:
             decode_s=time.perf_counter() - prefilled,
             reasoning_tags=self._stream.output.reasoning_tags,
             prompt_time=self._prompt.time,
+            cached_tokens=min(self._cached_tokens, len(self._prompt.ids)),
         )
 
-    def _prefill(self, ids: tuple[int, ...]) -> Generator[Event, None, Floats | None]:
-        chunk = self._cache.engine.chunk_tokens
-        logits = None
-        for start in range(0, len(ids), chunk):
-            yield Progress("Reading the prompt", start, len(ids), "tokens")
-            if self._is_cancelled():
-                return None
-            logits = self._cache.feed(ids[start : start + chunk], "last" if start + chunk >= len(ids) else "none")
-        return logits
+    def _prefill(self, sequence: ScheduledSequence) -> Generator[Event | AwaitStep, None, Floats | None]:
+        while not self._is_cancelled() and not self._scheduler.admit(sequence):
+            yield _progress(sequence, 0)
+            yield self._await_step
+        reused = self._cached_tokens = sequence.computed
+        yield Started(self._prompt.ids, reused, self._prompt.left_out, self._seed, self._prompt.time)
+        yield from self._stream.resume(self._ids)
+        return (yield from self._logits(sequence, reused, is_prompt=True))
 
-    def _decode(self, rows: Floats) -> Generator[Event, None, FinishReason]:
+    def _decode(self, sequence: ScheduledSequence, rows: Floats) -> Generator[Event | AwaitStep, None, FinishReason]:
         """Row `n` follows the first `n` drafted tokens. It is used only if those are the tokens that were drawn."""
         draft: list[int] = []
         while True:
@@ -105,10 +105,26 @@ class GenerationLoop:
                 accepted += 1
             if draft:
                 self._drafter.learn(len(draft), accepted)
-                if accepted < len(draft):
-                    self._cache.rewind(len(self._prompt.ids) + len(self._ids) - 1)
-            draft = self._drafter.propose(self._tokens_left() - 1)
-            rows = self._cache.feed([self._ids[-1], *draft], "all" if draft else "last")
+            length = len(self._prompt.ids) + len(self._ids)
+            draft = self._drafter.propose(min(self._tokens_left() - 1, self._scheduler.draft_room(length)))
+            self._scheduler.extend(sequence, length - 1, [self._ids[-1], *draft])
+            if (next_rows := (yield from self._logits(sequence))) is None:
+                return "cancelled"
+            rows = next_rows
+
+    def _logits(
+        self, sequence: ScheduledSequence, reused: int = 0, is_prompt: bool = False
+    ) -> Generator[Event | AwaitStep, None, Floats | None]:
+        """Wait for the logits that the sequence asked for. None if the reply is cancelled first."""
+        while sequence.logits is None:
+            if sequence.error:
+                raise sequence.error
+            if is_prompt or sequence.lacks_memory or not sequence.is_decoding:
+                yield _progress(sequence, reused)
+            if self._is_cancelled():
+                return None
+            yield self._await_step
+        return sequence.logits
 
     def _advance(self, logits: Floats) -> Generator[Event, None, FinishReason | None]:
         """Add one token to the reply, with the current settings. Returns the finish reason if that ends it."""
@@ -165,3 +181,11 @@ class GenerationLoop:
         limit = self._control.sampling.max_tokens
         allowed = self._context_room if limit is None else len(self._request.resume_ids) + limit
         return min(allowed, self._context_room) - len(self._ids)
+
+
+def _progress(sequence: ScheduledSequence, reused: int) -> Progress:
+    if sequence.lacks_memory:
+        return Progress("Waiting for memory")
+    computed = sequence.follows[0].computed if sequence.follows else sequence.computed
+    start = min(reused, computed)
+    return Progress("Reading the prompt", computed - start, len(sequence.ids) - start, "tokens")

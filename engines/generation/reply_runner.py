@@ -1,20 +1,32 @@
-"""Running a model's replies one at a time, such that any thread can end the running one."""
+"""Streaming a model's replies, alone or together, such that any thread can end them."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Generic, TypeVar
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import Event
-from chatui.engines.core.messages import Control, Request
-from chatui.engines.core.options import Sampling
+from chatui.engines.core.messages import Submission
 from chatui.engines.core.progress import Notice
-from chatui.engines.core.validation import expect
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class AwaitStep:
+    """In place of an event: the reply cannot go on until the engine has run a step."""
+
+    run: Callable[[], None]
+
 
 IsCancelled = Callable[[], bool]
-EventSource = Callable[[Request, Control, IsCancelled], Generator[Event]]
+Events = Generator[Event | AwaitStep]
+EventSource = Callable[[Submission, IsCancelled], Events]
+Take = Callable[[], Submission | None]
 
 
 class ReplyRunner:
@@ -24,21 +36,23 @@ class ReplyRunner:
         self._model_name = model_name
         self.lock = threading.RLock()
         self.is_closed = False
-        self._running: _ReplyIterator | None = None
+        self._running: _EventIterator[Any] | None = None
         self._notices_sent: set[str] = set()
 
-    def start(self, source: EventSource, request: Request, control: Control) -> Iterator[Event]:
-        """End the running reply, and stream the one that `source` generates."""
-        expect("request", request, Request, "a Request")
-        expect("control", control, Control, "a Control")
-        expect("control.sampling", control.sampling, Sampling, "a Sampling")
-        with self.idle():
-            self._running = _ReplyIterator(partial(self._events, source, request, control), control, self.lock)
-            return self._running.events()
+    def start(self, source: EventSource, submission: Submission) -> Iterator[Event]:
+        """End the running replies, and stream the one that `source` generates."""
+        submission.check()
+        return self._start(partial(self._alone, source, submission))
+
+    def start_many(
+        self, source: EventSource, take: Take, parallel: int
+    ) -> Iterator[tuple[Submission, Event | Exception]]:
+        """End the running replies, and stream up to `parallel` at once."""
+        return self._start(partial(self._together, source, take, parallel))
 
     @contextmanager
     def idle(self) -> Iterator[None]:
-        """End the running reply, on whichever thread, and keep another from starting meanwhile."""
+        """End the running replies, on whichever thread, and keep others from starting meanwhile."""
         if running := self._running:
             running.is_ended = True  # Its thread then releases the lock soon.
         with self.lock:
@@ -53,28 +67,75 @@ class ReplyRunner:
             self._notices_sent.add(text)
             yield Notice(text)
 
-    def _events(
-        self, source: EventSource, request: Request, control: Control, is_cancelled: IsCancelled
-    ) -> Generator[Event]:
+    def _start(self, generate: Callable[[IsCancelled], Generator[T]]) -> Iterator[T]:
+        with self.idle():
+            running = self._running = _EventIterator(generate, self.lock)
+            return running.events()
+
+    def _alone(self, source: EventSource, submission: Submission, is_ended: IsCancelled) -> Generator[Event]:
+        with closing(self._events(source, submission, is_ended)) as events:
+            for event in events:
+                if isinstance(event, AwaitStep):
+                    event.run()
+                else:
+                    yield event
+
+    def _together(
+        self, source: EventSource, take: Take, parallel: int, is_ended: IsCancelled
+    ) -> Generator[tuple[Submission, Event | Exception]]:
+        """Each reply runs until it awaits a step. One step then serves them all."""
+        running: dict[Submission, Events] = {}
+        try:
+            while True:
+                while len(running) < parallel and not is_ended() and (submission := take()):
+                    running[submission] = self._events(source, submission, is_ended)
+                if not running:
+                    return
+                step = None
+                for submission, events in list(running.items()):
+                    if awaited := (yield from _until_step(submission, events)):
+                        step = awaited
+                    else:
+                        del running[submission]
+                if step:
+                    step.run()
+        finally:
+            for events in running.values():
+                events.close()
+
+    def _events(self, source: EventSource, submission: Submission, is_ended: IsCancelled) -> Events:
         if self.is_closed:
             raise ChatuiError(f"{self._model_name} is closed. Load it again.")
-        yield from source(request, control, is_cancelled)
+        submission.check()
+        yield from source(submission, lambda: is_ended() or submission.control.cancelled)
 
 
-class _ReplyIterator:
-    """A reply's events. `lock` is held while each is computed."""
+def _until_step(
+    submission: Submission, events: Events
+) -> Generator[tuple[Submission, Event | Exception], None, AwaitStep | None]:
+    """Returns None if the reply has ended. An error ends only its own reply."""
+    try:
+        for event in events:
+            if isinstance(event, AwaitStep):
+                return event
+            yield submission, event
+    except Exception as error:
+        yield submission, error
+    return None
 
-    def __init__(
-        self, start: Callable[[IsCancelled], Generator[Event]], control: Control, lock: AbstractContextManager[object]
-    ) -> None:
+
+class _EventIterator(Generic[T]):
+    """`lock` is held while each event is computed."""
+
+    def __init__(self, start: Callable[[IsCancelled], Generator[T]], lock: AbstractContextManager[object]) -> None:
         self.is_ended = False
-        self._source = start(lambda: self.is_ended or control.cancelled)
+        self._source = start(lambda: self.is_ended)
         self._lock = lock
-        self._remaining: deque[Event | Exception] = deque()
+        self._remaining: deque[T | Exception] = deque()
         self._is_stepping = False
         self._reader = threading.current_thread()
 
-    def events(self) -> Generator[Event]:
+    def events(self) -> Generator[T]:
         try:
             while (event := self._next()) is not None:
                 yield event
@@ -95,7 +156,7 @@ class _ReplyIterator:
             except Exception as error:
                 self._remaining.append(error)
 
-    def _next(self) -> Event | None:
+    def _next(self) -> T | None:
         with self._lock:
             if not self._remaining:
                 self._is_stepping, self._reader = True, threading.current_thread()

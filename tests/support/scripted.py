@@ -1,12 +1,14 @@
 """A stand-in engine that says what a test tells it to, behind the real Model, prompts, sampler and loop."""
 
+import sys
 import threading
+from dataclasses import replace
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from chatui.engines.core.contract import EngineInfo
+from chatui.engines.core.contract import CachedSequence, EngineInfo
 from chatui.engines.core.events import Text
 from chatui.engines.core.messages import Control, Message, Request
 from chatui.engines.core.options import Sampling
@@ -77,12 +79,17 @@ class ScriptedEngine:
         self._permits.release()
 
     def feed(self, ids, wanted):
+        self._wait()
+        return self._append(ids, {"none": 0, "last": 1, "all": len(ids)}[wanted])
+
+    def _wait(self):
         if self._gated and not self._permits.acquire(timeout=GATE_TIMEOUT_S):
             raise TimeoutError("The test never let the scripted engine go on.")
+
+    def _append(self, ids, count):
         self.ids.extend(ids)
         self.feeds.append(list(ids))
         assert len(self.ids) <= self.info.context
-        count = {"none": 0, "last": 1, "all": len(ids)}[wanted]
         rows = [self.logits_after(self.ids[: len(self.ids) - back]) for back in reversed(range(count))]
         return np.array(rows, np.float32).reshape(count, self.info.vocab_size)
 
@@ -108,15 +115,78 @@ def _steps(script):
         yield from part.encode() if isinstance(part, str) else [part]
 
 
-class ResumableEngine(ScriptedEngine):
+class BatchingEngine(ScriptedEngine):
+    """Runs `parallel` sequences in a step. Replies take the scripts in the order in which their prompts end.
+
+    With `gated`, every step waits for `allow`. It holds at most `room` tokens, and counts a byte for each.
+    """
+
+    long_rope_after = sys.maxsize
+    prompt_tail = 0
+    prefix_budget = 1_000_000
+
+    def __init__(self, *scripts, parallel=8, room=sys.maxsize, **details):
+        super().__init__(*scripts, **details)
+        self.info = replace(self.info, parallel=parallel)
+        self.room = room
+        self.steps = []  # For each step, the ids of each feed.
+        self.sequences = {}  # With each one's script.
+        self._reserved = {}
+
+    def new_sequence(self, long_rope=False):
+        return self.fork(CachedSequence(), 0)
+
+    def reusable(self, sequence, length):
+        return length
+
+    def fork(self, sequence, length):
+        forked = CachedSequence(sequence.ids[:length])
+        self.sequences[forked] = None
+        return forked
+
+    def truncate(self, sequence, length):
+        del sequence.ids[length:]
+
+    def free(self, sequence):
+        del self.sequences[sequence]
+        self._reserved.pop(sequence, None)
+
+    def drop_snapshot(self, sequence):
+        return False
+
+    def held_bytes(self, sequences):
+        return sum(len(sequence.ids) for sequence in sequences)
+
+    def reserve(self, sequence, tokens):
+        if self.held_bytes(self.sequences) + sum(self._reserved.values()) + tokens > self.room:
+            return False
+        self._reserved[sequence] = tokens
+        return True
+
+    def step(self, feeds):
+        assert len(feeds) <= self.info.parallel and sum(len(feed.ids) for feed in feeds) <= self.chunk_tokens
+        self._wait()
+        self.steps.append([list(feed.ids) for feed in feeds])
+        results = []
+        for sequence, ids, outputs in feeds:
+            assert self._reserved.pop(sequence) == len(ids)
+            self.ids, self._steps = sequence.ids, self.sequences[sequence]
+            results.append(self._append(ids, outputs))
+            self.sequences[sequence] = self._steps
+        return results
+
+
+class ResumableEngine(BatchingEngine):
     state_key = "one"
 
-    def save_state(self):
-        return {"kv": np.array(self.ids, np.int32)}
+    def save_state(self, sequence):
+        yield "kv", np.array(sequence.ids, np.int32)
 
-    def load_state(self, state, length):
-        self.ids = state["kv"].tolist()
-        assert len(self.ids) == length
+    def load_state(self, state, ids):
+        assert state["kv"].tolist() == ids
+        if self.held_bytes(self.sequences) + len(ids) > self.room:
+            return None
+        return self.fork(CachedSequence(ids), len(ids))
 
 
 def scripted_model(
@@ -130,10 +200,14 @@ def scripted_model(
     states_folder=None,
     **details,
 ):
-    """A Model over a ScriptedEngine(*scripts, **details). `template` is Jinja source; the default is ChatML."""
+    """A Model over a ScriptedEngine(*scripts, **details), or a BatchingEngine if `parallel` is among the details.
+
+    `template` is Jinja source; the default is ChatML.
+    """
+    kind = BatchingEngine if "parallel" in details else ScriptedEngine
     return LocalModel(
         name=name,
-        engine=engine or ScriptedEngine(*scripts, **details),
+        engine=engine or kind(*scripts, **details),
         engine_reason="A test asked for it.",
         tokenizer=FastTokenizer(backend or byte_backend(), {"bos_token": "<s>", "eos_token": "<|im_end|>"}),
         template=ChatTemplate(template, "of the test") if template else named_template("chatml"),

@@ -19,12 +19,12 @@ from chatui.engines.backends.remote.tokenizer import ServerVocabulary
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import BrokenReply, Event, FinishReason, Started
-from chatui.engines.core.messages import Control, Prompt, Request
+from chatui.engines.core.messages import Control, Prompt, Request, Submission
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.core.validation import expect
-from chatui.engines.generation.reply_runner import IsCancelled, ReplyRunner
+from chatui.engines.generation.reply_runner import IsCancelled, ReplyRunner, Take
 from chatui.engines.text.earlier_reasoning import with_reasoning_inline
 
 LATE_CHANGE = "A server takes its settings when a reply starts, so this change applies from the next reply."
@@ -80,7 +80,10 @@ class RemoteModel(Model):
         return Prompt(text, (0,) * self._budget.tokens(messages), left_out)  # Programs read `len(ids)` as the size.
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
-        return self._replies.start(self._events, request, control or Control(self.defaults))
+        return self._replies.start(self._events, Submission(request, control or Control(self.defaults)))
+
+    def generate_from(self, take: Take) -> Iterator[tuple[Submission, Event | Exception]]:
+        return self._replies.start_many(self._events, take, parallel=1)
 
     def save_state(self, owner: str = "") -> None:
         """The KV cache is the server's."""
@@ -92,7 +95,8 @@ class RemoteModel(Model):
         with self._replies.idle():  # No connection outlives its reply.
             self._replies.is_closed = True
 
-    def _events(self, request: Request, control: Control, is_cancelled: IsCancelled) -> Generator[Event]:
+    def _events(self, submission: Submission, is_cancelled: IsCancelled) -> Generator[Event]:
+        request, control = submission.request, submission.control
         request.require_messages()
         if request.resume_ids:
             raise ChatuiError("A server cannot go on from the middle of a reply. Retry it, or ask the model to go on.")

@@ -125,7 +125,7 @@ async def test_case_9_nothing_removed_has_any_effect_on_a_real_model(smollm_fold
 
     def check(app):
         chat, settings = app.session.chat, app.session.settings
-        fresh.prefix_cache.rewind(0)
+        fresh.prefix_cache.clear()
         events = fresh.generate(request_for(chat, chat.branch()[:-1], settings), Control(settings.sampling()))
         expected = [event.top_logprobs for event in events if isinstance(event, Token)]
         seen = [[(one.id, one.logprob) for one in token.candidates] for token in chat.tokens[app.last.id]]
