@@ -9,7 +9,7 @@ from chatui.kernels.ops import Ops
 
 @dataclass(frozen=True)
 class Effects:
-    """Buffers, constants and KV caches. Matrices are left out, since nothing writes them."""
+    """Buffers, constants and pools. Matrices are left out, since nothing writes them."""
 
     reads: tuple[str, ...]
     writes: tuple[str, ...]
@@ -26,7 +26,7 @@ EFFECTS = {
     "add": Effects(reads=("out", "x"), writes=("out",)),
     "scale": Effects(reads=("x",), writes=("out",)),
     "softcap": Effects(reads=("x",), writes=("out",)),
-    "take_last": Effects(reads=("x",), writes=("x",)),
+    "gather": Effects(reads=("x",), writes=("out",)),
     "route": Effects(reads=("logits",), writes=("choice",)),
     "expert_linear": Effects(reads=("x", "choice"), writes=("out",)),
     "combine": Effects(reads=("x", "choice"), writes=("out",)),

@@ -1,16 +1,17 @@
 """The operations that a forward pass is written against, and that each device carries out in its own way.
 
 A buffer has a row for each token of a step, and `buffer[:, a:b]` is a view of some of its columns. An operation acts
-on the rows of the step that is running, whose token count and first position it learns only then. That is what lets a
-device record a step once and replay it.
+on the rows of the step that is running. Only then does it learn how many there are, and of which sequences. That is what
+lets a device record a step once and replay it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.layouts import Floats, Matrix
 
 # Each device has its own types for these; a forward pass only hands them back.
@@ -28,15 +29,48 @@ class KernelFailure(Exception):
     """A kernel did not compile or start."""
 
 
-class KvCache(Protocol):
-    def save(self, length: int) -> NDArray[np.uint8]:
-        """The first `length` positions, in a form that only the same kind of cache can load."""
+class Pool(Protocol):
+    """Equal blocks of device memory, numbered from 0. It starts with none, and its methods are called between steps."""
 
-    def load(self, saved: NDArray[np.uint8], length: int) -> None: ...
+    def grow(self, blocks: int) -> None:
+        """Hold at least this many, and keep the contents. If memory runs out, it raises and stays as it was."""
+
+    def clear(self, block: int) -> None:
+        """Fill it with zeros. A new block's contents are undefined."""
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def save(self, block: int) -> NDArray[np.uint8]:
+        """A flat copy on the host, in a form that only the same kind of pool can load."""
+
+    def load(self, block: int, saved: NDArray[np.uint8]) -> None:
+        """Raises `ValueError` if `saved` has another size."""
+
+
+# A block is a page: one layer's keys and values for `PAGE_TOKENS` positions. Those past a sequence's end hold anything.
+KvCache = Pool
+# A block is a slot: one sequence's recurrent state in one layer, as float32 rows on every device.
+RecurrentState = Pool
+
+
+class Chunk(NamedTuple):
+    """The rows that one sequence has in a step. A step's chunks lie one after the other in every buffer."""
+
+    tokens: int
+    position: int = 0
+    """Of its first token."""
+    page_tables: Mapping[int, Sequence[int]] = {}
+    """By `CacheSpec.window`: the page for each `PAGE_TOKENS` positions, up to the chunk's end at least.
+
+    Entries before `first_visible_page` may be `NO_PAGE`. Chunks may share the pages that none of them writes.
+    """
+    state_slot: int = 0
+    outputs: int = 0
+    """How many of its last rows `gather` takes."""
 
 
 class Step(Protocol):
-    def run(self, count: int, position: int) -> None: ...
+    def run(self, chunks: Sequence[Chunk]) -> None: ...
 
 
 class Ops(Protocol):
@@ -59,13 +93,15 @@ class Ops(Protocol):
         """`capacity` rows in the device's working precision."""
 
     def float_buffer(self, rows: int, width: int) -> Buffer:
-        """Zeros in float32: for logits, routing choices and recurrent states."""
+        """Zeros in float32: for logits, routing choices and RoPE."""
 
     def constant(self, values: Floats) -> Constant: ...
 
     def matrix(self, matrix: Matrix) -> DeviceMatrix: ...
 
-    def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache: ...
+    def kv_cache(self, spec: CacheSpec) -> KvCache: ...
+
+    def recurrent_state(self, rows: int, width: int) -> RecurrentState: ...
 
     # Between steps.
 
@@ -91,13 +127,13 @@ class Ops(Protocol):
     def linear(self, x: Buffer, projections: Sequence[tuple[Buffer, DeviceMatrix]]) -> None:
         """out = x · matrixᵀ for each (out, matrix)."""
 
-    def rotate(self, x: Buffer, rope_table: Constant, head_size: int) -> None:
-        """RoPE in place. `rope_table[position]` is n cosines, then n sines; a head's element i pairs with i + n."""
+    def rotate(self, x: Buffer, rope_table: Buffer, head_size: int) -> None:
+        """RoPE in place. A token's row of `rope_table` is n cosines, then n sines; element i pairs with i + n."""
 
     def store(self, cache: KvCache, keys: Buffer, values: Buffer) -> None: ...
 
-    def attend(self, out: Buffer, queries: Buffer, cache: KvCache, scale: float, window: int = 0) -> None:
-        """Causal attention over the cache, which already holds this step; over its last `window` positions if set."""
+    def attend(self, out: Buffer, queries: Buffer, cache: KvCache, scale: float) -> None:
+        """Causal attention of each chunk over its own pages, which already hold this step."""
 
     def gate(self, out: Buffer, gate: Buffer, up: Buffer, activation: Activation) -> None:
         """out = activation(gate) * up; `gelu` is the tanh form."""
@@ -110,8 +146,8 @@ class Ops(Protocol):
     def softcap(self, out: Buffer, x: Buffer, cap: float) -> None:
         """out = cap * tanh(x / cap)"""
 
-    def take_last(self, x: Buffer) -> None:
-        """Copy the last token's row to the first row."""
+    def gather(self, out: Buffer, x: Buffer) -> None:
+        """Copy each chunk's `outputs` last rows, in order, to the first rows of `out`, which is not `x`."""
 
     def route(self, choice: Buffer, logits: Buffer, normalize: bool) -> None:
         """choice = the k best experts, best first, then their softmax weights: among those k if `normalize`."""
@@ -122,7 +158,7 @@ class Ops(Protocol):
     def combine(self, out: Buffer, x: Buffer, choice: Buffer) -> None:
         """The weighted sum of the k results that stand side by side in `x`."""
 
-    def convolve(self, out: Buffer, x: Buffer, taps: Constant, history: Buffer, activation: Activation) -> None:
+    def convolve(self, out: Buffer, x: Buffer, taps: Constant, history: RecurrentState, activation: Activation) -> None:
         """Causal, per channel. `taps[n, channels]` ends with the present token's; `history` keeps n - 1 inputs."""
 
     def delta_rule(
@@ -134,10 +170,10 @@ class Ops(Protocol):
         *,
         rate: Constant,
         decay_bias: Constant,
-        state: Buffer,
+        state: RecurrentState,
         key_heads: int,
     ) -> None:
-        """Gated DeltaNet, with q and k normalised here. `state` is `[value heads * key size, value size]`.
+        """Gated DeltaNet, with q and k normalised here. A slot of `state` is `[value heads * key size, value size]`.
 
         Per value head, the decay is exp(rate * softplus(decay + decay_bias)), and beta is sigmoid(beta_logits).
         """
