@@ -2,9 +2,11 @@
 
 import time
 
+from chatui.kernels.cpu.chunks import pack_chunks
 from chatui.kernels.cpu.memory import huge_bytes
 from chatui.kernels.cpu.program import Program
 from chatui.kernels.cpu.runtime import Runtime
+from chatui.kernels.ops import Chunk
 
 
 class BandwidthProbe:
@@ -16,9 +18,10 @@ class BandwidthProbe:
         program = Program()
         program.add("read_through", self._memory, size)
         self._code = program.records[0]
+        self._chunks = pack_chunks(program, [Chunk(1)])
 
     def bytes_per_second(self, passes: int = 8) -> float:
         began = time.perf_counter()
         for _ in range(passes):
-            self._runtime.run(self._code, 1, 0)
+            self._runtime.run(self._code, self._chunks)
         return passes * len(self._memory) / (time.perf_counter() - began)

@@ -17,7 +17,7 @@ SLAB_BYTES = 64 << 20
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Costs memory only where it is written, which keeps an unused context free."""
+    """Costs memory only where it is written, which keeps an unused page free."""
     size = math.prod(shape)
     return np.frombuffer(_map(size * np.dtype(dtype).itemsize, huge=False), dtype, size).reshape(shape)
 
@@ -70,7 +70,7 @@ def _map(size: int, huge: bool) -> mmap.mmap:
         if sys.platform == "win32":
             return mmap.mmap(-1, max(size, 1))
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    except OSError as error:
+    except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot map {size} bytes") from error
     _advise(memory, huge)
     return memory

@@ -1,4 +1,4 @@
-// The Python extension module. It checks no program: `ops.py` has checked every shape in it.
+// The Python extension module. It checks nothing: `ops.py` has checked every shape in it, and `chunks.py` the step.
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -41,10 +41,11 @@ static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
   PyObject *capsule;
   int set_index;
-  const char *program;
-  Py_ssize_t bytes, count, position;
+  const char *program, *chunks, *page_tables;
+  Py_ssize_t bytes, chunk_bytes, table_bytes;
   unsigned long long seconds;
-  if (!PyArg_ParseTuple(arguments, "Oiy#nnK", &capsule, &set_index, &program, &bytes, &count, &position, &seconds))
+  if (!PyArg_ParseTuple(arguments, "Oiy#y#y#K", &capsule, &set_index, &program, &bytes, &chunks, &chunk_bytes,
+                        &page_tables, &table_bytes, &seconds))
     return NULL;
   Runtime *runtime = PyCapsule_GetPointer(capsule, CAPSULE);
   if (!runtime)
@@ -53,8 +54,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
   static const InstructionSet *sets[8];
   if (set_index < 0 || set_index >= 8 || !(sets[set_index] || (sets[set_index] = instruction_set(set_index))))
     return PyErr_Format(PyExc_ValueError, "no instruction set %d", set_index);
-  runtime->count = count;
-  runtime->position = position;
+  set_step(runtime, (const Chunk *)chunks, chunk_bytes / (Py_ssize_t)sizeof(Chunk), (const int64_t *)page_tables);
   PyThreadState *thread = PyEval_SaveThread();
   bool succeeded = run_program(runtime, sets[set_index], (const uint8_t *)program, (size_t)bytes, (double *)seconds);
   PyEval_RestoreThread(thread);
@@ -75,7 +75,7 @@ static int add_constants(PyObject *module) {
   PyObject *operations = Py_BuildValue("{" EACH_OPERATION(AS_FORMAT) "}" EACH_OPERATION(AS_VALUES));
   int status = PyModule_AddObjectRef(module, "OPERATIONS", operations);
   Py_XDECREF(operations);
-  if (status || PyModule_AddIntMacro(module, SPAN) || PyModule_AddIntMacro(module, MAX_HEAD_SIZE))
+  if (status || PyModule_AddIntMacro(module, PAGE_TOKENS) || PyModule_AddIntMacro(module, MAX_HEAD_SIZE))
     return -1;
   return 0;
 }

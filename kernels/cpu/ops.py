@@ -1,16 +1,19 @@
 """The operations of `chatui.kernels.ops.Ops` as records for C. C checks nothing, so every shape is checked here."""
 
 from collections.abc import Callable, Sequence
-from typing import cast, get_args
+from typing import get_args
 
 import numpy as np
 
+from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.cpu import memory
+from chatui.kernels.cpu.chunks import pack_chunks, pack_page_tables
+from chatui.kernels.cpu.pools import CpuCache, CpuState
 from chatui.kernels.cpu.program import Field, Program
 from chatui.kernels.cpu.runtime import Runtime
-from chatui.kernels.cpu.storage import CpuCache, CpuMatrix, place_matrix
+from chatui.kernels.cpu.storage import CpuMatrix, place_matrix
 from chatui.kernels.layouts import PANEL, ROW_MULTIPLE, Floats, Matrix, round_up
-from chatui.kernels.ops import Activation, KvCache, Step
+from chatui.kernels.ops import Activation, Chunk, KvCache, RecurrentState, Step
 
 
 def require(condition: bool, what: str) -> None:
@@ -23,10 +26,10 @@ class RecordedStep:
         self._ops, self.program = ops, program
         self.code = b"".join(program.records)
 
-    def run(self, count: int, position: int) -> None:
-        self.program.check(count, position)
+    def run(self, chunks: Sequence[Chunk]) -> None:
+        step = pack_chunks(self.program, chunks), pack_page_tables(self.program, chunks)
         require(self._ops.largest_id < self.program.vocabulary, "token ids within the vocabulary")
-        self._ops.runtime.run(self.code, count, position)
+        self._ops.runtime.run(self.code, *step)
 
 
 class CpuOps:
@@ -35,7 +38,7 @@ class CpuOps:
     def __init__(self, capacity: int, runtime: Runtime, half_cache: bool = True) -> None:
         self.capacity, self.runtime, self.name = capacity, runtime, runtime.instruction_set
         self.largest_id = 0
-        self._cache_dtype = np.float16 if half_cache else np.float32
+        self._half_cache = half_cache
         self._ids = np.zeros(capacity, np.int32)
         self._arena = memory.Arena()
         self._program = Program()
@@ -59,8 +62,11 @@ class CpuOps:
         require(matrix.columns > 0, "a matrix with columns")
         return place_matrix(matrix, self._arena)
 
-    def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache:
-        return CpuCache(heads, head_size, context, self._cache_dtype)
+    def kv_cache(self, spec: CacheSpec) -> KvCache:
+        return CpuCache(spec, self._half_cache)
+
+    def recurrent_state(self, rows: int, width: int) -> RecurrentState:
+        return CpuState(rows, width)
 
     def record(self, operations: Callable[[], None]) -> Step:
         program = self._program = Program()
@@ -101,23 +107,20 @@ class CpuOps:
             self._program.add("linear", *self._rows(x), len(alike), tail=fields)
 
     def rotate(self, x: Floats, rope_table: Floats, head_size: int) -> None:
-        context, rotary = rope_table.shape
+        table_rows, rotary = self._rows(rope_table), rope_table.shape[1]
         require(0 < rotary <= head_size, "a RoPE table no wider than a head")
         require(rotary % 2 == 0, "a RoPE table with a sine for each cosine")
         require(x.shape[1] % head_size == 0, "whole heads to rotate")
-        self._program.max_end = min(self._program.max_end, context)
-        self._program.add("rotate", *self._rows(x), _fixed(rope_table, context, rotary), rotary, rotary, head_size)
+        self._program.add("rotate", *self._rows(x), *table_rows, head_size)
 
     def store(self, cache: KvCache, keys: Floats, values: Floats) -> None:
-        own = self._cache(cache)
-        width = own.heads * own.head_size
-        self._program.add("store", *own.fields, *self._rows(keys, width), *self._rows(values, width))
+        fields, width = self._cache(cache)
+        self._program.add("store", *fields, *self._rows(keys, width), *self._rows(values, width))
 
-    def attend(self, out: Floats, queries: Floats, cache: KvCache, scale: float, window: int = 0) -> None:
-        own, width = self._cache(cache), queries.shape[1]
-        require(width % (own.heads * own.head_size) == 0, "whole groups of query heads")
-        require(window >= 0, "a sliding window that is not negative")
-        self._program.add("attend", *self._rows(out, width), *self._rows(queries), *own.fields, float(scale), window)
+    def attend(self, out: Floats, queries: Floats, cache: KvCache, scale: float) -> None:
+        fields, key_width = self._cache(cache)
+        require(queries.shape[1] % key_width == 0, "whole groups of query heads")
+        self._program.add("attend", *self._alike(out, queries), *fields, float(scale))
 
     def gate(self, out: Floats, gate: Floats, up: Floats, activation: Activation) -> None:
         self._program.add("gate", *self._alike(out, gate, up), get_args(Activation).index(activation))
@@ -133,8 +136,11 @@ class CpuOps:
     def softcap(self, out: Floats, x: Floats, cap: float) -> None:
         self._program.add("softcap", *self._alike(out, x), float(cap))
 
-    def take_last(self, x: Floats) -> None:
-        self._program.add("take_last", *self._rows(x))
+    def gather(self, out: Floats, x: Floats) -> None:
+        rows = *_row_fields(out, x.shape[1]), *self._rows(x)
+        require(not np.shares_memory(out[0], x[0]), "another buffer to gather into")
+        self._program.max_outputs = min(self._program.max_outputs, len(out))
+        self._program.add("gather", *rows)
 
     def route(self, choice: Floats, logits: Floats, normalize: bool) -> None:
         require(_chosen(choice) <= logits.shape[1], "no more choices than experts")
@@ -152,9 +158,9 @@ class CpuOps:
         rows = *self._rows(out), *self._rows(x, _chosen(choice) * out.shape[1]), *self._rows(choice)
         self._program.add("combine", *rows)
 
-    def convolve(self, out: Floats, x: Floats, taps: Floats, history: Floats, activation: Activation) -> None:
+    def convolve(self, out: Floats, x: Floats, taps: Floats, history: RecurrentState, activation: Activation) -> None:
         count, width = len(taps), x.shape[1]
-        fixed = _fixed(taps, count, width), width, width, _fixed(history, count - 1, width), width, width
+        fixed = _fixed(taps, count, width), width, width, self._state(history, count - 1, width)
         self._program.add("convolve", *self._alike(out, x), *fixed, count, get_args(Activation).index(activation))
 
     def delta_rule(
@@ -166,7 +172,7 @@ class CpuOps:
         *,
         rate: Floats,
         decay_bias: Floats,
-        state: Floats,
+        state: RecurrentState,
         key_heads: int,
     ) -> None:
         queries, keys, values = qkv
@@ -184,28 +190,46 @@ class CpuOps:
             *self._alike(decay, beta_logits),
             _fixed(rate, heads),
             _fixed(decay_bias, heads),
-            _fixed(state, heads * keys.shape[1] // key_heads, values.shape[1] // heads),
+            self._state(state, heads * keys.shape[1] // key_heads, values.shape[1] // heads),
             key_heads,
         )
 
     def _rows(self, buffer: Floats, width: int | None = None) -> tuple[Field, ...]:
-        require(buffer.dtype == np.float32, "a float32 buffer")
-        require(buffer.ndim == 2, "a buffer with a row for each token")
-        require(buffer.flags.writeable, "a writable buffer")
-        require(buffer.size > 0, "a buffer that is not empty")
-        require(buffer.strides[1] == buffer.itemsize, "contiguous rows")
-        require(buffer.strides[0] % buffer.itemsize == 0, "rows that start on whole floats")
-        require(width in (None, buffer.shape[1]), f"a buffer {width} wide, not {buffer.shape[1]}")
         self._program.max_count = min(self._program.max_count, len(buffer))
-        return buffer, buffer.strides[0] // buffer.itemsize, buffer.shape[1]
+        return _row_fields(buffer, width)
 
     def _alike(self, *buffers: Floats) -> list[Field]:
         return [field for buffer in buffers for field in self._rows(buffer, buffers[0].shape[1])]
 
-    def _cache(self, cache: KvCache) -> CpuCache:
-        own = cast(CpuCache, cache)
-        self._program.max_end = min(self._program.max_end, own.context)
-        return own
+    def _cache(self, cache: KvCache) -> tuple[tuple[Field, ...], int]:
+        """Its fields, and the width of a token's keys."""
+        if not isinstance(cache, CpuCache):
+            raise ValueError("the kernels need a KV cache of their own")
+        spec = cache.spec
+        sharing_a_table = self._program.caches.setdefault(spec.window, [])
+        if cache not in sharing_a_table:
+            sharing_a_table.append(cache)
+        page_table = list(self._program.caches).index(spec.window)
+        fields = cache.format, spec.heads, spec.head_size, spec.window, spec.hadamard_size, page_table, cache.header
+        return fields, spec.heads * spec.head_size
+
+    def _state(self, state: RecurrentState, rows: int, width: int) -> Field:
+        if not isinstance(state, CpuState):
+            raise ValueError("the kernels need a recurrent state of their own")
+        require(state.shape == (rows, width), f"a state of shape {(rows, width)}, not {state.shape}")
+        self._program.states.append(state)
+        return state.header
+
+
+def _row_fields(buffer: Floats, width: int | None) -> tuple[Field, ...]:
+    require(buffer.dtype == np.float32, "a float32 buffer")
+    require(buffer.ndim == 2, "a buffer with a row for each token")
+    require(buffer.flags.writeable, "a writable buffer")
+    require(buffer.size > 0, "a buffer that is not empty")
+    require(buffer.strides[1] == buffer.itemsize, "contiguous rows")
+    require(buffer.strides[0] % buffer.itemsize == 0, "rows that start on whole floats")
+    require(width in (None, buffer.shape[1]), f"a buffer {width} wide, not {buffer.shape[1]}")
+    return buffer, buffer.strides[0] // buffer.itemsize, buffer.shape[1]
 
 
 def _fixed(values: Floats, *shape: int) -> Floats:

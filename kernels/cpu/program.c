@@ -47,6 +47,14 @@ void *runtime_scratch(Runtime *runtime, size_t bytes) {
   return runtime->scratch;
 }
 
+void set_step(Runtime *runtime, const Chunk *chunks, int64_t chunk_count, const int64_t *page_tables) {
+  const Chunk *last = chunks + chunk_count - 1;
+  runtime->count = last->first_row + last->tokens;
+  runtime->chunks = chunks;
+  runtime->chunk_count = chunk_count;
+  runtime->page_tables = page_tables;
+}
+
 static double now(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);

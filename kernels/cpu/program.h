@@ -10,7 +10,7 @@
 enum {
   PANEL = 16,         // Rows that are stored side by side, so that a product needs no horizontal sum.
   BLOCK = 32,         // Columns whose activations share one int8 scale.
-  SPAN = 128,         // Cache positions that attention takes at once. Spans start at multiples of this.
+  PAGE_TOKENS = 128,  // Positions in a page of the KV cache, as in `cache_spec.py`.
   MAX_HEAD_SIZE = 512,
 };
 
@@ -26,7 +26,7 @@ enum {
   X(ADD, add, Elementwise) \
   X(SCALE, scale, Elementwise) \
   X(SOFTCAP, softcap, Elementwise) \
-  X(TAKE_LAST, take_last, Rows) \
+  X(GATHER, gather, Gather) \
   X(ROUTE, route, Route) \
   X(EXPERT_LINEAR, expert_linear, ExpertLinear) \
   X(COMBINE, combine, Combine) \
@@ -37,7 +37,7 @@ enum {
 #define AS_OPCODE(opcode, kernel, Record) opcode,
 typedef enum { EACH_OPERATION(AS_OPCODE) OPERATION_COUNT } Operation;
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, AFFINE, TABLE } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, AFFINE, TABLE } Format;
 typedef enum { SILU, GELU, RELU2, SIGMOID, IDENTITY } Activation;
 
 typedef struct { int64_t operation, bytes; } Header;
@@ -58,10 +58,14 @@ typedef struct {
   double multiplier;
 } Matrix;
 
-// Each span of a head is a dense matrix: keys[head][span] has a row per position, values[head][span] a column.
+// The address of each page of a KV cache, or of each slot of a recurrent state. It grows between steps.
+typedef struct { uint8_t *const *blocks; } MemoryPool;
+
+// `kv_cache.h` describes a page.
 typedef struct {
-  int64_t format, heads, head_size, spans;
-  uint8_t *keys, *values;
+  int64_t format, heads, head_size, window, hadamard_size;
+  int64_t page_table; // Which of a chunk's tables it uses.
+  const MemoryPool *pages;
 } Cache;
 
 typedef struct { Rows out; const int32_t *ids; Matrix table; } Embed;
@@ -70,26 +74,34 @@ typedef struct { Rows out; Matrix matrix; } Projection;
 typedef struct { Rows x; int64_t count; Projection projections[]; } Linear; // All in one format.
 typedef struct { Rows x, rope_table; int64_t head_size; } Rotate;
 typedef struct { Cache cache; Rows keys, values; } Store;
-typedef struct { Rows out, queries; Cache cache; double scale; int64_t window; } Attend;
+typedef struct { Rows out, queries; Cache cache; double scale; } Attend;
 typedef struct { Rows out, gate, up; int64_t activation; } Gate;
 typedef struct { Rows out, x; double factor; } Elementwise;
+typedef struct { Rows out, x; } Gather;
 typedef struct { Rows choice, logits; int64_t normalize; } Route; // A choice is k expert numbers, then k weights.
 typedef struct { Rows out, x, choice; Matrix matrix; int64_t experts; } ExpertLinear;
 typedef struct { Rows out, x, choice; } Combine;
-typedef struct { Rows out, x, taps, history; int64_t tap_count, activation; } Convolve;
+typedef struct { Rows out, x, taps; const MemoryPool *history; int64_t tap_count, activation; } Convolve;
 typedef struct {
   Rows out, queries, keys, values, decay, beta_logits;
   const float *rate, *decay_bias;
-  float *state;
+  const MemoryPool *state;
   int64_t key_heads;
 } DeltaRule;
 typedef struct { const uint8_t *data; int64_t bytes; } ReadThrough;
+
+// The rows that one sequence has in a step.
+typedef struct { int64_t first_row, tokens, position, state_slot, outputs; } Chunk;
 
 typedef struct {
   Pool *pool;
   void *scratch;
   size_t scratch_bytes;
-  int64_t count, position; // The step's tokens, and the position of its first.
+  int64_t count; // The step's tokens.
+  const Chunk *chunks;
+  int64_t chunk_count;
+  // First origins[page table][chunk]. Entry i of that chunk's table is then page_tables[origin + i].
+  const int64_t *page_tables;
 } Runtime;
 
 // A kernel returns false when it is out of memory.
@@ -104,6 +116,9 @@ const InstructionSet *instruction_set(int index);
 
 // Memory that lasts until the next call; NULL when there is none.
 void *runtime_scratch(Runtime *runtime, size_t bytes);
+
+// Says what the next programs run on: at least one chunk.
+void set_step(Runtime *runtime, const Chunk *chunks, int64_t chunk_count, const int64_t *page_tables);
 
 // Adds each operation's time to `seconds[operation]`, unless that is NULL.
 bool run_program(Runtime *runtime, const InstructionSet *set, const uint8_t *program, size_t bytes, double *seconds);

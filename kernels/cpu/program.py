@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from chatui.kernels.cpu._runtime import OPERATIONS
+from chatui.kernels.cpu.pools import CpuPool
 from chatui.kernels.layouts import Array
 
 FIELD_BYTES = 8
@@ -16,12 +17,14 @@ Field = int | float | Array | None
 
 
 class Program:
-    """The records, the arrays that they point into, and the steps that those arrays are large enough for."""
+    """The records, the memory that they point into, and the steps that it is large enough for."""
 
     def __init__(self) -> None:
         self.records: list[bytes] = []
         self.arrays: list[Array] = []
-        self.max_count = self.max_end = self.vocabulary = sys.maxsize
+        self.caches: dict[int, list[CpuPool]] = {}  # By window, in the order of the page tables.
+        self.states: list[CpuPool] = []
+        self.max_count = self.max_outputs = self.vocabulary = sys.maxsize
 
     def add(self, operation: str, *fixed: Field, tail: Sequence[Field] = ()) -> None:
         """`tail` is for a record that ends in an array of any length."""
@@ -36,9 +39,3 @@ class Program:
             layout += "d" if isinstance(field, float) else "q"
             words.append(0 if field is None else field)
         self.records.append(struct.pack(layout, opcode, FIELD_BYTES * len(layout), *words))
-
-    def check(self, count: int, position: int) -> None:
-        if not 1 <= count <= self.max_count:
-            raise ValueError(f"a step of {count} tokens does not fit buffers of {self.max_count} rows")
-        if position < 0 or position + count > self.max_end:
-            raise ValueError(f"{count} tokens at position {position} do not fit a context of {self.max_end}")

@@ -17,9 +17,9 @@ class Runtime:
         self._seconds = np.zeros(len(_runtime.OPERATIONS))
         self._seconds_address = 0
 
-    def run(self, program: bytes, count: int, position: int) -> None:
+    def run(self, program: bytes, chunks: bytes, page_tables: bytes = b"") -> None:
         with self._lock:
-            _runtime.run(self._handle, self._set_index, program, count, position, self._seconds_address)
+            _runtime.run(self._handle, self._set_index, program, chunks, page_tables, self._seconds_address)
 
     def start_profile(self) -> None:
         self._seconds[:] = 0

@@ -1,17 +1,16 @@
-"""Matrices and KV caches as C reads them. `fields` follows the structs of `program.h`."""
+"""Matrices as C reads them. `fields` follows the structs of `program.h`."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from chatui.kernels.cpu._runtime import MAX_HEAD_SIZE, SPAN
-from chatui.kernels.cpu.memory import Arena, zeros
+from chatui.kernels.cpu.memory import Arena
 from chatui.kernels.cpu.program import Field
 from chatui.kernels.layouts import BLOCK, PANEL, Affine, Dense, Matrix, Table, largest_centroid, round_up
 
 FLOAT_FORMATS = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, np.dtype(np.uint16): 2}
-AFFINE_FORMAT, TABLE_FORMAT = 3, 4
+AFFINE_FORMAT, TABLE_FORMAT = 4, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,26 +60,3 @@ def _place_dense(matrix: Dense, arena: Arena) -> CpuMatrix:
         panels[whole, :, :rest] = values[whole * PANEL :].T
     fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, None, False, False, None, 1.0)
     return CpuMatrix(matrix.rows, matrix.columns, (form,), fields)
-
-
-class CpuCache:
-    def __init__(self, heads: int, head_size: int, context: int, dtype: DTypeLike) -> None:
-        if not 0 < head_size <= MAX_HEAD_SIZE:
-            raise ValueError(f"a KV cache has heads of size 1 to {MAX_HEAD_SIZE}, not {head_size}")
-        if heads < 1:
-            raise ValueError("a KV cache needs at least one head")
-        if context < 1:
-            raise ValueError("a KV cache needs at least one position")
-        self.heads, self.head_size, self.context = heads, head_size, context
-        spans = -(-context // SPAN)
-        self._entries = zeros((2, heads, spans, SPAN * round_up(head_size, PANEL)), dtype)
-        self.fields: tuple[Field, ...] = (FLOAT_FORMATS[np.dtype(dtype)], heads, head_size, spans, *self._entries)
-
-    def save(self, length: int) -> NDArray[np.uint8]:
-        return self._entries[:, :, : -(-length // SPAN)].flatten().view(np.uint8)
-
-    def load(self, saved: NDArray[np.uint8], length: int) -> None:
-        target = self._entries[:, :, : -(-length // SPAN)]
-        if saved.size != target.nbytes:
-            raise ValueError("the saved cache has another size")
-        target[...] = saved.view(target.dtype).reshape(target.shape)

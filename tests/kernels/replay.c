@@ -1,6 +1,7 @@
 // Replays one program outside Python: under the sanitizers, or for another CPU under an emulator.
 //
-// In:  threads, count, position, regions, words; for each region its old address, its size and its bytes; the program.
+// In:  threads and regions; for each region its old address, its size, whether it holds addresses, and its bytes; then
+//      the program, the chunks and the page tables, each after its size.
 // Out: the regions' bytes afterwards. Each region gets an allocation of its exact size, so an overrun shows.
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 #include "program.h"
 
 typedef struct {
-  uint64_t address, size;
+  uint64_t address, size, holds_addresses;
   uint8_t *bytes;
 } Region;
 
@@ -27,6 +28,17 @@ static uint64_t read_word(void) {
   return word;
 }
 
+// Sizes and floats never look like an address, so whatever points into a region is moved with it.
+static void relocate(void *memory, size_t bytes, const Region *regions, size_t region_count) {
+  uint64_t *words = memory;
+  for (size_t word = 0; word < bytes / sizeof *words; word++)
+    for (size_t i = 0; i < region_count; i++)
+      if (words[word] - regions[i].address < regions[i].size) {
+        words[word] = (uint64_t)(regions[i].bytes + (words[word] - regions[i].address));
+        break;
+      }
+}
+
 int main(int count, char **arguments) {
   const InstructionSet *set;
   for (int i = 0; (set = instruction_set(i)) && strcmp(set->name, arguments[count - 1]);)
@@ -34,25 +46,26 @@ int main(int count, char **arguments) {
   if (!set)
     return 3;
   Runtime runtime = {.pool = pool_start((int)read_word())};
-  runtime.count = (int64_t)read_word();
-  runtime.position = (int64_t)read_word();
-  size_t region_count = read_word(), words = read_word();
+  size_t region_count = read_word();
   Region regions[region_count];
   for (size_t i = 0; i < region_count; i++) {
     regions[i].address = read_word();
     regions[i].size = read_word();
+    regions[i].holds_addresses = read_word();
     regions[i].bytes = read_bytes(regions[i].size);
   }
-  // Sizes and floats never look like an address, so whatever points into a region is moved with it.
-  uint64_t *program = read_bytes(8 * words);
-  for (size_t word = 0; word < words; word++)
-    for (size_t i = 0; i < region_count; i++)
-      if (program[word] - regions[i].address < regions[i].size) {
-        program[word] = (uint64_t)(regions[i].bytes + (program[word] - regions[i].address));
-        break;
-      }
+  size_t program_bytes = read_word();
+  uint8_t *program = read_bytes(program_bytes);
+  size_t chunk_bytes = read_word();
+  Chunk *chunks = read_bytes(chunk_bytes);
+  int64_t *page_tables = read_bytes(read_word());
+  relocate(program, program_bytes, regions, region_count);
+  for (size_t i = 0; i < region_count; i++)
+    if (regions[i].holds_addresses)
+      relocate(regions[i].bytes, regions[i].size, regions, region_count);
 
-  bool succeeded = run_program(&runtime, set, (const uint8_t *)program, 8 * words, NULL);
+  set_step(&runtime, chunks, (int64_t)(chunk_bytes / sizeof(Chunk)), page_tables);
+  bool succeeded = run_program(&runtime, set, program, program_bytes, NULL);
   for (size_t i = 0; i < region_count; i++) {
     fwrite(regions[i].bytes, 1, regions[i].size, stdout);
     free(regions[i].bytes);
@@ -60,5 +73,7 @@ int main(int count, char **arguments) {
   pool_stop(runtime.pool);
   free(runtime.scratch);
   free(program);
+  free(chunks);
+  free(page_tables);
   return !succeeded;
 }

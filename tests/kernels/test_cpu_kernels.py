@@ -1,6 +1,8 @@
 """The C kernels against their torch references: in this process, under the sanitizers, and for Arm under qemu."""
 
 import ctypes
+import io
+import itertools
 import platform
 import struct
 import subprocess
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 from chatui.kernels import cpu
+from chatui.kernels.cpu.chunks import pack_chunks, pack_page_tables
 from chatui.kernels.cpu.ops import CpuOps
 from chatui.kernels.cpu.runtime import Runtime
 from chatui.kernels.reference.ops import TorchOps
@@ -52,23 +55,37 @@ class ReplayedOps(CpuOps):
 
     def record(self, operations):
         step = super().record(operations)
-        return SimpleNamespace(run=lambda count, position: self.replay(step, count, position))
+        return SimpleNamespace(run=lambda chunks: self.replay(step, chunks))
 
-    def replay(self, step, count, position):
-        regions = []
-        for start, end in sorted(map(np.lib.array_utils.byte_bounds, step.program.arrays)):
-            if regions and start < regions[-1][1]:
-                regions[-1][1] = max(end, regions[-1][1])
-            else:
-                regions.append([start, end])
-        message = struct.pack("5Q", 3, count, position, len(regions), len(step.code) // 8)
-        message += b"".join(struct.pack("2Q", a, b - a) + ctypes.string_at(a, b - a) for a, b in regions)
-        result = subprocess.run(self.command, input=message + step.code, capture_output=True)
+    def replay(self, step, chunks):
+        program = step.program
+        pools = [*program.states, *itertools.chain(*program.caches.values())]
+        tables = [table for pool in pools for table in (pool.header, pool.addresses)]
+        table_starts = {table.ctypes.data for table in tables}
+        regions = regions_of([*program.arrays, *tables, *(block for pool in pools for block in pool.blocks)])
+        message = struct.pack("2Q", 3, len(regions))
+        for start, size in regions:
+            message += struct.pack("3Q", start, size, start in table_starts) + ctypes.string_at(start, size)
+        for part in step.code, pack_chunks(program, chunks), pack_page_tables(program, chunks):
+            message += struct.pack("Q", len(part)) + part
+        result = subprocess.run(self.command, input=message, capture_output=True)
         assert (result.returncode, result.stderr.decode()) == (0, "")
-        output = result.stdout
-        for start, end in regions:
-            ctypes.memmove(start, output[: end - start], end - start)
-            output = output[end - start :]
+        output = io.BytesIO(result.stdout)
+        for start, size in regions:
+            written = output.read(size)
+            if start not in table_starts:
+                ctypes.memmove(start, written, size)
+
+
+def regions_of(arrays):
+    """The start and size of each run of memory, with overlapping arrays joined."""
+    bounds = []
+    for start, end in sorted(map(np.lib.array_utils.byte_bounds, arrays)):
+        if bounds and start < bounds[-1][1]:
+            bounds[-1][1] = max(end, bounds[-1][1])
+        else:
+            bounds.append([start, end])
+    return [(start, end - start) for start, end in bounds]
 
 
 def build(folder, compiler, *flags):

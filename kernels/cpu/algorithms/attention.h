@@ -1,53 +1,10 @@
-// Attention in spans of the cache. Each span gives a partial softmax, and the partials are merged from left to right.
-// Spans lie at absolute positions, so the result is the same whether one thread walks them or many share them out.
+// Attention, page by page. Each page gives a partial softmax, and the partials are merged from left to right.
+// Pages lie at absolute positions, so the result is the same whether one thread walks them or many share them out.
 #pragma once
 #include "dense.h"
+#include "kv_cache.h"
 
 enum { QUERY_BLOCK = 24, MAX_SPLIT_TOKENS = 8 };
-
-INLINE int64_t padded_head(const Cache *cache) { return ROUND_UP(cache->head_size, PANEL); }
-
-INLINE int64_t span_offset(const Cache *cache, int64_t head, int64_t span) {
-  return (head * cache->spans + span) * SPAN * padded_head(cache) * format_bytes(cache->format);
-}
-
-INLINE void store_as(Format format, void *to, vf x) {
-  if (format == FLOAT32)
-    vf_store(to, x);
-  else
-    vf_store_half(to, x);
-}
-
-INLINE void store_token(const Store *op, int64_t head, int64_t token, int64_t position, Format format) {
-  const Cache *cache = &op->cache;
-  const int64_t size = cache->head_size, bytes = format_bytes(format), slot = position % SPAN;
-  const int64_t offset = span_offset(cache, head, position / SPAN);
-  const float *key = row_of(op->keys, token) + head * size, *value = row_of(op->values, token) + head * size;
-  uint8_t *keys = cache->keys + offset + (slot / PANEL * padded_head(cache) * PANEL + slot % PANEL) * bytes;
-  for (int64_t i = 0; i < size; i += LANES) {
-    float narrowed[LANES];
-    store_as(format, narrowed, vf_load_some(key + i, size - i));
-    for (int64_t lane = 0; lane < MIN(LANES, size - i); lane++)
-      memcpy(keys + (i + lane) * PANEL * bytes, (uint8_t *)narrowed + lane * bytes, (size_t)bytes);
-    uint8_t *values = cache->values + offset + ((i / PANEL * SPAN + slot) * PANEL + i % PANEL) * bytes;
-    store_as(format, values, vf_load_some(value + i, size - i));
-  }
-}
-
-KERNEL void store_head(const void *record, const Runtime *runtime, int64_t head) {
-  const Store *op = record;
-  for (int64_t token = 0; token < runtime->count; token++)
-    if (op->cache.format == FLOAT32)
-      store_token(op, head, token, runtime->position + token, FLOAT32);
-    else
-      store_token(op, head, token, runtime->position + token, FLOAT16);
-}
-
-KERNEL bool store(Runtime *runtime, const void *record) {
-  const Cache *cache = &((const Store *)record)->cache;
-  // A key is spread over many cache lines, which makes it worth a thread sooner than its size suggests.
-  return for_each(runtime, cache->heads, runtime->count * cache->head_size * PANEL, store_head, record);
-}
 
 // Values weighted by e^(score - greatest), and the sum of those weights. A total of 0 means that nothing was seen.
 typedef struct {
@@ -55,29 +12,38 @@ typedef struct {
   float weighted[];
 } Partial;
 
-// A KV head's queries are numbered token by token, and within a token by the heads that share it.
+// One chunk's attention. A KV head's queries are numbered token by token, and within a token by the heads that share it.
 typedef struct {
   const Attend *op;
-  int64_t position, group, queries, blocks, partial_floats;
-  int64_t first_span, spans;
-  float *partials; // [head][query][span], when the spans are shared out.
+  const Runtime *runtime;
+  int64_t chunk, first_row, position, group, queries, blocks, partial_floats;
+  int64_t first_page, pages;
+  bool is_split; // Whether its tasks are pages, not blocks of queries.
+  int64_t first_task, first_merge;
+  float *partials; // [head][query][page], when it is split.
 } Attention;
 
 INLINE int64_t position_of(const Attention *job, int64_t query) { return job->position + query / job->group; }
 
 INLINE int64_t earliest_seen(const Attention *job, int64_t query) {
-  return job->op->window ? MAX(0, position_of(job, query) - job->op->window + 1) : 0;
+  return job->op->cache.window ? MAX(0, position_of(job, query) - job->op->cache.window + 1) : 0;
 }
 
 INLINE float *head_row(const Attention *job, Rows rows, int64_t head, int64_t query) {
-  return row_of(rows, query / job->group) + (head * job->group + query % job->group) * job->op->cache.head_size;
+  float *row = row_of(rows, job->first_row + query / job->group);
+  return row + (head * job->group + query % job->group) * job->op->cache.head_size;
 }
 
-// Turns scores into weights in place; those outside `first` to `end` become 0.
-INLINE void weigh(float *scores, int64_t size, int32_t first, int32_t end, float scale, Partial *partial) {
+INLINE HeadPage page_of(const Attention *job, int64_t index, int64_t head) {
+  return head_page(job->runtime, &job->op->cache, job->chunk, index, head);
+}
+
+// Turns scores into weights in place; those outside `first` to `end` become 0, whatever the page holds there.
+INLINE void weigh(float *scores, int64_t size, int32_t first, int32_t end, float scale, Partial *partial,
+                  const HeadPage *page, bool is_int8) {
   vf greatest = vf_splat(-INFINITY), total = {0};
   for (int32_t i = 0; i < size; i += LANES) {
-    vf score = vf_load(scores + i) * scale;
+    vf score = vf_load(scores + i) * (is_int8 ? vf_load(page->key_scales + i) * scale : vf_splat(scale));
     if (i < first || i + LANES > end) {
       vi slots = vi_lane_numbers() + i;
       score = vf_select((slots >= first) & (slots < end), score, vf_splat(-INFINITY));
@@ -88,35 +54,42 @@ INLINE void weigh(float *scores, int64_t size, int32_t first, int32_t end, float
   float top = first < end ? vf_greatest(greatest) : 0;
   for (int32_t i = 0; i < size; i += LANES) {
     vf weight = vf_exp(vf_load(scores + i) - top);
-    vf_store(scores + i, weight);
+    vf_store(scores + i, is_int8 ? weight * vf_load(page->value_scales + i) : weight);
     total += weight;
   }
   partial->greatest = top;
   partial->total = vf_sum(total);
 }
 
-// The partials of `count` queries over one span, `stride` floats apart.
-KERNEL void attend_span(const Attention *job, int64_t head, int64_t span, int64_t first, int64_t count, float *partials,
-                        int64_t stride) {
+// The partials of `count` queries over one page, `stride` floats apart. Meanwhile `next_keys` are fetched.
+KERNEL void attend_page(const Attention *job, int64_t head, int64_t index, int64_t first, int64_t count, float *partials,
+                        int64_t stride, const uint8_t *next_keys) {
   const Cache *cache = &job->op->cache;
-  const int64_t start = span * SPAN, used = MIN(SPAN, position_of(job, first + count - 1) + 1 - start);
-  const int64_t offset = span_offset(cache, head, span), line = PANEL * format_bytes(cache->format);
-  const int64_t size = padded_head(cache), slots = ROUND_UP(used, PANEL);
-  _Alignas(CACHE_LINE) float scores[QUERY_BLOCK][SPAN];
+  const HeadPage page = page_of(job, index, head);
+  const int64_t start = index * PAGE_TOKENS, used = MIN(PAGE_TOKENS, position_of(job, first + count - 1) + 1 - start);
+  const int64_t line = PANEL * format_bytes(cache->format), size = padded_head(cache), slots = ROUND_UP(used, PANEL);
+  const bool is_int8 = cache->format == INT8;
+  _Alignas(CACHE_LINE) float scores[QUERY_BLOCK][PAGE_TOKENS];
   Pair pairs[QUERY_BLOCK] = {{0}};
 
+  for (const uint8_t *scales = (const uint8_t *)page.key_scales; scales < page.values; scales += CACHE_LINE)
+    __builtin_prefetch(scales);
   for (int64_t i = 0; i < count; i++)
-    pairs[i] = (Pair){head_row(job, job->op->queries, head, first + i), scores[i]};
-  multiply_dense(cache->format, (Panels){cache->keys + offset, size * line, slots, cache->head_size}, 0, slots, pairs,
-                 count);
+    pairs[i] = (Pair){head_row(job, is_int8 ? job->op->out : job->op->queries, head, first + i), scores[i]};
+  Panels keys = {page.keys, size * line, slots, cache->head_size, page.values};
+  multiply_dense(cache->format, keys, 0, slots, pairs, count);
   for (int64_t i = 0; i < count; i++) {
     Partial *partial = (Partial *)(partials + i * stride);
-    int64_t from = MAX(0, earliest_seen(job, first + i) - start);
-    int64_t to = MIN(SPAN, position_of(job, first + i) + 1 - start);
-    weigh(scores[i], slots, (int32_t)from, (int32_t)to, (float)job->op->scale, partial);
+    int32_t from = (int32_t)MAX(0, earliest_seen(job, first + i) - start);
+    int32_t to = (int32_t)MIN(PAGE_TOKENS, position_of(job, first + i) + 1 - start);
+    if (is_int8)
+      weigh(scores[i], slots, from, to, (float)job->op->scale, partial, &page, true);
+    else
+      weigh(scores[i], slots, from, to, (float)job->op->scale, partial, &page, false);
     pairs[i] = (Pair){scores[i], partial->weighted};
   }
-  multiply_dense(cache->format, (Panels){cache->values + offset, SPAN * line, size, used}, 0, size, pairs, count);
+  Panels values = {page.values, PAGE_TOKENS * line, size, used, next_keys};
+  multiply_dense(cache->format, values, 0, size, pairs, count);
 }
 
 INLINE void merge(Partial *into, const Partial *next, int64_t size) {
@@ -136,66 +109,115 @@ INLINE void merge(Partial *into, const Partial *next, int64_t size) {
 }
 
 INLINE void finish(const Attention *job, int64_t head, int64_t query, const Partial *partial) {
+  const Cache *cache = &job->op->cache;
   float *out = head_row(job, job->op->out, head, query), inverse = 1.0f / partial->total;
-  for (int64_t i = 0, left = job->op->cache.head_size; left > 0; i += LANES, left -= LANES)
+  for (int64_t i = 0, left = cache->head_size; left > 0; i += LANES, left -= LANES)
     vf_store_some(out + i, vf_load(partial->weighted + i) * inverse, left);
+  if (cache->format == INT8)
+    hadamard(out, out, cache->head_size, cache->hadamard_size);
 }
 
-// Many tokens: a task takes a block of queries through all its spans.
-KERNEL void attend_block(const void *argument, int64_t task) {
-  const Attention *job = argument;
+// Many tokens: a task takes a block of queries through all its pages.
+KERNEL void attend_block(const Attention *job, int64_t task) {
   const int64_t head = task / job->blocks, first = task % job->blocks * QUERY_BLOCK, stride = job->partial_floats;
   const int64_t count = MIN(QUERY_BLOCK, job->queries - first), size = padded_head(&job->op->cache);
+  const int64_t first_page = earliest_seen(job, first) / PAGE_TOKENS;
+  const int64_t last_page = position_of(job, first + count - 1) / PAGE_TOKENS;
   _Alignas(CACHE_LINE) float merged[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)], latest[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)];
-  int64_t span = earliest_seen(job, first) / SPAN;
-  attend_span(job, head, span, first, count, merged, stride);
-  while (++span * SPAN <= position_of(job, first + count - 1)) {
-    attend_span(job, head, span, first, count, latest, stride);
-    for (int64_t i = 0; i < count; i++)
+  for (int64_t index = first_page; index <= last_page; index++) {
+    HeadPage next = index < last_page ? page_of(job, index + 1, head)
+                                      : page_of(job, first_page, (task + 1) / job->blocks % job->op->cache.heads);
+    attend_page(job, head, index, first, count, index == first_page ? merged : latest, stride, next.keys);
+    for (int64_t i = 0; i < count && index > first_page; i++)
       merge((Partial *)(merged + i * stride), (Partial *)(latest + i * stride), size);
   }
   for (int64_t i = 0; i < count; i++)
     finish(job, head, first + i, (Partial *)(merged + i * stride));
 }
 
-// A few tokens: a task takes one span, so that a long cache keeps every thread busy.
-KERNEL void attend_split(const void *argument, int64_t task) {
-  const Attention *job = argument;
-  const int64_t head = task / job->spans, index = task % job->spans, span = job->first_span + index;
-  const int64_t stride = job->spans * job->partial_floats;
-  float *partials = job->partials + head * job->queries * stride + index * job->partial_floats;
+// A few tokens: a task takes one head of one page, so that a long cache keeps every thread busy.
+KERNEL void attend_split(const Attention *job, int64_t task) {
+  const int64_t heads = job->op->cache.heads, head = task % heads, index = job->first_page + task / heads;
+  const int64_t stride = job->pages * job->partial_floats, next_task = MIN(task + 1, heads * job->pages - 1);
+  const HeadPage next = page_of(job, job->first_page + next_task / heads, next_task % heads);
+  float *partials = job->partials + head * job->queries * stride + task / heads * job->partial_floats;
   int64_t first = 0;
-  for (; position_of(job, first) < span * SPAN; first++)
+  for (; position_of(job, first) < index * PAGE_TOKENS; first++)
     ((Partial *)(partials + first * stride))->total = 0;
-  for (; first < job->queries; first += QUERY_BLOCK)
-    attend_span(job, head, span, first, MIN(QUERY_BLOCK, job->queries - first), partials + first * stride, stride);
+  for (; first < job->queries; first += QUERY_BLOCK) {
+    int64_t count = MIN(QUERY_BLOCK, job->queries - first);
+    attend_page(job, head, index, first, count, partials + first * stride, stride, next.keys);
+  }
 }
 
-KERNEL void merge_split(const void *record, const Runtime *runtime, int64_t index) {
-  const Attention *job = record;
-  float *partials = job->partials + index * job->spans * job->partial_floats;
-  for (int64_t span = 1; span < job->spans; span++)
-    merge((Partial *)partials, (Partial *)(partials + span * job->partial_floats), padded_head(&job->op->cache));
+KERNEL void attend_task(const void *jobs, int64_t task) {
+  const Attention *job = jobs;
+  job += job->runtime->chunk_count - 1;
+  while (job->first_task > task)
+    job--;
+  (job->is_split ? attend_split : attend_block)(job, task - job->first_task);
+}
+
+KERNEL void merge_split(const void *jobs, const Runtime *runtime, int64_t task) {
+  const Attention *job = (const Attention *)jobs + runtime->chunk_count - 1;
+  while (job->first_merge > task)
+    job--;
+  const int64_t index = task - job->first_merge;
+  float *partials = job->partials + index * job->pages * job->partial_floats;
+  for (int64_t page = 1; page < job->pages; page++)
+    merge((Partial *)partials, (Partial *)(partials + page * job->partial_floats), padded_head(&job->op->cache));
   finish(job, index / job->queries, index % job->queries, (Partial *)partials);
+}
+
+// A rotated query waits in `out`, where nothing is written until its last page has been read.
+KERNEL void rotate_queries(const void *record, const Runtime *runtime, int64_t row) {
+  const Attend *op = record;
+  hadamard(row_of(op->out, row), row_of(op->queries, row), op->queries.width, op->cache.hadamard_size);
+}
+
+INLINE Attention plan_attention(const Runtime *runtime, const Attend *op, int64_t index) {
+  const Chunk *chunk = runtime->chunks + index;
+  Attention job = {.op = op, .runtime = runtime, .chunk = index, .first_row = chunk->first_row};
+  job.position = chunk->position;
+  job.group = op->queries.width / op->cache.head_size / op->cache.heads;
+  job.queries = chunk->tokens * job.group;
+  job.blocks = DIVIDE_UP(job.queries, QUERY_BLOCK);
+  job.partial_floats = PANEL + padded_head(&op->cache);
+  job.first_page = earliest_seen(&job, 0) / PAGE_TOKENS;
+  job.pages = DIVIDE_UP(chunk->position + chunk->tokens, PAGE_TOKENS) - job.first_page;
+  job.is_split = chunk->tokens <= MAX_SPLIT_TOKENS && job.pages > 1;
+  return job;
+}
+
+INLINE int64_t split_floats(const Attention *job) {
+  return job->is_split ? job->op->cache.heads * job->queries * job->pages * job->partial_floats : 0;
 }
 
 KERNEL bool attend(Runtime *runtime, const void *record) {
   const Attend *op = record;
-  const int64_t heads = op->cache.heads, group = op->queries.width / op->cache.head_size / heads;
-  const int64_t queries = runtime->count * group;
-  Attention job = {.op = op, .position = runtime->position, .group = group, .queries = queries};
-  job.blocks = DIVIDE_UP(queries, QUERY_BLOCK);
-  job.partial_floats = PANEL + padded_head(&op->cache);
-  job.first_span = earliest_seen(&job, 0) / SPAN;
-  job.spans = position_of(&job, queries - 1) / SPAN + 1 - job.first_span;
-
-  if (runtime->count > MAX_SPLIT_TOKENS || job.spans == 1) {
-    pool_for(runtime->pool, heads * job.blocks, attend_block, &job);
-    return true;
+  int64_t floats = 0, tasks = 0, merges = 0;
+  for (int64_t c = 0; c < runtime->chunk_count; c++) {
+    Attention job = plan_attention(runtime, op, c);
+    floats += split_floats(&job);
   }
-  job.partials = runtime_scratch(runtime, (size_t)(heads * queries * job.spans * job.partial_floats) * sizeof(float));
-  if (!job.partials)
+  size_t bytes = (size_t)floats * sizeof(float) + (size_t)runtime->chunk_count * sizeof(Attention);
+  float *partials = runtime_scratch(runtime, bytes);
+  if (!partials)
     return false;
-  pool_for(runtime->pool, heads * job.spans, attend_split, &job);
-  return for_each(runtime, heads * queries, job.spans * job.partial_floats, merge_split, &job);
+  Attention *jobs = (Attention *)(partials + floats);
+  for (int64_t c = 0; c < runtime->chunk_count; c++) {
+    Attention *job = jobs + c;
+    *job = plan_attention(runtime, op, c);
+    job->first_task = tasks;
+    job->first_merge = merges;
+    job->partials = partials;
+    tasks += op->cache.heads * (job->is_split ? job->pages : job->blocks);
+    merges += job->is_split ? op->cache.heads * job->queries : 0;
+    partials += split_floats(job);
+  }
+
+  if (op->cache.format == INT8)
+    for_each(runtime, runtime->count, op->queries.width, rotate_queries, op);
+  pool_for(runtime->pool, tasks, attend_task, jobs);
+  return !merges || for_each(runtime, merges, floats / merges, merge_split, jobs);
 }

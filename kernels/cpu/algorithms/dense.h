@@ -11,16 +11,18 @@ typedef struct {
 typedef struct {
   const uint8_t *values; // The first panel.
   int64_t panel_bytes, rows, columns;
+  const uint8_t *ahead; // As many bytes that are read next, to fetch meanwhile. If NULL, each tile fetches the next one.
 } Panels;
 
 enum { DENSE_TOKENS = MIN(6, ACCUMULATORS / PANEL_VECTORS), DENSE_PANELS = 4 };
 
-// `panels` panels from row `first` on, times `tokens` inputs. Meanwhile the next such tile is fetched, if asked.
+// `panels` panels from row `first` on, times `tokens` inputs. Meanwhile it fetches ahead, if asked.
 INLINE void dense_tile(Panels matrix, int64_t first, const Pair *pairs, bool fetch_next, Format format, int panels,
                        int tokens) {
   const int vectors = panels * PANEL_VECTORS, size = format_bytes(format), step = panels * PANEL * size;
   const uint8_t *values = matrix.values + first / PANEL * matrix.panel_bytes;
-  const uint8_t *next = values + MAX(panels * matrix.panel_bytes, 4096);
+  const uint8_t *next = matrix.ahead ? matrix.ahead + (values - matrix.values)
+                                     : values + MAX(panels * matrix.panel_bytes, 4096);
   vf sums[DENSE_TOKENS][DENSE_PANELS * PANEL_VECTORS];
   UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) sums[t][v] = (vf){0};
 
@@ -69,6 +71,8 @@ KERNEL void multiply_dense(Format format, Panels matrix, int64_t first, int64_t 
     dense_as(matrix, first, end, pairs, count, FLOAT32);
   else if (format == FLOAT16)
     dense_as(matrix, first, end, pairs, count, FLOAT16);
+  else if (format == INT8)
+    dense_as(matrix, first, end, pairs, count, INT8);
   else
     dense_as(matrix, first, end, pairs, count, BFLOAT16);
 }

@@ -34,7 +34,8 @@ KERNEL void multiply_rows(const void *argument, int64_t task) {
     return;
   }
   int64_t panel_bytes = matrix->columns * PANEL * format_bytes(matrix->format);
-  Panels panels = {matrix->values + product->base / PANEL * panel_bytes, panel_bytes, product->rows, matrix->columns};
+  const uint8_t *values = matrix->values + product->base / PANEL * panel_bytes;
+  Panels panels = {values, panel_bytes, product->rows, matrix->columns, NULL};
   multiply_dense(matrix->format, panels, first, end, product->pairs, product->count);
 }
 

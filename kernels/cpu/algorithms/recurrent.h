@@ -1,21 +1,26 @@
-// The layers that carry a state from token to token. Threads share out channels or heads, never tokens.
+// The layers that carry a state from token to token. Threads share out channels, heads and chunks, never tokens.
 #pragma once
 #include "vector.h"
 
 // `history` holds the last tap_count - 1 inputs, oldest first.
-KERNEL void convolve_channels(const void *record, const Runtime *runtime, int64_t index) {
-  const Convolve *op = record;
-  const int64_t at = index * LANES, left = op->x.width - at, last = op->tap_count - 1;
-  for (int64_t token = 0; token < runtime->count; token++) {
+INLINE void convolve_chunk(const Convolve *op, const Chunk *chunk, int64_t at) {
+  const Rows history = {(float *)op->history->blocks[chunk->state_slot], op->x.width, op->x.width};
+  const int64_t left = op->x.width - at, last = op->tap_count - 1;
+  for (int64_t token = chunk->first_row; token < chunk->first_row + chunk->tokens; token++) {
     vf x = vf_load_some(row_of(op->x, token) + at, left), sum = {0};
     for (int64_t tap = 0; tap <= last; tap++) {
-      vf input = tap < last ? vf_load_some(row_of(op->history, tap) + at, left) : x;
+      vf input = tap < last ? vf_load_some(row_of(history, tap) + at, left) : x;
       sum = vf_fma(input, vf_load_some(row_of(op->taps, tap) + at, left), sum);
       if (tap > 0)
-        vf_store_some(row_of(op->history, tap - 1) + at, input, left);
+        vf_store_some(row_of(history, tap - 1) + at, input, left);
     }
     vf_store_some(row_of(op->out, token) + at, vf_activate(sum, op->activation), left);
   }
+}
+
+KERNEL void convolve_channels(const void *record, const Runtime *runtime, int64_t index) {
+  for (int64_t c = 0; c < runtime->chunk_count; c++)
+    convolve_chunk(record, runtime->chunks + c, index * LANES);
 }
 
 KERNEL bool convolve(Runtime *runtime, const void *record) {
@@ -55,12 +60,15 @@ INLINE void delta_columns(const DeltaToken *token, float *state, const float *va
       vf_store_some(out + v * LANES, read[v] * token->query_scale, left - v * LANES);
 }
 
-KERNEL void delta_head(const void *record, const Runtime *runtime, int64_t head) {
+// Neighbouring tasks are one head of different chunks, so that each thread gets its share of a long chunk.
+KERNEL void delta_head(const void *record, const Runtime *runtime, int64_t task) {
   const DeltaRule *op = record;
+  const Chunk *chunk = runtime->chunks + task % runtime->chunk_count;
+  const int64_t head = task / runtime->chunk_count;
   const int64_t heads = op->decay.width, key_size = op->keys.width / op->key_heads, size = op->values.width / heads;
   const int64_t key_at = head / (heads / op->key_heads) * key_size;
-  float *state = op->state + head * key_size * size;
-  for (int64_t t = 0; t < runtime->count; t++) {
+  float *state = (float *)op->state->blocks[chunk->state_slot] + head * key_size * size;
+  for (int64_t t = chunk->first_row; t < chunk->first_row + chunk->tokens; t++) {
     const float *query = row_of(op->queries, t) + key_at, *key = row_of(op->keys, t) + key_at;
     float step = row_of(op->decay, t)[head] + op->decay_bias[head];
     DeltaToken token = {
@@ -86,5 +94,6 @@ KERNEL void delta_head(const void *record, const Runtime *runtime, int64_t head)
 KERNEL bool delta_rule(Runtime *runtime, const void *record) {
   const DeltaRule *op = record;
   int64_t cells = op->keys.width / op->key_heads * op->values.width / op->decay.width;
-  return for_each(runtime, op->decay.width, runtime->count * cells, delta_head, record);
+  int64_t work = runtime->count * cells / runtime->chunk_count;
+  return for_each(runtime, op->decay.width * runtime->chunk_count, work, delta_head, record);
 }

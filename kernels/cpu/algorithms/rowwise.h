@@ -26,7 +26,7 @@ ROWWISE(norm, Norm) {
 
 ROWWISE(rotate, Rotate) {
   const int64_t half = op->rope_table.width / 2;
-  const float *cosines = row_of(op->rope_table, runtime->position + token), *sines = cosines + half;
+  const float *cosines = row_of(op->rope_table, token), *sines = cosines + half;
   for (int64_t start = 0; start < op->x.width; start += op->head_size) {
     float *low = row_of(op->x, token) + start, *high = low + half;
     for (int64_t i = 0; i < half; i += LANES) {
@@ -68,8 +68,11 @@ ROWWISE(softcap, Elementwise) {
   }
 }
 
-KERNEL bool take_last(Runtime *runtime, const void *record) {
-  const Rows *x = record;
-  memmove(x->data, row_of(*x, runtime->count - 1), (size_t)x->width * sizeof(float));
+KERNEL bool gather(Runtime *runtime, const void *record) {
+  const Gather *op = record;
+  int64_t taken = 0;
+  for (const Chunk *chunk = runtime->chunks; chunk < runtime->chunks + runtime->chunk_count; chunk++)
+    for (int64_t token = chunk->tokens - chunk->outputs; token < chunk->tokens; token++)
+      memmove(row_of(op->out, taken++), row_of(op->x, chunk->first_row + token), (size_t)op->x.width * sizeof(float));
   return true;
 }

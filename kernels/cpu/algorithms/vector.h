@@ -47,9 +47,11 @@ INLINE void vf_store_some(float *to, vf x, int64_t left) {
   copy_floats(to, padded, left);
 }
 
-INLINE int format_bytes(Format format) { return format == FLOAT32 ? 4 : 2; }
+INLINE int format_bytes(Format format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
 
 INLINE vf vf_load_as(Format format, const void *from) {
+  if (format == INT8)
+    return __builtin_convertvector(vi_load_bytes(from), vf);
   if (format != BFLOAT16)
     return format == FLOAT32 ? vf_load(from) : vf_load_half(from);
 #if LANES == 16

@@ -9,6 +9,7 @@
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf vf_load_half(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void vf_store_half(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE vi vi_load_bytes(const void *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
 INLINE void vi_store_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
 INLINE vi vi_lookup(const void *table, vi indices) {

@@ -17,6 +17,12 @@ INLINE vf vf_load_half(const void *from) { return vcvt_f32_f16(vreinterpret_f16_
 INLINE void vf_store_half(void *to, vf x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 INLINE vi vi_lookup(const void *table, vi indices) { return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
 
+INLINE vi vi_load_bytes(const void *from) {
+  int32_t bytes;
+  memcpy(&bytes, from, LANES);
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(bytes)))));
+}
+
 INLINE void vi_store_bytes(void *to, vi x) {
   int16x4_t words = vmovn_s32(x);
   int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));

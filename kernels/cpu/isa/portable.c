@@ -34,6 +34,11 @@ INLINE void vf_store_half(void *to, vf x) {
     ((uint16_t *)to)[lane] = half_magnitude(fabsf(x[lane])) | (signbit(x[lane]) ? 0x8000 : 0);
 }
 
+INLINE vi vi_load_bytes(const void *from) {
+  const int8_t *bytes = from;
+  return (vi){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE void vi_store_bytes(void *to, vi x) {
   for (int lane = 0; lane < LANES; lane++)
     ((int8_t *)to)[lane] = (int8_t)x[lane];

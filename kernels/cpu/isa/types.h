@@ -3,7 +3,7 @@
 //   LANES          32-bit lanes in a vector
 //   ACCUMULATORS   vectors that a tile of sums may keep in registers
 // and after it, before it includes `algorithms/all.h`:
-//   vf_fma, vf_load_half, vf_store_half, vi_store_bytes, vi_lookup, dot_begin, dot_step, dot_end
+//   vf_fma, vf_load_half, vf_store_half, vi_load_bytes, vi_store_bytes, vi_lookup, dot_begin, dot_step, dot_end
 //
 // A dot product takes four unsigned codes in each lane and four signed activations, the same for all lanes.
 // `correction` is minus the codes' zero point times the sum of the activations.
