@@ -1,6 +1,6 @@
 """The operations of two devices behind one `Ops`, for a model that fits neither alone.
 
-An operation runs where its matrix or cache is, and any other where the one before it ran. A buffer exists on each side
+An operation runs where its matrix or pool is, and any other where the one before it ran. A buffer exists on each side
 that uses it, and is copied across when a side is about to read what the other wrote. So no forward pass knows of the
 split, whatever it passes from layer to layer.
 """
@@ -14,24 +14,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.effects import EFFECTS, Call, flattened
 from chatui.kernels.layouts import Floats, Matrix
-from chatui.kernels.ops import KvCache, Ops, Step
+from chatui.kernels.ops import Chunk, KvCache, Ops, Pool, RecurrentState, Step
 
 
 @dataclass(eq=False)
 class Placed:
-    """A matrix or a cache, on one side."""
+    """A matrix or a pool, on one side."""
 
     side: Ops
     held: Any
 
-    def save(self, length: int) -> NDArray[np.uint8]:
-        saved: NDArray[np.uint8] = self.held.save(length)
-        return saved
 
-    def load(self, saved: NDArray[np.uint8], length: int) -> None:
-        self.held.load(saved, length)
+class PlacedPool(Placed):
+    held: Pool
+
+    def grow(self, blocks: int) -> None:
+        self.held.grow(blocks)
+
+    def clear(self, block: int) -> None:
+        self.held.clear(block)
+
+    def copy(self, source: int, target: int) -> None:
+        self.held.copy(source, target)
+
+    def save(self, block: int) -> NDArray[np.uint8]:
+        return self.held.save(block)
+
+    def load(self, block: int, saved: NDArray[np.uint8]) -> None:
+        self.held.load(block, saved)
 
 
 @dataclass(eq=False)
@@ -40,7 +53,6 @@ class Mirrored:
 
     shape: tuple[int, ...]
     make: Callable[[Ops], Any]
-    has_token_rows: bool = False
     copies: dict[Ops, Any] = field(default_factory=dict)
     writer: Ops | None = None  # The side whose copy is newer than the other's, if one is.
 
@@ -54,7 +66,7 @@ class Mirrored:
 
     def bring_to(self, side: Ops, count: int) -> None:
         if self.writer is not None and self.writer is not side:
-            rows = count if self.has_token_rows else self.shape[0]
+            rows = min(count, self.shape[0])
             side.write(self.on(side), self.writer.read(self.on(self.writer), rows))
             self.writer = None
 
@@ -92,10 +104,11 @@ class Segment:
 
         self._step = side.record(operations)
 
-    def run(self, count: int, position: int) -> None:
+    def run(self, chunks: Sequence[Chunk]) -> None:
+        count = sum(chunk.tokens for chunk in chunks)
         for buffer in self._inputs:
             buffer.bring_to(self._side, count)
-        self._step.run(count, position)
+        self._step.run(chunks)
         for buffer in self._outputs:
             buffer.writer = self._side
 
@@ -104,13 +117,13 @@ class Segment:
 class SplitStep:
     segments: list[Segment]
 
-    def run(self, count: int, position: int) -> None:
+    def run(self, chunks: Sequence[Chunk]) -> None:
         for segment in self.segments:
-            segment.run(count, position)
+            segment.run(chunks)
 
 
 class SplitOps:
-    """New matrices and caches go to `placing_on`, which the loader sets as it goes."""
+    """New matrices and pools go to `placing_on`, which the loader sets as it goes."""
 
     def __init__(self, gpu: Ops, host: Ops) -> None:
         self.gpu, self.host, self.placing_on = gpu, host, gpu
@@ -123,7 +136,7 @@ class SplitOps:
         self.host.close()
 
     def buffer(self, width: int) -> Mirrored:
-        return Mirrored((self.capacity, width), lambda side: side.buffer(width), has_token_rows=True)
+        return Mirrored((self.capacity, width), lambda side: side.buffer(width))
 
     def float_buffer(self, rows: int, width: int) -> Mirrored:
         return Mirrored((rows, width), lambda side: side.float_buffer(rows, width))
@@ -134,8 +147,11 @@ class SplitOps:
     def matrix(self, matrix: Matrix) -> Placed:
         return Placed(self.placing_on, self.placing_on.matrix(matrix))
 
-    def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache:
-        return Placed(self.placing_on, self.placing_on.kv_cache(heads, head_size, context))
+    def kv_cache(self, spec: CacheSpec) -> KvCache:
+        return PlacedPool(self.placing_on, self.placing_on.kv_cache(spec))
+
+    def recurrent_state(self, rows: int, width: int) -> RecurrentState:
+        return PlacedPool(self.placing_on, self.placing_on.recurrent_state(rows, width))
 
     def record(self, operations: Callable[[], None]) -> Step:
         calls = self._calls = []
@@ -161,8 +177,12 @@ class SplitOps:
         return side.read(buffer.on(side), rows)
 
     def write(self, buffer: Mirrored, values: Floats) -> None:
-        side = buffer.writer = buffer.writer or next(iter(buffer.copies), self.host)
-        side.write(buffer.on(side), values)
+        """To each side that uses the buffer, so that neither has to read it back from the other."""
+        sides = list(buffer.copies) or [self.host]
+        for side in sides:
+            side.write(buffer.on(side), values)
+        if len(sides) == 1:
+            buffer.writer = sides[0]
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         """The operations within a step are recorded, for `record` to deal out to the two sides."""

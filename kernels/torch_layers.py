@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from chatui.kernels.layouts import Matrix
-from chatui.kernels.ops import Buffer, Ops
+from chatui.kernels.ops import Buffer, Chunk, Ops
 
+_ONE_TOKEN = (Chunk(1),)
 _LAYERS: "weakref.WeakValueDictionary[int, PackedLayer]" = weakref.WeakValueDictionary()
 
 
@@ -99,13 +100,13 @@ class PackedLinear(PackedLayer):
         result = x.new_empty((*x.shape[:-1], self._rows))
         if len(tokens) == 1:  # Decoding, where slicing would cost as much as a small product.
             self._first_rows[0].copy_(tokens)
-            self._step.run(1, 0)
+            self._step.run(_ONE_TOKEN)
             return result.copy_(self._first_rows[1])
         capacity, rows = len(self._input), result.view(-1, self._rows)
         for start in range(0, len(tokens), capacity):
             count = min(capacity, len(tokens) - start)
             self._input[:count] = tokens[start : start + count]
-            self._step.run(count, 0)
+            self._step.run([Chunk(count)])
             rows[start : start + count] = self._output[:count]
         return result
 

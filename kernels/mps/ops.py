@@ -32,7 +32,7 @@ class MpsOps(TorchOps):
 
     def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
         # In prefill, reading the choices back costs less than copying an expert for each token.
-        if self.count > MAX_DECODE_TOKENS:
+        if any(chunk.tokens > MAX_DECODE_TOKENS for chunk, _ in self.chunks):
             super().expert_linear(out, x, matrix, choice, experts)
             return
         chosen = choice.shape[1] // 2

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.layouts import Dense, Floats, Matrix
-from chatui.kernels.ops import Activation, KvCache, Step
+from chatui.kernels.ops import Activation, Chunk, KvCache, RecurrentState, Step
+from chatui.kernels.reference.cache import TorchCache
 from chatui.kernels.reference.matrices import DenseMatrix, PackedMatrix, TorchMatrix, to_tensor
+from chatui.kernels.reference.pools import TorchPool, state_pool
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -25,26 +26,12 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass
-class TorchCache:
-    entries: Tensor  # [keys or values, heads, context, head size]
-
-    def save(self, length: int) -> NDArray[np.uint8]:
-        return self.entries[:, :, :length].to("cpu", copy=True).contiguous().view(torch.uint8).flatten().numpy()
-
-    def load(self, saved: NDArray[np.uint8], length: int) -> None:
-        target = self.entries[:, :, :length]
-        if saved.size != target.numel() * target.element_size():
-            raise ValueError("the saved cache has another size")
-        target.copy_(to_tensor(saved).view(target.dtype).view(target.shape))
-
-
-@dataclass
 class EagerStep:
     ops: "TorchOps"
     operations: Callable[[], None]
 
-    def run(self, count: int, position: int) -> None:
-        self.ops.count, self.ops.position = count, position
+    def run(self, chunks: Sequence[Chunk]) -> None:
+        self.ops.begin(chunks)
         self.operations()
 
 
@@ -63,7 +50,8 @@ class TorchOps:
         rounds_activations: bool = False,
     ) -> None:
         self.capacity, self.device, self.dtype = capacity, device, dtype
-        self.count = self.position = 0
+        self.count = 0
+        self.chunks: list[tuple[Chunk, slice]] = []  # Of the running step, each with its rows.
         self._cache_dtype = cache_dtype or dtype
         self._rounds_activations = rounds_activations
         self._ids = torch.zeros(capacity, dtype=torch.long, device=device)
@@ -85,8 +73,18 @@ class TorchOps:
             return DenseMatrix(matrix, torch.device(self.device), self.dtype)
         return PackedMatrix(matrix, torch.device(self.device), self._rounds_activations)
 
-    def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache:
-        return TorchCache(torch.empty((2, heads, context, head_size), dtype=self._cache_dtype, device=self.device))
+    def kv_cache(self, spec: CacheSpec) -> KvCache:
+        return TorchCache(spec, self.device, self._cache_dtype)
+
+    def recurrent_state(self, rows: int, width: int) -> RecurrentState:
+        return state_pool(rows, width, self.device)
+
+    def begin(self, chunks: Sequence[Chunk]) -> None:
+        """The operations that follow act on these chunks."""
+        self.count, self.chunks = 0, []
+        for chunk in chunks:
+            self.chunks.append((chunk, slice(self.count, self.count + chunk.tokens)))
+            self.count += chunk.tokens
 
     def record(self, operations: Callable[[], None]) -> Step:
         return EagerStep(self, operations)
@@ -112,28 +110,35 @@ class TorchOps:
             out[: self.count] = matrix.multiply(x[: self.count], 0, matrix.rows)
 
     def rotate(self, x: Tensor, rope_table: Tensor, head_size: int) -> None:
-        cosine, sine = rope_table[self.position : self.position + self.count, None].chunk(2, dim=-1)
+        cosine, sine = rope_table[: self.count, None].chunk(2, dim=-1)
         rotary = x[: self.count].unflatten(1, (-1, head_size))[..., : rope_table.shape[1]]
         low, high = rotary.chunk(2, dim=-1)
         rotary.copy_(torch.cat([low * cosine - high * sine, high * cosine + low * sine], dim=-1))
 
     def store(self, cache: KvCache, keys: Tensor, values: Tensor) -> None:
-        for entries, new in zip(cast(TorchCache, cache).entries, (keys, values), strict=True):
-            by_head = new[: self.count].unflatten(1, (len(entries), -1)).transpose(0, 1)
-            entries[:, self.position : self.position + self.count] = by_head
+        cache = cast(TorchCache, cache)
+        for chunk, rows in self.chunks:
+            by_head = torch.stack([keys[rows], values[rows]]).unflatten(2, (cache.spec.heads, -1)).transpose(1, 2)
+            cache.write(chunk.page_tables[cache.spec.window], chunk.position, by_head)
 
-    def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float, window: int = 0) -> None:
-        end = self.position + self.count
-        start = max(0, self.position - window + 1) if window else 0
-        keys, values = cast(TorchCache, cache).entries[:, None, :, start:end].to(self.dtype)
-        by_head = queries[None, : self.count].unflatten(2, (-1, keys.shape[-1])).transpose(1, 2)
+    def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float) -> None:
+        for chunk, rows in self.chunks:
+            out[rows] = self._attend_chunk(chunk, queries[rows], cast(TorchCache, cache), scale)
+
+    def _attend_chunk(self, chunk: Chunk, queries: Tensor, cache: TorchCache, scale: float) -> Tensor:
+        window, end = cache.spec.window, chunk.position + chunk.tokens
+        table, start = chunk.page_tables[window], max(0, chunk.position - window + 1) if window else 0
+        if len(self.chunks) == 1:  # Several would move each other's pages at every step.
+            cache.line_up(table, start, end)
+        keys, values = cache.read(table, start, end)[:, None].to(self.dtype)
+        by_head = cache.rotated(queries[None]).to(self.dtype).unflatten(2, (-1, keys.shape[-1])).transpose(1, 2)
         visible = None
-        if self.count > 1:
+        if chunk.tokens > 1:
             positions = torch.arange(start, end, device=self.device)
-            distance = positions[-self.count :, None] - positions
+            distance = positions[-chunk.tokens :, None] - positions
             visible = (distance >= 0) & (distance < (window or end))
         output = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale, enable_gqa=True)
-        out[: self.count] = output[0].transpose(0, 1).flatten(1)
+        return cache.rotated(output[0].transpose(0, 1).flatten(1))
 
     def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         out[: self.count] = ACTIVATIONS[activation](gate[: self.count]) * up[: self.count]
@@ -147,8 +152,9 @@ class TorchOps:
     def softcap(self, out: Tensor, x: Tensor, cap: float) -> None:
         out[: self.count] = cap * torch.tanh(x[: self.count] / cap)
 
-    def take_last(self, x: Tensor) -> None:
-        x[0] = x[self.count - 1]
+    def gather(self, out: Tensor, x: Tensor) -> None:
+        taken = torch.cat([x[rows.stop - chunk.outputs : rows.stop] for chunk, rows in self.chunks])
+        out[: len(taken)] = taken
 
     def route(self, choice: Tensor, logits: Tensor, normalize: bool) -> None:
         weights, numbers = logits[: self.count].float().softmax(-1).topk(choice.shape[1] // 2)
@@ -169,10 +175,12 @@ class TorchOps:
         weights = choice[: self.count, choice.shape[1] // 2 :, None]
         out[: self.count] = (x[: self.count].unflatten(1, (weights.shape[1], -1)) * weights).sum(1)
 
-    def convolve(self, out: Tensor, x: Tensor, taps: Tensor, history: Tensor, activation: Activation) -> None:
-        inputs = torch.cat([history, x[: self.count].float()])
-        out[: self.count] = ACTIVATIONS[activation]((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1))
-        history.copy_(inputs[self.count :])
+    def convolve(self, out: Tensor, x: Tensor, taps: Tensor, history: RecurrentState, activation: Activation) -> None:
+        for chunk, rows in self.chunks:
+            (earlier,) = cast(TorchPool, history).parts(chunk.state_slot)
+            inputs = torch.cat([earlier, x[rows].float()])
+            out[rows] = ACTIVATIONS[activation]((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1))
+            earlier.copy_(inputs[chunk.tokens :])
 
     def delta_rule(
         self,
@@ -183,7 +191,7 @@ class TorchOps:
         *,
         rate: Tensor,
         decay_bias: Tensor,
-        state: Tensor,
+        state: RecurrentState,
         key_heads: int,
     ) -> None:
         heads = len(rate)
@@ -196,10 +204,12 @@ class TorchOps:
         values = qkv[2][: self.count].float().unflatten(1, (heads, -1))
         decays = torch.exp(rate * functional.softplus(decay[: self.count].float() + decay_bias))
         betas = beta_logits[: self.count].float().sigmoid()
-        states = state.unflatten(0, (heads, -1))  # [heads, key size, value size]
-        for token in range(self.count):
-            states *= decays[token, :, None, None]
-            key = keys[token, :, :, None]
-            change = (values[token] - (states * key).sum(1)) * betas[token, :, None]
-            states += key * change[:, None]
-            out[token] = (states * queries[token, :, :, None]).sum(1).flatten() * keys.shape[-1] ** -0.5
+        for chunk, rows in self.chunks:
+            (slot,) = cast(TorchPool, state).parts(chunk.state_slot)
+            states = slot.unflatten(0, (heads, -1))  # [heads, key size, value size]
+            for token in range(rows.start, rows.stop):
+                states *= decays[token, :, None, None]
+                key = keys[token, :, :, None]
+                change = (values[token] - (states * key).sum(1)) * betas[token, :, None]
+                states += key * change[:, None]
+                out[token] = (states * queries[token, :, :, None]).sum(1).flatten() * keys.shape[-1] ** -0.5

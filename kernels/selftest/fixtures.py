@@ -1,6 +1,6 @@
 """What a case is built from: random sizes, buffers and matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -19,9 +19,10 @@ from chatui.kernels.layouts import (
     to_bfloat16,
     widen,
 )
-from chatui.kernels.ops import Buffer, Constant, DeviceMatrix, Ops
+from chatui.kernels.ops import Buffer, Chunk, Constant, DeviceMatrix, Ops, RecurrentState
 
 CAPACITY = 61
+STATE_SLOTS = 6
 FORMATS = [
     *("float32", "float16", "bfloat16", "ternary"),
     *(f"affine{bits}-{group}{offset}" for bits in AFFINE_BITS for group in GROUPS for offset in ("", "-offset")),
@@ -64,6 +65,8 @@ class CaseBuilder:
         self.ops, self.rng, self._short_inputs = ops, np.random.default_rng(seed), short_inputs
         self.count = count or self.pick(1, 1, 2, 3, 4, 5, 7, 13, 50, ops.capacity - 1)
         self.watched: list[tuple[Buffer, int]] = []
+        self._states: list[RecurrentState] = []
+        self._kept: list[Floats] = []
 
     def size(self, low: int, high: int) -> int:
         return int(self.rng.integers(low, high + 1))
@@ -78,7 +81,9 @@ class CaseBuilder:
         return whole[:, guard : guard + width]
 
     def refill(self, buffer: Buffer, scale: float = 1.0) -> None:
-        values = normal(self.rng, self.ops.capacity, buffer.shape[1]) * np.float32(scale)
+        self.write(buffer, normal(self.rng, self.ops.capacity, buffer.shape[1]) * np.float32(scale))
+
+    def write(self, buffer: Buffer, values: Floats) -> None:
         self.ops.write(buffer, widen(to_bfloat16(values)) if self._short_inputs else values)
 
     def float_buffer(self, values: Array) -> Buffer:
@@ -93,14 +98,41 @@ class CaseBuilder:
     def matrix(self, form: str, rows: int, columns: int) -> DeviceMatrix:
         return self.ops.matrix(random_matrix(self.rng, form, rows, columns))
 
-    def run(self, operations: Callable[..., object], position: int = 0, count: int | None = None) -> None:
+    def state(self, rows: int, width: int) -> RecurrentState:
+        """`STATE_SLOTS` of them: random ones, a copy and one of zeros."""
+        state = self.ops.recurrent_state(rows, width)
+        state.grow(STATE_SLOTS)
+        for slot in range(STATE_SLOTS):
+            state.load(slot, normal(self.rng, rows * width).view(np.uint8))
+        state.copy(4, 1)
+        state.clear(2)
+        self._states.append(state)
+        return state
+
+    def chunk_lengths(self) -> list[int]:
+        """`count` tokens, dealt to one to four sequences: some get one or two, and the others share the rest."""
+        lengths, left = [], self.count
+        for _ in range(self.pick(0, 1, 2, 3)):
+            if left > 1:
+                lengths.append(min(self.pick(1, 1, 2, self.size(1, left - 1)), left - 1))
+                left -= lengths[-1]
+        shuffled: list[int] = self.rng.permutation([*lengths, left]).tolist()
+        return shuffled
+
+    def run(self, operations: Callable[..., object], chunks: Sequence[Chunk] | None = None) -> None:
         def step() -> None:
             operations()
 
-        self.ops.record(step).run(count or self.count, position)
+        self.ops.record(step).run(chunks or [Chunk(self.count)])
+
+    def keep_results(self) -> None:
+        """Before a run that overwrites them."""
+        self._kept = self.results()
 
     def results(self) -> list[Floats]:
-        return [self.ops.read(buffer, rows).copy() for buffer, rows in self.watched]
+        buffers = [self.ops.read(buffer, rows).copy() for buffer, rows in self.watched]
+        slots = [np.stack([state.save(slot) for slot in range(STATE_SLOTS)]) for state in self._states]
+        return [*self._kept, *buffers, *(saved.view(np.float32) for saved in slots)]
 
 
 def largest_error(found: list[Floats], expected: list[Floats]) -> float:

@@ -1,12 +1,13 @@
 """The cases of all other operations, alone and in the sequences that a device may fuse."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import get_args
 
 import numpy as np
 
-from chatui.kernels.ops import Activation
-from chatui.kernels.selftest.fixtures import CaseBuilder, normal
+from chatui.kernels.ops import Activation, Buffer, Chunk, RecurrentState
+from chatui.kernels.selftest.caches import CACHE_CASES
+from chatui.kernels.selftest.fixtures import STATE_SLOTS, CaseBuilder, normal
 
 
 def norm(builder: CaseBuilder) -> None:
@@ -32,51 +33,10 @@ def add_and_norm(builder: CaseBuilder) -> None:
 def rotate(builder: CaseBuilder) -> None:
     head_size = 2 * builder.size(1, 70)
     x = builder.buffer(head_size * builder.size(1, 5))
-    rope_table = builder.constant(builder.count + 9, builder.pick(head_size, 2 * builder.size(1, head_size // 2)))
-    builder.run(lambda: builder.ops.rotate(x, rope_table, head_size), builder.size(0, 9))
-
-
-def attend(builder: CaseBuilder) -> None:
-    ops = builder.ops
-    heads, group, size = builder.size(1, 3), builder.pick(1, 3, 4, 7), builder.pick(6, 24, 64, 80, 256)
-    earlier, window = builder.pick(0, 2, 3, 5) * 42 + builder.pick(0, 1), builder.pick(0, 0, 1, 5, 100, 129)
-    cache = ops.kv_cache(heads, size, earlier + builder.count)
-    keys, values = builder.buffer(heads * size), builder.buffer(heads * size)
-    queries, out = builder.buffer(heads * group * size, builder.pick(1, 5)), builder.buffer(heads * group * size)
-    for position in range(0, earlier, ops.capacity):
-        builder.run(lambda: ops.store(cache, keys, values), position, min(ops.capacity, earlier - position))
-        builder.refill(keys)
-        builder.refill(values)
-
-    def step() -> None:
-        ops.store(cache, keys, values)
-        ops.attend(out, queries, cache, size**-0.5, window)
-
-    builder.run(step, earlier)
-
-
-def rotate_and_attend(builder: CaseBuilder) -> None:
-    ops, heads, group, size = builder.ops, builder.size(1, 2), builder.pick(1, 2), builder.pick(8, 24, 64)
-    joined = builder.buffer(heads * size * (group + 2))
-    keys, values, queries = (
-        joined[:, : heads * size],
-        joined[:, heads * size : 2 * heads * size],
-        joined[:, 2 * heads * size :],
-    )
-    out, cache = builder.buffer(heads * group * size), ops.kv_cache(heads, size, builder.count + 2)
-    radians = normal(builder.rng, builder.count + 2, builder.pick(size // 2, size // 4))
-    rope_table = ops.constant(np.hstack([np.cos(radians), np.sin(radians)]))
-    rotated = builder.pick((queries, keys), (queries, keys), (keys,), (keys, queries))
-
-    def step() -> None:
-        for x in rotated:
-            ops.rotate(x, rope_table, size)
-        ops.store(cache, keys, values)
-        ops.attend(out, queries, cache, size**-0.5)
-
-    builder.run(step, 0, 2)
-    builder.refill(joined)
-    builder.run(step, 2)
+    width = builder.pick(head_size, 2 * builder.size(1, head_size // 2))
+    rope_table = builder.float_buffer(normal(builder.rng, builder.ops.capacity, width))
+    chunks = [Chunk(tokens, builder.size(0, 9)) for tokens in builder.chunk_lengths()]
+    builder.run(lambda: builder.ops.rotate(x, rope_table, head_size), chunks)
 
 
 def gate(builder: CaseBuilder) -> None:
@@ -94,16 +54,25 @@ def gate(builder: CaseBuilder) -> None:
 def elementwise(builder: CaseBuilder) -> None:
     width, ops = builder.pick(builder.size(1, 300), 1100), builder.ops
     x, bias = builder.buffer(width, builder.pick(0.1, 50.0)), builder.constant(width)
-    added, biased, scaled, capped, last = (builder.buffer(width) for _ in range(5))
+    added, biased, scaled, capped = (builder.buffer(width) for _ in range(4))
 
     def step() -> None:
         ops.add(added, x, 0.3)
         ops.add(biased, bias)
         ops.scale(scaled, x, -1.7)
         ops.softcap(capped, x, 30.0)
-        ops.take_last(last)
 
-    builder.run(step)
+    builder.run(step, [Chunk(tokens) for tokens in builder.chunk_lengths()])
+
+
+def gather(builder: CaseBuilder) -> None:
+    width = builder.pick(builder.size(1, 300), 1100)
+    x, out = builder.buffer(width), builder.buffer(width)
+    step = builder.ops.record(lambda: builder.ops.gather(out, x))
+    step.run([Chunk(tokens, outputs=builder.pick(1, tokens)) for tokens in builder.chunk_lengths()])
+    builder.keep_results()
+    builder.refill(x)
+    step.run([Chunk(tokens, outputs=builder.pick(0, builder.size(1, tokens))) for tokens in builder.chunk_lengths()])
 
 
 def route_and_combine(builder: CaseBuilder) -> None:
@@ -125,8 +94,8 @@ def convolve(builder: CaseBuilder) -> None:
     width, count = builder.size(1, 150), builder.size(2, 7)
     activation: Activation = builder.pick("silu", "identity")
     x, taps = builder.buffer(width), builder.constant(count, width)
-    out, history = builder.pick(x, builder.buffer(width)), builder.float_buffer(normal(builder.rng, count - 1, width))
-    builder.run(lambda: builder.ops.convolve(out, x, taps, history, activation))
+    out, history = builder.pick(x, builder.buffer(width)), builder.state(count - 1, width)
+    _run_on_slots(builder, history, x, lambda: builder.ops.convolve(out, x, taps, history, activation))
 
 
 def delta_rule(builder: CaseBuilder) -> None:
@@ -134,15 +103,33 @@ def delta_rule(builder: CaseBuilder) -> None:
     heads = key_heads * builder.size(1, 3)
     qkv = builder.buffer(key_heads * key_size), builder.buffer(key_heads * key_size), builder.buffer(heads * size)
     out, decay, beta_logits = builder.buffer(heads * size), builder.buffer(heads, 8), builder.buffer(heads)
-    fixed = {
-        "rate": builder.ops.constant((np.exp(normal(builder.rng, heads)) / -8).astype(np.float32)),
-        "decay_bias": builder.constant(heads),
-        "state": builder.float_buffer(normal(builder.rng, heads * key_size, size)),
-    }
-    builder.run(partial(builder.ops.delta_rule, out, qkv, decay, beta_logits, key_heads=key_heads, **fixed))
+    rate = builder.ops.constant((np.exp(normal(builder.rng, heads)) / -8).astype(np.float32))
+    bias, state = builder.constant(heads), builder.state(heads * key_size, size)
+
+    def step() -> None:
+        builder.ops.delta_rule(
+            out, qkv, decay, beta_logits, rate=rate, decay_bias=bias, state=state, key_heads=key_heads
+        )
+
+    _run_on_slots(builder, state, qkv[2], step)
+
+
+def _run_on_slots(builder: CaseBuilder, state: RecurrentState, x: Buffer, operations: Callable[[], None]) -> None:
+    """One recorded step on two mixes of sequences. The pool grows in between, and `x` gets new values."""
+
+    def chunks() -> list[Chunk]:
+        slots = builder.rng.permutation(STATE_SLOTS).tolist()
+        return [Chunk(tokens, state_slot=slots.pop()) for tokens in builder.chunk_lengths()]
+
+    step = builder.ops.record(operations)
+    step.run(chunks())
+    builder.keep_results()
+    state.grow(2 * STATE_SLOTS)
+    builder.refill(x)
+    step.run(chunks())
 
 
 LAYER_CASES = (
-    *(norm, add_and_norm, rotate, attend, rotate_and_attend),
-    *(gate, elementwise, route_and_combine, convolve, delta_rule),
+    *(norm, add_and_norm, rotate, *CACHE_CASES),
+    *(gate, elementwise, gather, route_and_combine, convolve, delta_rule),
 )

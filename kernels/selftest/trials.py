@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from chatui.kernels.layouts import Floats
 from chatui.kernels.ops import Ops
-from chatui.kernels.selftest import layers, matrices
+from chatui.kernels.selftest import caches, layers, matrices
 from chatui.kernels.selftest.fixtures import CAPACITY, CaseBuilder, largest_error
 
 # Four roundings of the working precision. In float32, the order of the sums matters more.
@@ -15,6 +15,11 @@ COMMON_FORMATS = (
     *("bfloat16", "affine8-32", "affine4-64-offset", "affine4-32", "affine4-32-offset", "affine5-32-offset"),
     *("affine6-16", "table1-64", "table2-64", "table4-64", "table8-64", "ternary"),
 )
+
+
+def rounding_allowance(case: Callable[..., None]) -> float:
+    """What a case may err by, on top of its precision's tolerance."""
+    return caches.INT8_STEP if case is caches.rotate_and_attend_int8 else 0.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Trial:
     @property
     def capacity(self) -> int:
         return max(CAPACITY, self.count + 1)
+
+    def tolerance(self, precision: str) -> float:
+        return TOLERANCES[precision] + rounding_allowance(self.case)
 
     def run(self, ops: Ops) -> list[Floats]:
         builder = CaseBuilder(ops, self.seed, self.count, short_inputs=True)
@@ -51,4 +59,4 @@ def every_kernel() -> Iterator[Trial]:
         yield Trial(matrices.embed, 3, 1, form)
         yield from (Trial(matrices.expert_linear, count, 1, form) for count in (1, 40))
     yield from (Trial(case, 3, 1) for case in layers.LAYER_CASES)
-    yield from (Trial(layers.attend, count, 2) for count in (1, 40))
+    yield from (Trial(case, count, 2) for case in (caches.attend, caches.attend_int8) for count in (1, 40))

@@ -7,18 +7,24 @@ import torch
 
 from chatui.kernels.effects import EFFECTS, Call, Effects, flattened
 from chatui.kernels.ops import Ops
-from chatui.kernels.reference.ops import TorchCache, TorchOps
+from chatui.kernels.reference.ops import TorchOps
+from chatui.kernels.reference.pools import TorchPool
 from chatui.kernels.selftest.fixtures import CAPACITY, CaseBuilder
 from chatui.kernels.selftest.layers import LAYER_CASES
 from chatui.kernels.selftest.matrices import MATRIX_CASES
 
-OUTSIDE_A_STEP = {"close", "buffer", "float_buffer", "constant", "matrix", "kv_cache"}
+OUTSIDE_A_STEP = {"close", "buffer", "float_buffer", "constant", "matrix", "kv_cache", "recurrent_state"}
 OUTSIDE_A_STEP |= {"record", "set_tokens", "read", "write"}
 
 
 def tensors_in(values):
-    unwrapped = [value.entries if isinstance(value, TorchCache) else value for value in flattened(values)]
-    return [value for value in unwrapped if isinstance(value, torch.Tensor)]
+    return [value for value in flattened(values) if isinstance(value, torch.Tensor | TorchPool)]
+
+
+def contents(value):
+    if isinstance(value, TorchPool):
+        return b"".join(value.save(block).tobytes() for block in range(value.blocks))
+    return value.numpy().tobytes()
 
 
 def is_among(tensor, others):
@@ -40,14 +46,16 @@ class AuditedOps(TorchOps):
         reads, writes = tensors_in(call.reads()), tensors_in(call.writes())
         if not all(is_among(tensor, reads + writes) for tensor in given):
             self.faults.add(f"{call.operation} takes an undeclared buffer")
-        unwritten = [(tensor, tensor.clone()) for tensor in given if not is_among(tensor, writes)]
-        only_written = [tensor[: self.count] for tensor in writes if tensor.dim() == 2 and not is_among(tensor, reads)]
+        unwritten = [(tensor, contents(tensor)) for tensor in given if not is_among(tensor, writes)]
+        count = sum(chunk.outputs for chunk, _ in self.chunks) if call.operation == "gather" else self.count
+        buffers = [tensor for tensor in writes if isinstance(tensor, torch.Tensor)]
+        only_written = [tensor[:count] for tensor in buffers if not is_among(tensor, reads)]
         for rows in only_written:
             rows.fill_(torch.nan)
         getattr(TorchOps, call.operation)(self, *call.arguments, **call.keywords)
         if any(rows.isnan().any() for rows in only_written):
             self.faults.add(f"{call.operation} has an undeclared read")
-        if not all(torch.equal(now.nan_to_num(), before.nan_to_num()) for now, before in unwritten):
+        if not all(contents(now) == before for now, before in unwritten):
             self.faults.add(f"{call.operation} has an undeclared write")
 
 

@@ -1,5 +1,7 @@
 """The Apple GPU's operations: on one if it is here, and always with torch's CPU and shape-only kernels in its place."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from chatui.kernels.layouts import Packed
 from chatui.kernels.mps.ops import MpsOps
+from chatui.kernels.ops import Chunk
 from chatui.kernels.reference.ops import TorchOps
+from chatui.kernels.reference.pools import TorchPool
 from chatui.kernels.selftest import layers, matrices
 from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, CaseBuilder, random_matrix
 from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
@@ -46,7 +50,7 @@ def test_every_format_gives_the_reference(case, packed_product_on_the_cpu):
 def test_the_checks_of_doctor_hold_in_bfloat16(packed_product_on_the_cpu):
     for trial in every_kernel():
         error = trial.error(MpsOps(trial.capacity, "cpu", torch.bfloat16), TorchOps(trial.capacity))
-        assert error <= TOLERANCES["bfloat16"], trial
+        assert error <= trial.tolerance("bfloat16"), trial
 
 
 def test_only_formats_without_a_kernel_are_expanded_and_only_once(packed_product_on_the_cpu, monkeypatch):
@@ -58,7 +62,7 @@ def test_only_formats_without_a_kernel_are_expanded_and_only_once(packed_product
     assert (expansions, notices) == ([], [])
     placed += [ops.matrix(random_matrix(rng, form, 32, 64)) for form in ("table2-64", "affine6-16")]
     x, out = ops.float_buffer(1, 64), ops.buffer(32)
-    ops.record(lambda: ops.linear(x, [(out, matrix) for matrix in placed])).run(1, 0)
+    ops.record(lambda: ops.linear(x, [(out, matrix) for matrix in placed])).run([Chunk(1)])
     assert expansions == [2, 6]
     assert len(notices) == 1 and "expanded" in notices[0]
 
@@ -73,7 +77,13 @@ class NoFloat64(TorchDispatchMode):
 def test_a_short_step_never_waits_for_the_device_and_needs_no_float64(monkeypatch):
     """A tensor on the device `meta` has no values, so reading one raises."""
     monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda x, _, __, factors: x.new_empty(len(x), factors.shape[1]))
+    # Between steps, the cases do read.
+    monkeypatch.setattr(CaseBuilder, "keep_results", lambda builder: None)
+    monkeypatch.setattr(TorchPool, "save", lambda pool, block: np.zeros(sum(p.nbytes for p in pool.parts(block)), "u1"))
     with NoFloat64():
+        many_decoding = CaseBuilder(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=20)
+        many_decoding.run = partial(many_decoding.run, chunks=[Chunk(1)] * 20)
+        matrices.expert_linear(many_decoding, "bfloat16")
         for case in layers.LAYER_CASES:
             case(CaseBuilder(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3))
         for case in matrices.MATRIX_CASES:
@@ -87,4 +97,4 @@ def test_a_short_step_never_waits_for_the_device_and_needs_no_float64(monkeypatc
 @pytest.mark.parametrize("trial", list(every_kernel()), ids=str)
 def test_on_an_apple_gpu(trial):
     error = trial.error(MpsOps(trial.capacity, "mps", torch.bfloat16), TorchOps(trial.capacity))
-    assert error <= TOLERANCES["bfloat16"]
+    assert error <= trial.tolerance("bfloat16")

@@ -4,6 +4,7 @@ from contextlib import closing
 
 from chatui.kernels.cpu import instruction_sets
 from chatui.kernels.cpu.ops import CpuOps
+from chatui.kernels.ops import Chunk
 from chatui.kernels.cpu.runtime import Runtime
 
 
@@ -21,5 +22,5 @@ def _product(ops, matrix, x):
     with closing(ops):
         inputs, out, placed = ops.buffer(matrix.columns), ops.buffer(matrix.rows), ops.matrix(matrix)
         ops.write(inputs, x)
-        ops.record(lambda: ops.linear(inputs, [(out, placed)])).run(len(x), 0)
+        ops.record(lambda: ops.linear(inputs, [(out, placed)])).run([Chunk(len(x))])
         return ops.read(out, len(x)).copy()
