@@ -35,6 +35,9 @@ class Pool(Protocol):
     def grow(self, blocks: int) -> None:
         """Hold at least this many, and keep the contents. If memory runs out, it raises and stays as it was."""
 
+    def shrink(self, blocks: int) -> None:
+        """Give the memory of the blocks from this number on back to the system. They are not used until a `grow`."""
+
     def clear(self, block: int) -> None:
         """Fill it with zeros. A new block's contents are undefined."""
 
