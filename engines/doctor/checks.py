@@ -22,7 +22,7 @@ from chatui.engines.models.architecture import read_architecture
 from chatui.kernels.layouts import Floats
 from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest.fixtures import largest_error
-from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
+from chatui.kernels.selftest.trials import Trial, every_kernel
 
 # Of the largest logit. Roundings to 16 bits or to int8 add up over the layers; a wrong kernel is off by about 1.
 ROUNDED_MODEL_TOLERANCE = 0.05
@@ -50,7 +50,8 @@ def devices_to_check(asked: str, monitor: Monitor) -> list[Device]:
 
 def check_device(device: Device, monitor: Monitor) -> Iterator[CheckResult]:
     checks: list[tuple[str, float, Callable[[], float]]] = [
-        (str(trial), TOLERANCES[device.precision], partial(_kernel_error, trial, device)) for trial in every_kernel()
+        (str(trial), trial.tolerance(device.precision), partial(_kernel_error, trial, device))
+        for trial in every_kernel()
     ]
     models: list[tuple[str, int | None]] = [("dense", None), ("int4", None)]
     if device.backend.has_own_memory:

@@ -9,7 +9,7 @@ from chatui.engines.models.rope import Rope
 from chatui.engines.models.weights import Shape, Weights
 from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.layouts import Floats
-from chatui.kernels.ops import Buffer, Constant, DeviceMatrix, KvCache, Ops
+from chatui.kernels.ops import Buffer, Constant, DeviceMatrix, KvCache, Ops, RecurrentState
 
 Conversion = Callable[[Floats], Floats]
 
@@ -27,27 +27,29 @@ class Allocator(Protocol):
     def scratch(self, purpose: str, width: int, exact: bool = False) -> Buffer:
         """A buffer that all layers share: what one writes there, the next overwrites. If `exact`, in float32."""
 
-    def rope_table(self, rope: Rope) -> Constant: ...
+    def rope_table(self, rope: Rope) -> Buffer:
+        """Whoever runs a step first writes its tokens' rows here."""
 
     def kv_cache(self, spec: CacheSpec, owner: int | None = None) -> KvCache:
         """Layers that name the same `owner` get the same cache."""
 
-    def state(self, rows: int, width: int) -> Buffer:
-        """A recurrent state. It starts as zeros and, unlike a KV cache, cannot be truncated."""
+    def state(self, rows: int, width: int) -> RecurrentState:
+        """It starts as zeros and, unlike a KV cache, cannot be truncated."""
 
 
 class DeviceAllocator:
-    def __init__(self, ops: Ops, weights: Weights, context: int, placed: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, ops: Ops, weights: Weights, int8_cache: bool = False, placed: Callable[[], None] | None = None
+    ) -> None:
         """`placed` is called after each matrix, for progress."""
-        self.ops, self.context = ops, context
+        self.ops, self._int8_cache = ops, int8_cache
         self.weight_bytes = 0
         self.matrix_bytes: dict[str, int] = {}
-        self.caches: list[KvCache] = []
-        self.states: list[Buffer] = []
-        self.longrope_tables: dict[Rope, Buffer] = {}
+        self.caches: list[tuple[CacheSpec, KvCache]] = []
+        self.states: list[tuple[int, RecurrentState]] = []  # With the number of values in a slot.
+        self.rope_tables: dict[Rope, Buffer] = {}
         self._weights, self._placed = weights, placed
         self._scratch: dict[tuple[str, int], Buffer] = {}
-        self._rope_tables: dict[Rope, Constant] = {}
         self._shared_caches: dict[int, KvCache] = {}
 
     def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
@@ -75,27 +77,25 @@ class DeviceAllocator:
             self._scratch[purpose, width] = ops.float_buffer(ops.capacity, width) if exact else ops.buffer(width)
         return self._scratch[purpose, width]
 
-    def rope_table(self, rope: Rope) -> Constant:
-        if rope not in self._rope_tables:
-            values = rope.table(self.context)
-            if rope.long_frequencies and self.context > rope.original_context:  # LongRoPE rewrites this table.
-                self._rope_tables[rope] = self.longrope_tables[rope] = self.ops.float_buffer(*values.shape)
-                self.ops.write(self._rope_tables[rope], values)
-            else:
-                self._rope_tables[rope] = self.given(values)
-        return self._rope_tables[rope]
+    def rope_table(self, rope: Rope) -> Buffer:
+        if rope not in self.rope_tables:
+            self.rope_tables[rope] = self.ops.float_buffer(self.ops.capacity, 2 * len(rope.frequencies))
+        return self.rope_tables[rope]
 
     def kv_cache(self, spec: CacheSpec, owner: int | None = None) -> KvCache:
         if owner in self._shared_caches:
             return self._shared_caches[owner]
-        self.caches.append(self.ops.kv_cache(spec.heads, spec.head_size, self.context))
+        spec = spec._replace(int8=self._int8_cache)
+        cache = self.ops.kv_cache(spec)
+        self.caches.append((spec, cache))
         if owner is not None:
-            self._shared_caches[owner] = self.caches[-1]
-        return self.caches[-1]
+            self._shared_caches[owner] = cache
+        return cache
 
-    def state(self, rows: int, width: int) -> Buffer:
-        self.states.append(self.ops.float_buffer(rows, width))
-        return self.states[-1]
+    def state(self, rows: int, width: int) -> RecurrentState:
+        state = self.ops.recurrent_state(rows, width)
+        self.states.append((rows * width, state))
+        return state
 
 
 @dataclass

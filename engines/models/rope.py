@@ -1,11 +1,16 @@
 """Rotary position embeddings (RoPE), as a table of cosines and sines."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from chatui.kernels.layouts import Floats
+
+_BLOCK = 128
+_CACHED_BLOCKS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +25,30 @@ class Rope:
     query_scaling_beta: float = 0.0
     """Llama 4's attention temperature: queries are scaled by 1 + beta * ln(1 + position // original_context)."""
 
-    def table(self, context: int, long: bool = False) -> Floats:
+    def table(self, start: int, end: int, long: bool = False) -> Floats:
         """`[position, cosines then sines]`, computed in float32 as the models were trained."""
-        positions = np.arange(context, dtype=np.float32)
+        positions = np.arange(start, end).astype(np.float32)
         radians = np.outer(positions, np.array(self.long_frequencies if long else self.frequencies, np.float32))
         table: Floats = np.concatenate([np.cos(radians), np.sin(radians)], axis=1) * np.float32(self.attention_factor)
         if self.query_scaling_beta:
             table *= 1 + self.query_scaling_beta * np.log1p(positions[:, None] // self.original_context)
         return table
+
+
+class RopeCache:
+    """Computes a RoPE table block by block as sequences reach it, so that an unused context costs nothing."""
+
+    def __init__(self, rope: Rope) -> None:
+        @lru_cache(_CACHED_BLOCKS)
+        def block(start: int, long: bool) -> Floats:
+            return rope.table(start, start + _BLOCK, long and bool(rope.long_frequencies))
+
+        self._block = block
+
+    def rows(self, position: int, count: int, long: bool) -> Iterator[Floats]:
+        """The rows of `count` positions, in pieces."""
+        for start in range(position - position % _BLOCK, position + count, _BLOCK):
+            yield self._block(start, long)[max(position - start, 0) : position + count - start]
 
 
 def base_frequencies(size: int, theta: float) -> Floats:

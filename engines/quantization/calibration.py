@@ -17,14 +17,17 @@ from chatui.engines.hardware.cores_and_memory import compute_threads
 from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.checkpoints import family_template
-from chatui.engines.models.decoder import Embedding
+from chatui.engines.models.decoder import Embedding, record_shapes
 from chatui.engines.models.layers import Layer
+from chatui.engines.models.rope import Rope
 from chatui.engines.models.weights import Weights
 from chatui.engines.quantization.gptq import HessianBlock, fit_int4, hessian_blocks
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
+from chatui.kernels.cache_spec import CacheSpec, pages_for
 from chatui.kernels.layouts import Affine, Dense, Matrix, stack
+from chatui.kernels.ops import Buffer, Chunk, KvCache, RecurrentState
 from chatui.kernels.reference.matrices import TorchMatrix, to_tensor
 from chatui.kernels.reference.ops import TorchOps
 
@@ -52,9 +55,10 @@ def calibrate(
     torch.set_num_threads(compute_threads(options.threads))
     ids = [token for token in ids if token < arch.vocabulary][: min(MAX_TOKENS, arch.max_context)]
     ops = _GptqOps(len(ids), monitor)
-    ops.count = len(ids)
+    windows = {spec.window for spec in record_shapes(arch).caches}
+    ops.begin([Chunk(len(ids), page_tables=dict.fromkeys(windows, range(pages_for(len(ids)))))])
     ops.set_tokens(ids)
-    allocator = _CalibrationAllocator(ops, weights, len(ids))
+    allocator = _CalibrationAllocator(ops, weights)
     embedding = Embedding(allocator, arch)
     embedding.forward(ops)
     hidden = embedding.hidden
@@ -63,6 +67,7 @@ def calibrate(
         monitor.report(Progress(STAGE, index, arch.layers))
         Layer(allocator, arch, index).forward(ops, hidden)
         allocator.caches.clear()
+        allocator.states.clear()
         yield from ops.fitted.items()
         ops.fitted.clear()
 
@@ -84,9 +89,27 @@ class _Unfitted:
 
 
 class _CalibrationAllocator(DeviceAllocator):
-    def __init__(self, ops: TorchOps, weights: Weights, context: int) -> None:
-        super().__init__(ops, weights, context)
+    """What it hands out is ready for the one step that calibration runs: a whole text, from position 0."""
+
+    def __init__(self, ops: TorchOps, weights: Weights) -> None:
+        super().__init__(ops, weights)
         self._stored = weights
+
+    def rope_table(self, rope: Rope) -> Buffer:
+        table = super().rope_table(rope)
+        self.ops.write(table, rope.table(0, self.ops.capacity))
+        return table
+
+    def kv_cache(self, spec: CacheSpec, owner: int | None = None) -> KvCache:
+        cache = super().kv_cache(spec, owner)
+        cache.grow(pages_for(self.ops.capacity))
+        return cache
+
+    def state(self, rows: int, width: int) -> RecurrentState:
+        state = super().state(rows, width)
+        state.grow(1)
+        state.clear(0)
+        return state
 
     def matrix(self, name: str, rows: int, columns: int) -> Any:
         matrix = self._stored.matrix(name, rows, columns)

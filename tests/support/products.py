@@ -4,8 +4,8 @@ from contextlib import closing
 
 from chatui.kernels.cpu import instruction_sets
 from chatui.kernels.cpu.ops import CpuOps
-from chatui.kernels.ops import Chunk
 from chatui.kernels.cpu.runtime import Runtime
+from chatui.kernels.ops import Chunk
 
 
 def c_product(matrix, x):

@@ -1,18 +1,21 @@
 """Builds a native engine on a device: allocates its buffers, places its weights and warms it up."""
 
 import itertools
+import sys
 from dataclasses import dataclass
 
+from chatui.engines.backends.native.cache_memory import CacheMemory
 from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.hardware import Device
+from chatui.engines.hardware.cores_and_memory import available_memory
 from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.decoder import Decoder, record_shapes
 from chatui.engines.models.weights import Weights
 
-STATE_VERSION = 1  # Raise it when a change to the kernels' results outdates the states that users have saved.
+STATE_VERSION = 2  # Raise it when a change to the kernels' results outdates the states that users have saved.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,11 @@ class EngineConfig:
     quant: str
     context: int
     chunk_tokens: int
+    kv_cache: str = "float"
+    parallel: int = 1
+    cache_budget: int = sys.maxsize
+    checks_free_ram: bool = False
+    """Whether the cache stops growing when other programs have taken the RAM that its budget counted on."""
     host: Device | None = None
     """In a split, the CPU, which runs all but the last `gpu_layers` layers."""
     gpu_layers: int | None = None
@@ -35,7 +43,7 @@ def build_engine(
     def report() -> None:
         monitor.report(Progress("Loading", next(placed), total))
 
-    device = config.device
+    device, int8_cache = config.device, config.kv_cache == "int8"
     ops = device.open(config.chunk_tokens, monitor)
     try:
         if config.host:
@@ -43,11 +51,11 @@ def build_engine(
 
             host = config.host.open(config.chunk_tokens, monitor)
             allocator: DeviceAllocator = SplitAllocator(
-                ops, host, weights, config.context, report, arch=arch, gpu_layers=config.gpu_layers or 0
+                ops, host, weights, int8_cache, report, arch=arch, gpu_layers=config.gpu_layers or 0
             )
             ops = allocator.ops
         else:
-            allocator = DeviceAllocator(ops, weights, config.context, report)
+            allocator = DeviceAllocator(ops, weights, int8_cache, report)
         decoder = Decoder(allocator, arch)
         info = EngineInfo(
             engine="native",
@@ -59,9 +67,13 @@ def build_engine(
             context=config.context,
             vocab_size=arch.vocabulary,
             threads=device.threads,
+            kv_cache=config.kv_cache,
+            parallel=min(config.parallel, ops.capacity),
         )
-        state_key = f"{STATE_VERSION}-{weights_key}-{ops.name}-{_state_layout(config)}"
-        engine = NativeEngine(decoder, allocator, info, state_key)
+        state_key = f"{STATE_VERSION}-{weights_key}-{ops.name}-{config.kv_cache}-{_state_layout(config)}"
+        free_ram = available_memory if config.checks_free_ram else None
+        memory = CacheMemory(allocator, device.bf16, config.cache_budget, free_ram)
+        engine = NativeEngine(decoder, allocator, memory, info, state_key)
         _warm_up(engine, device, monitor)
     except BaseException:
         ops.close()
@@ -79,7 +91,8 @@ def _state_layout(config: EngineConfig) -> str:
 
 def _warm_up(engine: NativeEngine, device: Device, monitor: Monitor) -> None:
     longest = min(engine.chunk_tokens, engine.info.context)
-    steps = device.backend.warm_up_steps(device.kernels, longest, engine.draft_tokens)
+    most_outputs = min(max(engine.draft_tokens + 1, engine.info.parallel), longest)
+    steps = device.backend.warm_up_steps(device.kernels, longest, most_outputs - 1)
     for done, (count, wanted) in enumerate(steps):
         monitor.report(Progress("Warming up", done, len(steps)))
         engine.compute([0] * count, wanted)

@@ -85,11 +85,16 @@ def plan_here(name: str, profile: Profile, options: LoadOptions, monitor: Monito
 
 def _engine_config(plan: Plan, options: LoadOptions, monitor: Monitor) -> EngineConfig:
     device = plan.gpu or cpu_device(options, monitor)
+    uses_ram = plan.place == "split" or not device.backend.has_own_memory
     return EngineConfig(
         device=replace(device, bf16=plan.bf16),
         quant=plan.quant,
         context=plan.context,
         chunk_tokens=plan.chunk_tokens,
+        kv_cache=plan.kv_cache,
+        parallel=plan.parallel,
+        cache_budget=plan.cache_budget,
+        checks_free_ram=uses_ram and not options.ignore_memory,
         host=cpu_device(options, monitor) if plan.place == "split" else None,
         gpu_layers=plan.gpu_layers,
     )

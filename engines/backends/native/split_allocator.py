@@ -12,21 +12,21 @@ from chatui.kernels.split import SplitOps
 
 
 class SplitAllocator(DeviceAllocator):
-    """A layer asks for its KV cache after a matrix, so the cache goes to the same device."""
+    """A layer asks for its KV cache or its state after a matrix, so that goes to the same device."""
 
     def __init__(
         self,
         gpu: Ops,
         host: Ops,
         weights: Weights,
-        context: int,
+        int8_cache: bool,
         placed: Callable[[], None],
         *,
         arch: Architecture,
         gpu_layers: int,
     ) -> None:
         self._split = SplitOps(gpu, host)
-        super().__init__(cast(Ops, self._split), weights, context, placed)
+        super().__init__(cast(Ops, self._split), weights, int8_cache, placed)
         self._arch, self._gpu_layers = arch, gpu_layers
 
     def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:

@@ -52,7 +52,7 @@ class Attention:
             if spec.rope:
                 ops.rotate(self.key.out, self.key_rope_table, spec.head_size)
             ops.store(self.cache, self.key.out, self.values)
-        ops.attend(self.attended, queries, self.cache, spec.scale, spec.window)
+        ops.attend(self.attended, queries, self.cache, spec.scale)
         if self.gate:
             ops.gate(self.attended, self.gate.out, self.attended, "sigmoid")
         if self.sub_norm:

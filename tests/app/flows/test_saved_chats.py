@@ -180,10 +180,14 @@ async def test_a_reopened_chat_is_read_from_its_saved_state_before_the_next_mess
         await app.say("")
         first = app.last
     async with chat_app(model=str(smollm_folder), loader=load_model, flags=flags) as app:
+
+        def held():
+            return max(len(sequence.ids) for sequence in tuple(app.engine.cache._sequences))
+
         await app.press("ctrl+o", "enter")
-        await app.until(lambda: len(app.session.slot.model.prefix_cache.ids) >= first.generation.prompt_tokens)
-        fed, feed = [], app.engine.feed
-        monkeypatch.setattr(app.engine, "feed", lambda ids, wanted: fed.extend(ids) or feed(ids, wanted))
+        await app.until(lambda: held() >= first.generation.prompt_tokens)
+        fed, step = [], app.engine.step
+        monkeypatch.setattr(app.engine, "step", lambda feeds: fed.extend(feeds[0].ids) or step(feeds))
         await app.say("/retry")
         assert app.last.content == first.content
-        assert len(fed) < 20 < first.generation.prompt_tokens
+        assert 0 < len(fed) < 20 < first.generation.prompt_tokens

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from chatui.engines.backends.native.engine import PROMPT_TAIL
+from chatui.engines.backends.native.paged_cache import PROMPT_TAIL
 from chatui.engines.core.events import Started
 from chatui.engines.core.messages import Control, Message, Request
 from chatui.engines.core.options import LoadOptions, Sampling
@@ -59,7 +59,7 @@ def test_a_saved_state_goes_on_and_goes_back(case, tmp_path):
     ids = random_ids(70)
     with closing(open_native(tmp_path)) as engine, closing(open_native(tmp_path)) as later:
         engine.feed(ids[:60], "last")
-        later.load_state(engine.save_state(), 60)
+        later.sequence = later.load_state(dict(engine.save_state(engine.sequence)), ids[:60])
         expected = engine.feed(ids[60:], "last")
         assert np.array_equal(later.feed(ids[60:], "last"), expected)
         assert 60 - PROMPT_TAIL <= later.rewind(55) <= 55
