@@ -37,11 +37,17 @@ def map_file(file: BinaryIO) -> Array:
 
 def is_mapped(array: Array) -> bool:
     """Whether an array lies, aligned and in one piece, in memory that was mapped for it."""
-    owner: object = array
-    while isinstance(owner, np.ndarray) and owner.base is not None:
-        owner = owner.base
-    is_map = isinstance(owner.obj if isinstance(owner, memoryview) else owner, mmap.mmap)
-    return is_map and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0
+    return _mapping_of(array) is not None and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0
+
+
+def release_from(array: Array) -> None:
+    """Give back the memory of a `zeros` array, from where this view of it starts to its end."""
+    mapping = _mapping_of(array)
+    if mapping is None or sys.platform == "win32":
+        return
+    start = round_up(array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data, mmap.PAGESIZE)
+    if start < len(mapping):
+        mapping.madvise(getattr(mmap, "MADV_FREE_REUSABLE", mmap.MADV_DONTNEED), start)  # The first is macOS's.
 
 
 class Arena:
@@ -63,6 +69,15 @@ class Arena:
         copy = self.take(array.shape, array.dtype)
         copy[...] = array
         return copy
+
+
+def _mapping_of(array: Array) -> mmap.mmap | None:
+    owner: object = array
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    if isinstance(owner, memoryview):
+        owner = owner.obj
+    return owner if isinstance(owner, mmap.mmap) else None
 
 
 def _map(size: int, huge: bool) -> mmap.mmap:

@@ -33,6 +33,14 @@ class CpuPool:
         self.addresses = addresses
         self.header[0] = addresses.ctypes.data
 
+    def shrink(self, blocks: int) -> None:
+        if blocks >= len(self.blocks):
+            return
+        # Later extents are unmapped with their last block; this one may still hold earlier blocks.
+        memory.release_from(self._bytes_of(blocks))
+        del self.blocks[blocks:]
+        self.addresses = self.addresses[:blocks]
+
     def clear(self, block: int) -> None:
         self._bytes_of(block).fill(0)
 

@@ -138,6 +138,23 @@ def test_growing_moves_nothing_and_touches_nothing(ops):
     assert psutil.Process().memory_info().rss - before < 16 << 20
 
 
+def test_shrinking_gives_memory_back_and_keeps_the_first_blocks(ops):
+    x, cache = ops.buffer(8 * 112), ops.kv_cache(CacheSpec(8, 112, int8=True))
+    step = ops.record(lambda: ops.store(cache, x, x))
+    cache.grow(256)
+    cache.grow(512)
+    for page in range(512):
+        cache.load(page, np.full(cache.block_bytes, 7, np.uint8))
+    before = psutil.Process().memory_info().rss
+    cache.shrink(3)
+    assert before - psutil.Process().memory_info().rss > 480 * cache.block_bytes
+    with pytest.raises(ValueError, match="no page 3 in a pool of 3"):
+        step.run([Chunk(1, 0, {0: [3]})])
+    cache.grow(4)
+    step.run([Chunk(1, 0, {0: [3]})])
+    assert all((cache.save(page) == 7).all() for page in range(3)) and cache.save(3).any()
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_page_costs_what_the_planner_counts(ops, int8):
     spec = CacheSpec(5, 64, int8=int8)

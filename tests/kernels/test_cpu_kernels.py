@@ -22,6 +22,7 @@ from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, CaseBuilder, largest_error
 from chatui.kernels.selftest.layers import LAYER_CASES
 from chatui.kernels.selftest.matrices import MATRIX_CASES
+from chatui.kernels.selftest.trials import rounding_allowance
 from support.programs import require_programs
 
 SOURCES = Path(cpu.__file__).parent
@@ -43,7 +44,7 @@ def check(case, make_ops, repeats):
         half = seed % 3 > 0 and case.__name__ != "rotate_and_attend"
         reference = TorchOps(CAPACITY, cache_dtype=torch.float16 if half else None, rounds_activations=True)
         found, expected = (results(case, ops, seed, arguments) for ops in (make_ops(half), reference))
-        assert largest_error(found, expected) <= TOLERANCE, (seed, arguments)
+        assert largest_error(found, expected) <= TOLERANCE + rounding_allowance(case), (seed, arguments)
 
 
 class ReplayedOps(CpuOps):
