@@ -34,6 +34,9 @@ class PlacedPool(Placed):
     def grow(self, blocks: int) -> None:
         self.held.grow(blocks)
 
+    def shrink(self, blocks: int) -> None:
+        self.held.shrink(blocks)
+
     def clear(self, block: int) -> None:
         self.held.clear(block)
 

@@ -41,6 +41,13 @@ class TorchCache(TorchPool):
         super().grow(blocks)
         self._places += range(len(self._places), self.blocks)
 
+    def shrink(self, blocks: int) -> None:
+        for page in range(min(blocks, self.blocks)):
+            if self._places[page] >= blocks:
+                self._swap(page, next(other for other in range(blocks, self.blocks) if self._places[other] < blocks))
+        super().shrink(blocks)
+        del self._places[blocks:]
+
     def parts(self, block: int) -> list[Tensor]:
         return super().parts(self._place(block))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class TorchPool:
-    """A block is one index along `axis` of each tensor. Growing replaces the tensors."""
+    """A block is one index along `axis` of each tensor. Growing and shrinking replace the tensors."""
 
     def __init__(self, tensors: Sequence[Tensor], axis: int = 0) -> None:
         self.tensors, self._axis = list(tensors), axis
@@ -28,8 +28,11 @@ class TorchPool:
 
     def grow(self, blocks: int) -> None:
         if blocks > self.blocks:
-            # All are allocated before any is replaced, so running out of memory changes nothing.
-            self.tensors = [self._grown(tensor, blocks) for tensor in self.tensors]
+            self._resize(blocks)
+
+    def shrink(self, blocks: int) -> None:
+        if blocks < self.blocks:
+            self._resize(blocks)
 
     def clear(self, block: int) -> None:
         for part in self.parts(block):
@@ -51,12 +54,16 @@ class TorchPool:
             aligned = torch.tensor(piece)
             part.copy_(aligned.view(part.dtype).view(part.shape))
 
-    def _grown(self, tensor: Tensor, blocks: int) -> Tensor:
-        shape = list(tensor.shape)
+    def _resize(self, blocks: int) -> None:
+        # All are allocated before any is replaced, so running out of memory changes nothing.
+        self.tensors = [self._resized(tensor, blocks) for tensor in self.tensors]
+
+    def _resized(self, tensor: Tensor, blocks: int) -> Tensor:
+        shape, kept = list(tensor.shape), min(blocks, self.blocks)
         shape[self._axis] = blocks
-        grown = tensor.new_empty(shape)
-        grown.narrow(self._axis, 0, self.blocks).copy_(tensor)
-        return grown
+        resized = tensor.new_empty(shape)
+        resized.narrow(self._axis, 0, kept).copy_(tensor.narrow(self._axis, 0, kept))
+        return resized
 
 
 def state_pool(rows: int, width: int, device: str) -> TorchPool:

@@ -70,6 +70,22 @@ def test_a_lone_sequence_is_read_without_a_copy():
 
 
 @pytest.mark.parametrize("int8", [False, True])
+def test_shrinking_keeps_the_first_pages_wherever_they_were_moved(int8):
+    cache = TorchOps(1).kv_cache(CacheSpec(2, SIZE, int8=int8))
+    cache.grow(5)
+    table = [2, 0, 1]
+    cache.write(table, 0, torch.randn((2, 2, 300, SIZE)))
+    before = cache.read(table, 0, 300).clone()
+    cache.line_up(table, 0, 300)
+    cache.shrink(3)
+    assert sum(tensor.untyped_storage().nbytes() for tensor in cache.tensors) == 3 * cache.save(0).size
+    assert torch.equal(cache.read(table, 0, 300), before)
+    cache.grow(4)
+    cache.clear(3)
+    assert torch.equal(cache.read(table, 0, 300), before)
+
+
+@pytest.mark.parametrize("int8", [False, True])
 def test_a_page_takes_the_bytes_that_its_spec_says(int8):
     spec = CacheSpec(3, SIZE, int8=int8)
     cache = TorchOps(1, dtype=torch.bfloat16).kv_cache(spec)
