@@ -49,7 +49,7 @@ INLINE int64_t rows_for_a_task(const Runtime *runtime, const Product *products, 
   for (int64_t i = 0; i < count; i++)
     rows += extent_of(products + i);
   int64_t share = MIN(most, rows / (TASKS_PER_THREAD * pool_threads(runtime->pool)));
-  return ROUND_UP(MAX(1, share), PACKED_PANELS * PANEL);
+  return ROUND_UP(MAX(1, share), PANEL);
 }
 
 // The products' matrices share one format and one width.

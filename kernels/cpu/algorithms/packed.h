@@ -6,11 +6,10 @@
 enum {
   PLANE_BYTES = PANEL * 4,
   QUADS = BLOCK / 4,
-  PACKED_PANELS = PANEL_VECTORS == 1 ? 2 : 1,
-  PACKED_VECTORS = PACKED_PANELS * PANEL_VECTORS,
   // A tile keeps both integer and float sums. Where registers are few the float ones spill, once in eight steps.
-  PACKED_TOKENS = LANES == 16 ? 6 : MIN(4, ACCUMULATORS / PANEL_VECTORS),
-  TILE_VECTORS = MAX(PACKED_PANELS, STREAMS) * PANEL_VECTORS,
+  PACKED_TOKENS = LANES == 16 ? 8 : MIN(4, ACCUMULATORS / PANEL_VECTORS),
+  TILE_VECTORS = STREAMS * PANEL_VECTORS,
+  BATCH_FETCH_DISTANCE = 4096,
 };
 
 INLINE vu bit_field(const uint8_t *planes, int quad, int bits) {
@@ -31,12 +30,6 @@ INLINE vi look_up(const uint8_t *planes, const uint8_t *centroids, int quad, int
   return vi_lookup(centroids + quad * bits % 4 / bits * 16, (vi)bit_field(planes, quad * bits / 4, 4));
 }
 
-INLINE vi splat_quad(const int8_t *values) {
-  int32_t quad;
-  memcpy(&quad, values, sizeof quad);
-  return vi_splat(quad);
-}
-
 INLINE int64_t scales_per_group(const Matrix *matrix) { return matrix->has_offsets ? 2 * PANEL : PANEL; }
 
 typedef struct {
@@ -46,28 +39,28 @@ typedef struct {
   vf sums[PACKED_TOKENS][TILE_VECTORS];
 } Tile;
 
-// Adds the products of quads `first` to `end` of one block, which share the scales at `scale_at`, to the tile's
-// `vectors` sums from `at` on.
+// Adds the products of quads `first` to `end` of one block, which share the scales at `scale_at`, to the sums of
+// the panel that begins at vector `at`.
 INLINE void add_quads(Tile *tile, const uint8_t *centroids, int64_t block, int64_t scale_at, int first, int end,
-                      int bits, bool is_table, int at, int vectors, int tokens) {
-  const int width = level_bits(bits, is_table), half = first > 0;
-  vi dots[PACKED_TOKENS][PACKED_VECTORS];
+                      int bits, bool is_table, int at, int tokens) {
+  const int vectors = PANEL_VECTORS, width = level_bits(bits, is_table), half = first > 0;
+  vi dots[PACKED_TOKENS][PANEL_VECTORS];
   UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) dots[t][v] =
       dot_begin(tile->x[t][block].corrections[half], width);
 
   UNROLL for (int quad = first; quad < end; quad++) {
-    vi codes[PACKED_VECTORS];
+    vi codes[PANEL_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) {
       const uint8_t *planes = tile->planes[at + v] + block * bits * PLANE_BYTES;
       codes[v] = is_table ? look_up(planes, centroids, quad, bits) : unpack(planes, quad, bits);
     }
     UNROLL for (int t = 0; t < tokens; t++) {
-      vi x = splat_quad(tile->x[t][block].values + 4 * quad);
+      const int8_t *x = tile->x[t][block].values + 4 * quad;
       UNROLL for (int v = 0; v < vectors; v++) dots[t][v] = dot_step(dots[t][v], codes[v], x, width);
     }
   }
 
-  vf scales[PACKED_VECTORS];
+  vf scales[PANEL_VECTORS];
   UNROLL for (int v = 0; v < vectors; v++) scales[v] = vf_load_half(tile->scales[at + v] + scale_at);
   UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) {
     const Block *x = &tile->x[t][block];
@@ -76,15 +69,12 @@ INLINE void add_quads(Tile *tile, const uint8_t *centroids, int64_t block, int64
   }
 }
 
-// Where a tile's work lies; its panels are `row_step` rows apart. A tile of several tokens fetches from `ahead` on as
-// it goes: a whole tile's worth, or one line for each block.
+// Where a tile's work lies; its panels are `row_step` rows apart.
 typedef struct {
   const Matrix *matrix;
   int64_t row, row_step, rows_left, out_at;
   const Pair *pairs;
   int64_t count;
-  const uint8_t *ahead;
-  bool fetches_all;
 } TileJob;
 
 INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_halves, int panels, int tokens) {
@@ -95,9 +85,8 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
   const int64_t blocks = matrix->blocks, groups = group_count(matrix);
   const int64_t scale_step = matrix->scales ? scales_per_group(matrix) : 0;
   const int group_shift = matrix->group == 64;
-  const int at_once = tokens == 1 ? PANEL_VECTORS : vectors, middle = has_halves ? QUADS / 2 : QUADS;
-  const bool fetches_all = job->fetches_all;
-  const uint8_t *ahead = job->ahead, *centroids = matrix->centroids;
+  const int middle = has_halves ? QUADS / 2 : QUADS, distance = tokens == 1 ? FETCH_DISTANCE : BATCH_FETCH_DISTANCE;
+  const uint8_t *centroids = matrix->centroids;
 
   Tile tile;
   UNROLL for (int v = 0; v < vectors; v++) {
@@ -110,28 +99,16 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
     tile.x[t] = job->pairs[MIN(t, job->count - 1)].x; // A short tile repeats its last input.
     UNROLL for (int v = 0; v < vectors; v++) tile.sums[t][v] = (vf){0};
   }
-  const uint16_t *scales_ahead = tile.scales[0] + panels * groups * scale_step;
 
   for (int64_t block = 0; block < blocks; block++) {
     int64_t scale_at = (has_halves ? 2 * block : block >> group_shift) * scale_step;
-    if (tokens > 1) {
-      __builtin_prefetch(scales_ahead + panels * scale_at);
-      if (fetches_all) {
-        UNROLL for (int line = 0; line < panels * bits; line++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
-      } else {
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += CACHE_LINE;
-      }
-    }
-    UNROLL for (int at = 0; at < vectors; at += at_once) {
-      if (tokens == 1) {
-        const uint8_t *soon = tile.planes[at] + block * bits * PLANE_BYTES + FETCH_DISTANCE;
-        UNROLL for (int line = 0; line < bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
-        __builtin_prefetch(tile.scales[at] + scale_at + FETCH_DISTANCE / 4);
-      }
-      add_quads(&tile, centroids, block, scale_at, 0, middle, bits, is_table, at, at_once, tokens);
+    UNROLL for (int at = 0; at < vectors; at += PANEL_VECTORS) {
+      const uint8_t *soon = tile.planes[at] + block * bits * PLANE_BYTES + distance;
+      UNROLL for (int line = 0; line < bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
+      __builtin_prefetch(tile.scales[at] + scale_at + distance / 4);
+      add_quads(&tile, centroids, block, scale_at, 0, middle, bits, is_table, at, tokens);
       if (has_halves)
-        add_quads(&tile, centroids, block, scale_at + scale_step, middle, QUADS, bits, is_table, at, at_once, tokens);
+        add_quads(&tile, centroids, block, scale_at + scale_step, middle, QUADS, bits, is_table, at, tokens);
     }
   }
 
@@ -171,18 +148,30 @@ INLINE void packed_tile(const TileJob *job, int bits, bool is_table, int panels,
     grouped_tile(job, bits, is_table, false, panels, tokens);
 }
 
-// Each width gets a tile for one token, for a few and for many.
+// The smallest tile that holds the job's tokens, or else the largest. Several tokens take one panel at a time, so that
+// the weights are read as one stream: with two, a step of 2 to 4 tokens takes about 1.4 times as long on Zen 4.
+INLINE void batch_tile(const TileJob *job, int bits, bool is_table) {
+  if (PACKED_TOKENS > 2 && job->count <= 2)
+    packed_tile(job, bits, is_table, 1, 2);
+  else if (PACKED_TOKENS > 3 && job->count <= 3)
+    packed_tile(job, bits, is_table, 1, 3);
+  else if (PACKED_TOKENS > 4 && job->count <= 4)
+    packed_tile(job, bits, is_table, 1, 4);
+  else if (PACKED_TOKENS > 6 && job->count <= 6)
+    packed_tile(job, bits, is_table, 1, 6);
+  else
+    packed_tile(job, bits, is_table, 1, PACKED_TOKENS);
+}
+
 typedef void (*TileKernel)(const TileJob *job);
 typedef struct {
-  TileKernel one, few, many;
+  TileKernel single, batch;
 } TileKernels;
-enum { FEW_TOKENS = DIVIDE_UP(PACKED_TOKENS, 2) };
 
 #define DEFINE_TILES(name, bits, is_table)                                                                             \
-  KERNEL void name##_one(const TileJob *job) { packed_tile(job, bits, is_table, STREAMS, 1); }                         \
-  KERNEL void name##_few(const TileJob *job) { packed_tile(job, bits, is_table, PACKED_PANELS, FEW_TOKENS); }          \
-  KERNEL void name##_many(const TileJob *job) { packed_tile(job, bits, is_table, PACKED_PANELS, PACKED_TOKENS); }
-#define TILES(name) {name##_one, name##_few, name##_many}
+  KERNEL void name##_single(const TileJob *job) { packed_tile(job, bits, is_table, STREAMS, 1); }                      \
+  KERNEL void name##_batch(const TileJob *job) { batch_tile(job, bits, is_table); }
+#define TILES(name) {name##_single, name##_batch}
 
 DEFINE_TILES(affine2, 2, false)
 DEFINE_TILES(affine4, 4, false)
@@ -203,26 +192,15 @@ INLINE int64_t packed_extent(int64_t rows, int64_t count) {
 }
 
 // y[i] = matrix[base + i] · x for i below `rows`, for each pair: the part from `first` to `end` of `packed_extent`.
-// `base` and `first` begin a tile's panels.
+// `base` and `first` begin a panel.
 KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t rows, int64_t first, int64_t end,
                             const Pair *pairs, int64_t count) {
   const TileKernels *tiles = &(matrix->format == TABLE ? table_tiles : affine_tiles)[matrix->bits];
-  const int64_t panels = count == 1 ? 1 : PACKED_PANELS, panel_bytes = matrix->blocks * matrix->bits * PLANE_BYTES;
-  const int64_t row_step = count == 1 ? packed_extent(rows, 1) : PANEL;
-  for (int64_t row = first; row < end; row += panels * PANEL) {
-    const uint8_t *values = matrix->values + (base + row) / PANEL * panel_bytes;
-    TileJob job = {matrix, base + row, row_step, rows - row, row, pairs, count, NULL, false};
-    if (count == 1) {
-      tiles->one(&job);
-      continue;
-    }
-    // With enough passes over these panels, each fetches only its slice of the next ones, and never waits for it.
-    const int64_t slices = panels * matrix->bits;
-    const bool is_sliced = count >= slices * PACKED_TOKENS;
-    for (int64_t pass = 0; job.count > 0; pass++, job.pairs += PACKED_TOKENS, job.count -= PACKED_TOKENS) {
-      job.fetches_all = !is_sliced && pass == 0;
-      job.ahead = values + panels * panel_bytes + (is_sliced ? pass % slices * matrix->blocks * CACHE_LINE : 0);
-      (job.count <= FEW_TOKENS ? tiles->few : tiles->many)(&job);
-    }
+  const TileKernel tile = count == 1 ? tiles->single : tiles->batch;
+  const int64_t row_step = packed_extent(rows, count);
+  for (int64_t row = first; row < end; row += PANEL) {
+    TileJob job = {matrix, base + row, row_step, rows - row, row, pairs, count};
+    for (; job.count > 0; job.pairs += PACKED_TOKENS, job.count -= PACKED_TOKENS)
+      tile(&job);
   }
 }

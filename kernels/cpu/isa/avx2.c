@@ -12,8 +12,8 @@ INLINE vi dot_begin(int32_t correction, int bits) { return (vi){0}; }
 
 // A whole block of 4-bit products fits in 16 bits, so those are widened once, at the end. A single pair of 8-bit
 // products would overflow, so those codes are centred and their signs moved to the activations.
-INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
-  __m256i weights = (__m256i)codes, inputs = (__m256i)x;
+INLINE vi dot_step(vi sum, vi codes, const int8_t *x, int bits) {
+  __m256i weights = (__m256i)codes, inputs = (__m256i)splat_quad(x);
   if (bits == 8) {
     __m256i centred = _mm256_xor_si256(weights, _mm256_set1_epi8(-128));
     weights = _mm256_abs_epi8(centred);

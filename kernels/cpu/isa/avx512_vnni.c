@@ -17,8 +17,10 @@ INLINE vi vi_lookup(const void *table, vi indices) {
 }
 
 INLINE vi dot_begin(int32_t correction, int bits) { return (vi)_mm512_set1_epi32(correction); }
-INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
-  return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+INLINE vi dot_step(vi sum, vi codes, const int8_t *x, int bits) {
+  // GCC does not fold the broadcast into the instruction, which makes a tile half as long again.
+  __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*(const int8_t(*)[4])x));
+  return sum;
 }
 INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }
 

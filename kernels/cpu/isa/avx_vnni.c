@@ -5,8 +5,8 @@
 #include "x86_256.h"
 
 INLINE vi dot_begin(int32_t correction, int bits) { return (vi)_mm256_set1_epi32(correction); }
-INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
-  return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)x);
+INLINE vi dot_step(vi sum, vi codes, const int8_t *x, int bits) {
+  return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)splat_quad(x));
 }
 INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }
 

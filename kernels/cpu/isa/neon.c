@@ -31,14 +31,15 @@ INLINE void vi_store_bytes(void *to, vi x) {
 
 // The dot product is signed on both sides, so 8-bit codes are centred first and need no correction.
 INLINE vi dot_begin(int32_t correction, int bits) { return vdupq_n_s32(bits == 8 ? 0 : correction); }
-INLINE vi dot_step(vi sum, vi codes, vi x, int bits) {
+INLINE vi dot_step(vi sum, vi codes, const int8_t *x, int bits) {
+  int8x16_t inputs = (int8x16_t)splat_quad(x);
   int8x16_t weights = bits == 8 ? veorq_s8((int8x16_t)codes, vdupq_n_s8(-128)) : (int8x16_t)codes;
 #if defined(__clang__) && __clang_major__ < 16 && !defined(__ARM_FEATURE_DOTPROD)
   // These versions declare the intrinsic only when the whole file is compiled for dot products.
-  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(x));
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(inputs));
   return sum;
 #else
-  return vdotq_s32(sum, weights, (int8x16_t)x);
+  return vdotq_s32(sum, weights, inputs);
 #endif
 }
 INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }

@@ -5,7 +5,7 @@
 // and after it, before it includes `algorithms/all.h`:
 //   vf_fma, vf_load_half, vf_store_half, vi_load_bytes, vi_store_bytes, vi_lookup, dot_begin, dot_step, dot_end
 //
-// A dot product takes four unsigned codes in each lane and four signed activations, the same for all lanes.
+// A dot product takes four unsigned codes in each lane and the four signed activations at `x`, the same for all lanes.
 // `correction` is minus the codes' zero point times the sum of the activations.
 #pragma once
 #include <string.h>
@@ -31,3 +31,9 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vu16 __attribute__((vector_size(2 * LANES)));
+
+INLINE vi splat_quad(const int8_t *values) {
+  int32_t quad;
+  memcpy(&quad, values, sizeof quad);
+  return quad - (vi){0};
+}
