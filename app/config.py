@@ -102,15 +102,19 @@ def _checked(key: str, value: object) -> object:
         raise ChatuiError(f"{key} must be a table, under a line such as [{key}].")
     if key not in OPTIONS and isinstance(value, dict):
         raise ChatuiError(
-            f"there is no table [{key}]. Did you mean [{_nearest(key, TABLES)}]? Settings go above all tables."
+            f"there is no table [{key}]. Did you mean [{nearest(key, TABLES)}]? Settings go above all tables."
         )
     if key not in OPTIONS:
-        raise ChatuiError(f"there is no setting {key!r}. Did you mean {_nearest(key, OPTIONS)!r}?")
+        raise ChatuiError(f"there is no setting {key!r}. Did you mean {nearest(key, OPTIONS)!r}?")
+    return checked_value(key, value)
+
+
+def checked_value(key: str, value: object) -> object:
     if isinstance(value, str):
         value = OPTIONS[key].allowed.from_config(value)
     OPTIONS[key].validated(value)
     return value
 
 
-def _nearest(key: str, known: Iterable[str]) -> str:
+def nearest(key: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(key, known, n=1, cutoff=0)[0]

@@ -1,10 +1,14 @@
-"""Printing a reply as it streams."""
+"""Printing a reply, as it streams or as JSON."""
 
 import sys
 from collections.abc import Callable
 
+import click
+
 from chatui.app.cli.reporter import Reporter, silence
-from chatui.engines.core.events import Event, Reclassified, Text
+from chatui.engines.core.contract import EngineInfo
+from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.events import Event, Reclassified, Reply, Text, Token
 from chatui.engines.core.progress import Notice, Progress
 
 
@@ -17,7 +21,7 @@ class ReplyOutput:
         self._reporter = reporter
         self._on_failure = on_failure
         self._last: Text | None = None
-        self.failure: OSError | None = None
+        self._failure: OSError | None = None
 
     def show(self, event: Event) -> None:
         if isinstance(event, Progress | Notice):
@@ -61,6 +65,31 @@ class ReplyOutput:
             sys.stdout.write(text)
             sys.stdout.flush()
         except OSError as error:
-            self.failure = error
+            self._failure = error
             silence(sys.stdout)
             self._on_failure()
+
+    def raise_failure(self) -> None:
+        if isinstance(self._failure, BrokenPipeError):  # The reader closed the pipe, as `head` does.
+            raise click.exceptions.Exit(1)
+        if self._failure:
+            raise ChatuiError(f"Cannot write the reply: {self._failure.strerror}. Send it to another place.")
+
+
+def reply_as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float) -> dict[str, object]:
+    return {
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "finish_reason": reply.finish_reason,
+        "seed": reply.seed,
+        "prompt_token_ids": reply.prompt_token_ids,
+        "token_ids": reply.token_ids,
+        "cached_tokens": reply.cached_tokens,
+        "top_logprobs": [token.top_logprobs for token in tokens],
+        "engine": info.engine,
+        "device": info.device,
+        "kernels": info.kernels,
+        "quant": info.quant,
+        "weight_bytes": info.weight_bytes,
+        "timings": {"load_s": load_s, "prefill_s": reply.prefill_s, "decode_s": reply.decode_s},
+    }

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
@@ -11,6 +12,7 @@ from chatui.engines.core.progress import Notice, Progress
 
 _QUIET_START_S = 0.5
 _REDRAW_S = 0.1
+_LOGGED_STATUS_S = 10
 
 
 def silence(stream: TextIO | SafeStream) -> None:
@@ -26,6 +28,7 @@ class Reporter:
         self._stream = SafeStream(stream)
         self._is_terminal = stream.isatty()
         self._next_draw = time.monotonic() + _QUIET_START_S
+        self._next_logged_status = time.monotonic() + _LOGGED_STATUS_S
         self._drawn = 0
         self._stage = ""
         self._transfer = Transfer()
@@ -34,10 +37,17 @@ class Reporter:
         if isinstance(event, Notice):
             self.notice(event.text)
         elif self._is_terminal and (time.monotonic() >= self._next_draw or self._is_new_stage(event)):
-            columns = self._columns()
-            line = one_line(self._describe(event), columns - 1)
-            self._put(self._stream.raw, f"\r{line.ljust(self._drawn)}")
-            self._next_draw, self._drawn, self._stage = time.monotonic() + _REDRAW_S, len(line), event.stage
+            self._draw(self._describe(event))
+            self._stage = event.stage
+
+    def status(self, describe: Callable[[], str]) -> None:
+        """The progress of work that may take hours, so a log file gets a line of it now and then too."""
+        now = time.monotonic()
+        if self._is_terminal and now >= self._next_draw:
+            self._draw(describe())
+        elif not self._is_terminal and now >= self._next_logged_status:
+            self._next_logged_status = now + _LOGGED_STATUS_S
+            self.write(f"{describe()}\n")
 
     def notice(self, text: str) -> None:
         self.write(f"chatui: {text}\n")
@@ -50,6 +60,11 @@ class Reporter:
         if self._drawn:
             self._put(self._stream.raw, f"\r{' ' * self._drawn}\r")
             self._drawn = 0
+
+    def _draw(self, text: str) -> None:
+        line = one_line(text, self._columns() - 1)
+        self._put(self._stream.raw, f"\r{line.ljust(self._drawn)}")
+        self._next_draw, self._drawn = time.monotonic() + _REDRAW_S, len(line)
 
     @staticmethod
     def _put(stream: TextIO | SafeStream, text: str) -> None:

@@ -1,4 +1,4 @@
-"""`chatui run`: one reply, streamed to stdout."""
+"""`chatui run`: one reply, streamed to stdout, or a batch of them."""
 
 from __future__ import annotations
 
@@ -7,21 +7,22 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from chatui.app.cli import completion
 from chatui.app.cli.options import flag, generating_options, given, loading_options
-from chatui.app.cli.reply_output import ReplyOutput
+from chatui.app.cli.reply_output import ReplyOutput, reply_as_json
 from chatui.app.cli.reporter import Reporter
+from chatui.app.cli.signals import cancel_on_signals
 from chatui.app.cli.startup import without_gc
 from chatui.app.config import LayeredSettings, layer, read_config
 from chatui.app.logs import stderr_to_log
-from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import BrokenReply, Event, Reclassified, Reply, Text, Token
 from chatui.engines.core.files import decode_text
@@ -44,18 +45,31 @@ MAX_PIPED_BYTES = 16_000_000
 @flag(OptionSpec("prompt", None, PromptText(), "The message. Piped input is added after it."), "-p")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streaming.")
 @click.option("--save", is_flag=True, help="Keep the exchange as a chat.")
+@click.option(
+    "--batch",
+    type=click.Path(allow_dash=True, readable=False),
+    metavar="FILE",
+    help="Answer each line, a prompt or a JSON object, with a line of JSON. - is stdin.",
+)
 @loading_options
 @generating_options
-def run_command(model: str | None, prompt: str | None, as_json: bool, save: bool, **flags: Any) -> None:
+def run_command(
+    model: str | None, prompt: str | None, as_json: bool, save: bool, batch: str | None, **flags: Any
+) -> None:
     """Print one reply. MODEL is a Hub id or a path; without it, the last one used."""
+    if batch is not None and (prompt is not None or save):
+        raise click.UsageError("--batch goes with neither -p nor --save. For a shared instruction, use --system.")
     settings = layer(read_config(), given(flags))
     name = model or settings.values.get("model") or _last_model()
-    message = _read_message(prompt)
+    message = _read_message(prompt) if batch is None else ""
     with stderr_to_log() as stderr:
         reporter = Reporter(stderr)
         _hint_at_escapes(flags["stop"], reporter)
         try:
-            _answer(name, message, settings, reporter, as_json=as_json, save=save)
+            if batch is None:
+                _answer(name, message, settings, reporter, as_json=as_json, save=save)
+            else:
+                _answer_batch(name, batch, settings, reporter)
         finally:
             reporter.wipe()
 
@@ -63,24 +77,19 @@ def run_command(model: str | None, prompt: str | None, as_json: bool, save: bool
 def _answer(
     name: str, message: str, settings: LayeredSettings, reporter: Reporter, *, as_json: bool, save: bool
 ) -> None:
-    began = time.perf_counter()
-    with without_gc():
-        from chatui.engines.loader import load
-
     system = (Message("system", settings.system),) if settings.system else ()
     request = settings.request((*system, Message("user", message)))
-    with load(name, settings.load_options(), Monitor(reporter)) as model:
-        load_s = time.perf_counter() - began
+    model, load_s = _timed_load(name, settings, reporter)
+    with model:
         control, info = Control(settings.sampling(model.defaults)), model.info
-        output = ReplyOutput(
-            reporter, lambda: setattr(control, "cancelled", True), may_reclassify=model.may_reclassify(request)
-        )
-        with _cancel_on_signals(control) as signals:
+        cancel = partial(setattr, control, "cancelled", True)
+        output = ReplyOutput(reporter, cancel, may_reclassify=model.may_reclassify(request))
+        with cancel_on_signals(cancel) as signals:
             events, broken = _stream(model.generate(request, control), output, with_text=not as_json)
     reply = next(event for event in events if isinstance(event, Reply))
     if as_json:
         tokens = [event for event in events if isinstance(event, Token)] if request.top_logprobs else []
-        output.print(json.dumps(_as_json(reply, tokens, info, load_s)) + "\n")
+        output.print(json.dumps(reply_as_json(reply, tokens, info, load_s)) + "\n")
     if reply.context_full and Ability.LOCAL in model.abilities:
         reporter.notice(f"The reply filled the context of {info.context:,} tokens. Raise it with --context.")
     ending: Ending = "context" if reply.context_full else reply.finish_reason
@@ -91,12 +100,35 @@ def _answer(
     _remember(model.name, chat, reporter)
     if broken:
         raise broken
-    if isinstance(output.failure, BrokenPipeError):  # The reader closed the pipe, as `head` does.
-        raise click.exceptions.Exit(1)
-    if output.failure:
-        raise ChatuiError(f"Cannot write the reply: {output.failure.strerror}. Send it to another place.")
+    output.raise_failure()
     if reply.finish_reason == "cancelled":
         raise click.exceptions.Exit(128 + (signals[0] if signals else signal.SIGINT))
+
+
+def _answer_batch(name: str, path: str, settings: LayeredSettings, reporter: Reporter) -> None:
+    from chatui.app.cli.batch import Batch
+    from chatui.app.cli.batch_file import BatchFile
+
+    with closing(BatchFile(path)) as file:
+        model, load_s = _timed_load(name, settings, reporter)
+        batch = Batch(file, model, settings, reporter, load_s)
+        with model, cancel_on_signals(batch.cancel) as signals:
+            batch.run()
+            reporter.write(f"{batch.figures()}; load {load_s:.2f} s\n")
+    _remember(model.name, None, reporter)
+    batch.output.raise_failure()
+    if batch.read_error:
+        raise batch.read_error
+    if signals or batch.failed:
+        raise click.exceptions.Exit(128 + signals[0] if signals else 1)
+
+
+def _timed_load(name: str, settings: LayeredSettings, reporter: Reporter) -> tuple[Model, float]:
+    began = time.perf_counter()
+    with without_gc():
+        from chatui.engines.loader import load
+
+    return load(name, settings.load_options(), Monitor(reporter)), time.perf_counter() - began
 
 
 def _hint_at_escapes(stops: tuple[str, ...], reporter: Reporter) -> None:
@@ -118,30 +150,6 @@ def _read_message(prompt: str | None) -> str:
     return "\n\n".join(part for part in (prompt, piped) if part)
 
 
-@contextmanager
-def _cancel_on_signals(control: Control) -> Iterator[list[int]]:
-    """The first signal ends the reply and keeps its text. A second one ends the program. Yields those that came."""
-    received: list[int] = []
-    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    previous = {number: handler for number in endings if (handler := signal.getsignal(number)) != signal.SIG_IGN}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def cancel(number: int, _frame: object) -> None:
-        control.cancelled = True
-        received.append(number)
-        restore()
-
-    for number in previous:
-        signal.signal(number, cancel)
-    try:
-        yield received
-    finally:
-        restore()
-
-
 def _stream(events: Iterable[Event], output: ReplyOutput, *, with_text: bool) -> tuple[list[Event], BrokenReply | None]:
     """Show the events as they come, and return them with the error that cut them short, if any."""
     seen = []
@@ -155,24 +163,6 @@ def _stream(events: Iterable[Event], output: ReplyOutput, *, with_text: bool) ->
     finally:
         output.end_line()
     return seen, None
-
-
-def _as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float) -> dict[str, object]:
-    return {
-        "text": reply.text,
-        "reasoning": reply.reasoning,
-        "finish_reason": reply.finish_reason,
-        "seed": reply.seed,
-        "prompt_token_ids": reply.prompt_token_ids,
-        "token_ids": reply.token_ids,
-        "top_logprobs": [token.top_logprobs for token in tokens],
-        "engine": info.engine,
-        "device": info.device,
-        "kernels": info.kernels,
-        "quant": info.quant,
-        "weight_bytes": info.weight_bytes,
-        "timings": {"load_s": load_s, "prefill_s": reply.prefill_s, "decode_s": reply.decode_s},
-    }
 
 
 def _summary(reply: Reply, model: Model, load_s: float, ending: Ending) -> str:

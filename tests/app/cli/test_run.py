@@ -61,6 +61,7 @@ def test_json_has_the_promised_fields(chatui):
         "finish_reason": "stop",
         "seed": 3,
         "prompt_token_ids": list(b"hi"),
+        "cached_tokens": 0,
         "engine": "scripted",
         "device": "cpu",
         "kernels": "none",
