@@ -1,8 +1,8 @@
 """The operations that a forward pass is written against, and that each device carries out in its own way.
 
 A buffer has a row for each token of a step, and `buffer[:, a:b]` is a view of some of its columns. An operation acts
-on the rows of the step that is running. Only then does it learn how many there are, and of which sequences. That is what
-lets a device record a step once and replay it.
+on the rows of the step that is running. Only then does it learn how many there are, and of which sequences. That is
+what lets a device record a step once and replay it.
 """
 
 from collections.abc import Callable, Mapping, Sequence

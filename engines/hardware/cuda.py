@@ -15,7 +15,7 @@ from chatui.engines.core.progress import Monitor
 from chatui.engines.hardware.cores_and_memory import compute_threads
 from chatui.engines.hardware.device import Device, WarmUpStep
 from chatui.engines.hardware.torch_devices import open_torch_ops, start_torch
-from chatui.kernels.cuda import STEP_CLASSES
+from chatui.kernels.cuda import SHORT_STEP, STEP_CLASSES
 from chatui.kernels.ops import Ops
 
 CUDA_CONTEXT_BYTES = 600_000_000  # What the driver takes on a GPU for each process that uses it.
@@ -99,10 +99,12 @@ class CudaBackend:
         return 2048 if kernels == "triton" else 512
 
     def warm_up_steps(self, kernels: str, chunk_tokens: int, draft_tokens: int) -> list[WarmUpStep]:
-        """With Triton, these compile every kernel and capture every CUDA graph that a chat will use."""
-        steps: list[WarmUpStep] = [(1, "last"), (chunk_tokens, "last")]
+        """With Triton, these compile every kernel and capture the CUDA graphs of decoding."""
+        # The longest goes first: it grows the cache, which drops every graph.
+        steps: list[WarmUpStep] = [(chunk_tokens, "last"), (1, "last")]
         if kernels == "triton":
-            steps += [(count, "all") for count in range(2, draft_tokens + 2)]
+            # Each short step is a graph of its own. The longer ones share their kernels, so one is enough.
+            steps += [(count, "all") for count in range(2, min(draft_tokens, SHORT_STEP) + 2)]
             steps += [(count, "none") for count in STEP_CLASSES if count < chunk_tokens]
         return steps
 

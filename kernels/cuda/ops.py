@@ -2,21 +2,34 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from chatui.kernels.cuda import SHORT_STEP, attention, experts, products, recurrent, rotary, rowwise, unpack
-from chatui.kernels.cuda.launch import Action
+from chatui.kernels.cache_spec import CacheSpec
+from chatui.kernels.cuda import (
+    attention,
+    experts,
+    hadamard,
+    prefill_attention,
+    products,
+    recurrent,
+    rotary,
+    rowwise,
+    unpack,
+)
+from chatui.kernels.cuda.inputs import StepInputs, UsedPools
+from chatui.kernels.cuda.launch import Action, power_of_two
 from chatui.kernels.cuda.matrices import CudaMatrix, place_matrix
+from chatui.kernels.cuda.pools import CacheShape, CudaCache, CudaPool
 from chatui.kernels.cuda.steps import Capture, Stage, TritonStep, capture_graph
 from chatui.kernels.layouts import PANEL, Floats, Matrix
-from chatui.kernels.ops import Activation, KvCache, Step
+from chatui.kernels.ops import Activation, Chunk, KvCache, RecurrentState, Step
 from chatui.kernels.reference.matrices import to_tensor
-from chatui.kernels.reference.ops import TorchCache
 
 INTERPRETER_SM_COUNT = 8
 
@@ -35,17 +48,19 @@ class TritonOps:
         self.sm_count = INTERPRETER_SM_COUNT
         if self._on_gpu:
             self.sm_count = torch.cuda.get_device_properties(device).multi_processor_count
-        # All that changes from one step to the next: the position, then the tokens.
-        self._inputs = torch.zeros(4 + capacity, dtype=torch.int32, device=device)
-        self._position, self._ids = self._inputs[:1], self._inputs[4:]
+        self._steps: weakref.WeakSet[TritonStep] = weakref.WeakSet()
+        self._drop_graphs = partial(_drop_graphs, self._steps)
+        self._inputs = StepInputs(capacity, device, self._drop_graphs)
         self._tokens: Sequence[int] = ()
-        self._end = 0
-        self._context = self._vocabulary = sys.maxsize
+        self._vocabulary = sys.maxsize
+        # Of the step that is being recorded.
         self._stages: list[Stage] = []
+        self._pools = UsedPools()
         self._scratch: dict[tuple[object, ...], Tensor] = {}
         self._pinned = torch.empty(0)
 
     def close(self) -> None:
+        self._drop_graphs()
         self._scratch.clear()
 
     def buffer(self, width: int) -> Tensor:
@@ -60,34 +75,30 @@ class TritonOps:
     def matrix(self, matrix: Matrix) -> CudaMatrix:
         return place_matrix(matrix, self.device, self.dtype)
 
-    def kv_cache(self, heads: int, head_size: int, context: int) -> KvCache:
-        self._context = min(self._context, context)
-        return TorchCache(torch.empty((2, heads, context, head_size), dtype=self.dtype, device=self.device))
+    def kv_cache(self, spec: CacheSpec) -> KvCache:
+        return CudaCache(spec, self.device, self.dtype, self._drop_graphs)
+
+    def recurrent_state(self, rows: int, width: int) -> RecurrentState:
+        return CudaPool([torch.empty((0, rows, width), dtype=torch.float32, device=self.device)], self._drop_graphs)
 
     def record(self, operations: Callable[[], None]) -> Step:
-        stages = self._stages = []
         try:
             operations()
+            step = TritonStep(self, self._stages, self._pools)
         finally:
-            self._stages = []
-        return TritonStep(self, stages)
+            self._stages, self._pools = [], UsedPools()
+        self._steps.add(step)
+        return step
 
     def set_tokens(self, ids: Sequence[int]) -> None:
         self._tokens = list(ids)
 
     @contextlib.contextmanager
-    def running(self, count: int, position: int) -> Iterator[None]:
-        self._end = position + count
-        if not 1 <= count <= self.capacity:
-            raise ValueError(f"{count} tokens do not fit buffers of {self.capacity} rows")
-        if position < 0 or self._end > self._context:
-            raise ValueError(f"{count} tokens at position {position} do not fit a context of {self._context}")
+    def running(self, chunks: Sequence[Chunk], pools: UsedPools) -> Iterator[None]:
         if not all(0 <= token < self._vocabulary for token in self._tokens):
             raise ValueError("the kernels need token ids within the vocabulary")
-        inputs = torch.tensor([position, 0, 0, 0, *self._tokens], dtype=torch.int32)
         with torch.cuda.device(self.device) if self._on_gpu else contextlib.nullcontext():
-            # The driver takes its own copy of memory that is not pinned, so the next step cannot overtake this one.
-            self._inputs[: len(inputs)].copy_(inputs, non_blocking=True)
+            self._inputs.send(chunks, self._tokens, pools)
             yield
 
     def try_capture(self, actions: Sequence[Action]) -> Sequence[Action]:
@@ -113,11 +124,11 @@ class TritonOps:
         return copied.numpy()
 
     def write(self, buffer: Tensor, values: Floats) -> None:
-        buffer[: len(values)] = to_tensor(values).to(self.device)
+        buffer[: len(values)].copy_(to_tensor(values), non_blocking=True)  # Not pinned, so the driver takes a copy.
 
     def embed(self, out: Tensor, table: CudaMatrix) -> None:
         self._vocabulary = min(self._vocabulary, table.rows)
-        self._add_stage(unpack.embed, out, self._ids, table)
+        self._add_stage(unpack.embed, out, self._inputs, table)
 
     def norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> None:
         added = self._pop_stage_if(rowwise.elementwise, lambda formula, target, *_: formula == "add" and target is x)
@@ -132,37 +143,38 @@ class TritonOps:
             self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.sm_count)
 
     def rotate(self, x: Tensor, rope_table: Tensor, head_size: int) -> None:
-        self._context = min(self._context, len(rope_table))
-        self._add_stage(rotary.rotate, x, rope_table, head_size, self._position)
+        self._add_stage(rotary.rotate, x, rope_table, head_size)
 
     def store(self, cache: KvCache, keys: Tensor, values: Tensor) -> None:
-        entries = cast(TorchCache, cache).entries
+        shape = self._use_cache(cast(CudaCache, cache))
         queries = rope_table = None
 
-        def rotates_keys(x: Tensor, _table: Tensor, head_size: int, _position: Tensor) -> bool:
-            return x is keys and head_size == entries.shape[3] and not _overlap(keys, values)
+        def rotates_keys(x: Tensor, _table: Tensor, head_size: int) -> bool:
+            return x is keys and head_size == shape.size and not _overlap(keys, values)
 
-        def rotates_queries(x: Tensor, table: Tensor, head_size: int, _position: Tensor) -> bool:
+        def rotates_queries(x: Tensor, table: Tensor, head_size: int) -> bool:
             is_apart = not _overlap(x, keys) and not _overlap(x, values)
-            return table is rope_table and head_size == entries.shape[3] and is_apart
+            return table is rope_table and head_size == shape.size and is_apart
 
         if key_rotation := self._pop_stage_if(rotary.rotate, rotates_keys):
             rope_table = key_rotation[1]
             if query_rotation := self._pop_stage_if(rotary.rotate, rotates_queries):
                 queries = query_rotation[0]
-        self._add_stage(rotary.store, entries, keys, values, queries, rope_table, self._position)
+        self._add_stage(rotary.store, cache, shape, keys, values, queries, rope_table, self._inputs)
 
-    def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float, window: int = 0) -> None:
-        entries = cast(TorchCache, cache).entries
-        shape = attention.split_shape(queries, entries, window, self.sm_count)
-        partials = self._shared("partials", (attention.partial_values(queries, shape),), torch.float32)
-
-        def stage(count: int) -> Action | Sequence[Action]:
-            if count <= SHORT_STEP:
-                return attention.attend(out, queries, entries, scale, shape, partials, self._position, count)
-            return partial(attention.attend_prefill, out[:count], queries[:count], entries, scale, window, self._end)
-
-        self._stages.append(stage)
+    def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float) -> None:
+        pool, inputs = cast(CudaCache, cache), self._inputs
+        shape = self._use_cache(pool)
+        if shape.int8:
+            rotated = self._shared("rotated", (self.capacity, queries.shape[1]), self.dtype)
+            self._add_stage(hadamard.transform, rotated, queries, shape.hadamard_stages)
+            queries = rotated
+        splitting = attention.split_shape(queries, shape, self.sm_count)
+        partials = self._shared("partials", (attention.partial_values(shape, splitting),), torch.float32)
+        self._add_stage(attention.attend, out, queries, pool, (shape, splitting), scale, partials, inputs)
+        self._add_stage(prefill_attention.attend, out, queries, pool, shape, scale, inputs)
+        if shape.int8:
+            self._add_stage(hadamard.transform, out, out, shape.hadamard_stages)
 
     def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         self._add_stage(rowwise.elementwise, activation, out, gate, up, 0.0)
@@ -176,8 +188,8 @@ class TritonOps:
     def softcap(self, out: Tensor, x: Tensor, cap: float) -> None:
         self._add_stage(rowwise.elementwise, "softcap", out, x, x, cap)
 
-    def take_last(self, x: Tensor) -> None:
-        self._stages.append(lambda count: rowwise.elementwise("scale", x, x[count - 1 :], x, 1.0, 1))
+    def gather(self, out: Tensor, x: Tensor) -> None:
+        self._add_stage(rowwise.gather, out, x, self._inputs)
 
     def route(self, choice: Tensor, logits: Tensor, normalize: bool) -> None:
         self._add_stage(experts.route, choice, logits, normalize)
@@ -191,8 +203,9 @@ class TritonOps:
     def combine(self, out: Tensor, x: Tensor, choice: Tensor) -> None:
         self._add_stage(experts.combine, out, x, choice)
 
-    def convolve(self, out: Tensor, x: Tensor, taps: Tensor, history: Tensor, activation: Activation) -> None:
-        self._add_stage(recurrent.convolve, out, x, taps, history, activation)
+    def convolve(self, out: Tensor, x: Tensor, taps: Tensor, history: RecurrentState, activation: Activation) -> None:
+        self._pools.states.add(cast(CudaPool, history))
+        self._add_stage(recurrent.convolve, out, x, taps, history, activation, self._inputs)
 
     def delta_rule(
         self,
@@ -203,10 +216,19 @@ class TritonOps:
         *,
         rate: Tensor,
         decay_bias: Tensor,
-        state: Tensor,
+        state: RecurrentState,
         key_heads: int,
     ) -> None:
-        self._add_stage(recurrent.delta_rule, (out, *qkv, decay, beta_logits), rate, decay_bias, state, key_heads)
+        self._pools.states.add(cast(CudaPool, state))
+        buffers = out, *qkv, decay, beta_logits
+        self._add_stage(recurrent.delta_rule, buffers, rate, decay_bias, state, key_heads, self._inputs)
+
+    def _use_cache(self, cache: CudaCache) -> CacheShape:
+        spec, by_window = cache.spec, self._pools.caches
+        by_window.setdefault(spec.window, set()).add(cache)
+        padded_size, stages = power_of_two(spec.head_size, least=16), spec.hadamard_size.bit_length() - 1
+        table = list(by_window).index(spec.window)
+        return CacheShape(spec.heads, spec.head_size, padded_size, spec.window, spec.int8, stages, table)
 
     def _add_stage(self, plan: Callable[..., Action | Sequence[Action]], *arguments: object) -> None:
         self._stages.append(partial(plan, *arguments))
@@ -230,6 +252,11 @@ class TritonOps:
         rounded = self._shared("rounded", (self.capacity, x.shape[1]), self.dtype)
         self._add_stage(rowwise.round_to_int8, rounded, x, matrix.format.columns)
         return rounded
+
+
+def _drop_graphs(steps: Iterable[TritonStep]) -> None:
+    for step in steps:
+        step.drop_graphs()
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -5,6 +5,7 @@ from typing import Literal
 import triton.language as tl
 from torch import Tensor
 
+from chatui.kernels.cuda.inputs import GATHERED_ROW, StepInputs, read_field
 from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
 from chatui.kernels.ops import Activation
 
@@ -22,6 +23,13 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     elif KIND == "sigmoid":
         x = tl.sigmoid(x)
     return x
+
+
+@jit
+def round_to_even(x: tl.tensor) -> tl.tensor:
+    """To the nearest whole number; halves go to the even neighbour."""
+    nearest = tl.floor(x + 0.5)
+    return nearest - tl.where(nearest - x == 0.5, nearest.to(tl.int32) & 1, 0)
 
 
 @jit
@@ -81,10 +89,19 @@ def round_kernel(out: tl.tensor, x: tl.tensor, strides: tl.tuple, SIZE: tl.const
     column, inside = tl.program_id(1) * SIZE + index, index < SIZE
     values = tl.load(x + token * strides[1] + column, inside, 0).to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(values), 0), 1e-5)
-    levels = values * tl.div_rn(127.0, largest)
-    nearest = tl.floor(levels + 0.5)
-    nearest -= tl.where(nearest - levels == 0.5, nearest.to(tl.int32) & 1, 0)  # Halves go to the even neighbour.
+    nearest = round_to_even(values * tl.div_rn(127.0, largest))
     tl.store(out + token * strides[0] + column, nearest * (largest / 127), inside)
+
+
+@jit
+def gather_kernel(
+    out: tl.tensor, x: tl.tensor, strides: tl.tuple, inputs: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    token, column = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    source = read_field(inputs, token, GATHERED_ROW)
+    if source >= 0:
+        values = tl.load(x + source * strides[1] + column, column < WIDTH, 0)
+        tl.store(out + token * strides[0] + column, values, column < WIDTH)
 
 
 def elementwise(formula: Formula, out: Tensor, x: Tensor, y: Tensor, number: float, count: int) -> Launch:
@@ -111,6 +128,13 @@ def round_to_int8(out: Tensor, x: Tensor, size: int, count: int) -> Launch:
     tile = power_of_two(size, least=32)
     grid, warps = (count, x.shape[1] // size), power_of_two(tile // 256, most=16)
     return Launch(round_kernel, grid, out, x, _strides(out, x), size, tile, num_warps=warps)
+
+
+def gather(out: Tensor, x: Tensor, inputs: StepInputs, count: int) -> Launch:
+    width = out.shape[1]
+    tile = power_of_two(width, least=128, most=1024)
+    grid = min(count, len(out)), tiles(width, tile)
+    return Launch(gather_kernel, grid, out, x, _strides(out, x), inputs.array, width, tile)
 
 
 def _strides(*buffers: Tensor) -> tuple[int, ...]:

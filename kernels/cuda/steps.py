@@ -7,9 +7,11 @@ from typing import Protocol
 import torch
 
 from chatui.kernels.cuda import SHORT_STEP
+from chatui.kernels.cuda.inputs import UsedPools
 from chatui.kernels.cuda.launch import Action
+from chatui.kernels.ops import Chunk
 
-# What one operation does for a given number of tokens. The position is not an argument: kernels read it from the GPU.
+# What one operation does for a given number of tokens. Kernels read all else from the GPU: see `inputs.py`.
 Stage = Callable[[int], Action | Sequence[Action]]
 Capture = Callable[[Sequence[Action]], Action]
 
@@ -29,14 +31,14 @@ def capture_graph(actions: Sequence[Action]) -> Action:
 
 
 class StepRunner(Protocol):
-    def running(self, count: int, position: int) -> AbstractContextManager[None]: ...
+    def running(self, chunks: Sequence[Chunk], pools: UsedPools) -> AbstractContextManager[None]: ...
 
     def try_capture(self, actions: Sequence[Action]) -> Sequence[Action]: ...
 
 
 class TritonStep:
-    def __init__(self, ops: StepRunner, stages: list[Stage]) -> None:
-        self._ops, self._stages = ops, stages
+    def __init__(self, ops: StepRunner, stages: list[Stage], pools: UsedPools) -> None:
+        self._ops, self._stages, self._pools = ops, stages, pools
         self._replays: dict[int, Sequence[Action]] = {}
 
     def actions(self, count: int) -> Iterator[Action]:
@@ -44,8 +46,12 @@ class TritonStep:
             planned = stage(count)
             yield from planned if isinstance(planned, Sequence) else [planned]
 
-    def run(self, count: int, position: int) -> None:
-        with self._ops.running(count, position):
+    def drop_graphs(self) -> None:
+        self._replays.clear()
+
+    def run(self, chunks: Sequence[Chunk]) -> None:
+        count = sum(chunk.tokens for chunk in chunks)
+        with self._ops.running(chunks, self._pools):
             if count > SHORT_STEP:
                 _run_all(self.actions(count))
             elif count in self._replays:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chatui.kernels.cuda.inputs import TOKEN, StepInputs, read_field
 from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
 from chatui.kernels.cuda.matrices import CudaMatrix
 
@@ -112,10 +113,15 @@ def weight_tile(
 
 @jit
 def embed_kernel(
-    out: tl.tensor, out_stride: tl.tensor, ids: tl.tensor, matrix: tl.tuple, FORMAT: tl.constexpr, DEPTH: tl.constexpr
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    inputs: tl.tensor,
+    matrix: tl.tuple,
+    FORMAT: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     token, start = tl.program_id(0), tl.program_id(1) * DEPTH
-    tile = weight_tile(matrix, tl.load(ids + token + tl.arange(0, 1)), start, FORMAT, DEPTH)
+    tile = weight_tile(matrix, read_field(inputs, token + tl.arange(0, 1), TOKEN), start, FORMAT, DEPTH)
     column = start + tl.arange(0, DEPTH)[None, :]
     tl.store(out + token * out_stride + column, tile.to(tl.float32) * matrix[3], column < FORMAT.columns)
 
@@ -130,10 +136,10 @@ def expand_kernel(
     tl.store(out + row[:, None] * FORMAT.columns + column, tile * matrix[3], column < FORMAT.columns)
 
 
-def embed(out: Tensor, ids: Tensor, table: CudaMatrix, count: int) -> Launch:
+def embed(out: Tensor, inputs: StepInputs, table: CudaMatrix, count: int) -> Launch:
     depth = power_of_two(table.format.columns, least=64, most=1024)
     grid = count, tiles(table.format.columns, depth)
-    return Launch(embed_kernel, grid, out, out.stride(0), ids, table.parts, FORMAT=table.format, DEPTH=depth)
+    return Launch(embed_kernel, grid, out, out.stride(0), inputs.array, table.parts, FORMAT=table.format, DEPTH=depth)
 
 
 def expand(out: Tensor, matrix: CudaMatrix, first: int, rows: int) -> Launch:

@@ -8,7 +8,7 @@ from chatui.kernels.ops import Pool
 
 
 class BlockPool:
-    """One number stands for a block in each of `layers`. Low numbers go first, so the others' memory stays untouched."""
+    """One number stands for a block in each of `layers`. Low numbers go first, so that the rest stays untouched."""
 
     def __init__(self) -> None:
         self.layers: list[Pool] = []

@@ -6,10 +6,12 @@ import torch
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
-from chatui.kernels.cuda import LONG_STEP, products
+from chatui.kernels.cache_spec import NO_PAGE, PAGE_TOKENS, CacheSpec
+from chatui.kernels.cuda import LONG_STEP, inputs, products
 from chatui.kernels.cuda.ops import TritonOps
+from chatui.kernels.ops import Chunk
 from chatui.kernels.reference.ops import TorchOps
-from chatui.kernels.selftest import layers, matrices
+from chatui.kernels.selftest import caches, layers, matrices
 from chatui.kernels.selftest.fixtures import FORMATS, CaseBuilder
 from chatui.kernels.selftest.trials import COMMON_FORMATS, TOLERANCES, Trial
 from support.gpus import INTERPRETING, TRITON_DEVICE, quiet_interpreter
@@ -31,7 +33,7 @@ TRIALS = [
         for count in (2, 70 if seed % 2 else 17)
     ),
     *(Trial(case, count, seed) for case in layers.LAYER_CASES for count, seed in ((1, 2), (3, 1), (17, 6))),
-    *(Trial(case, 2, seed) for case in (layers.add_and_norm, layers.rotate_and_attend) for seed in range(7, 13)),
+    *(Trial(case, 2, seed) for case in (layers.add_and_norm, caches.rotate_and_attend) for seed in range(7, 13)),
 ]
 
 
@@ -42,20 +44,63 @@ def triton_ops(capacity, precision="float32"):
 @pytest.mark.parametrize("trial", TRIALS, ids=str)
 def test_kernel_matches_its_reference(trial):
     for precision in [PRECISIONS[trial.seed % 2]] if INTERPRETING else PRECISIONS:
-        assert trial.error(triton_ops(trial.capacity, precision), TorchOps(trial.capacity)) <= TOLERANCES[precision]
+        assert trial.error(triton_ops(trial.capacity, precision), TorchOps(trial.capacity)) <= trial.tolerance(
+            precision
+        )
+
+
+def filled_cache(builder, spec, pages):
+    """With random entries, written by the device's own `store`."""
+    ops, width = builder.ops, spec.heads * spec.head_size
+    cache, keys, values = ops.kv_cache(spec), builder.buffer(width), builder.buffer(width)
+    cache.grow(pages)
+    builder.run(lambda: ops.store(cache, keys, values), [Chunk(PAGE_TOKENS, 0, {spec.window: [0]})])
+    for page in range(1, pages):
+        cache.copy(0, page)
+    return cache
 
 
 def test_attention_merges_as_many_splits_as_a_large_gpu_gets():
     def deep(builder):
         ops, size, length = builder.ops, 80, 2200
-        cache, keys, queries, out = ops.kv_cache(1, size, length), *(builder.buffer(size) for _ in range(3))
-        entries = torch.randn(cache.entries.shape, generator=torch.Generator().manual_seed(0))
-        cache.entries.copy_(entries)
-        builder.run(lambda: (ops.store(cache, keys, keys), ops.attend(out, queries, cache, 1.0)), length - 1)
+        cache, table = filled_cache(builder, CacheSpec(1, size), 18), {0: range(17, -1, -1)}
+        keys, queries, out = (builder.buffer(size) for _ in range(3))
+        for position in (300, 1100, 2000):  # So that no two splits are alike.
+            builder.refill(keys, 2)
+            builder.run(lambda: ops.store(cache, keys, keys), [Chunk(1, position, table)])
+        builder.run(lambda: ops.attend(out, queries, cache, 1.0), [Chunk(1, length - 1, table)])
 
-    ops = triton_ops(1)
+    ops = triton_ops(PAGE_TOKENS)
     ops.sm_count = 132
-    assert Trial(deep, 1, 1).error(ops, TorchOps(1)) <= TOLERANCES["float32"]
+    assert Trial(deep, 1, 1).error(ops, TorchOps(PAGE_TOKENS)) <= TOLERANCES["float32"]
+
+
+def test_more_short_rows_than_a_graph_takes_attend_beside_a_long_chunk():
+    def crowd(builder):
+        ops, size = builder.ops, 16
+        cache, queries, out = filled_cache(builder, CacheSpec(1, size), 1), builder.buffer(size), builder.buffer(size)
+        chunks = [Chunk(tokens, 9 * index, {0: [0]}) for index, tokens in enumerate((7, 1, 20, 9, 2))]
+        builder.run(lambda: ops.attend(out, queries, cache, 0.25), chunks)
+
+    assert Trial(crowd, 1, 1).error(triton_ops(PAGE_TOKENS), TorchOps(PAGE_TOKENS)) <= TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("move", ["grow", "shrink", "long table"])
+def test_a_step_follows_memory_that_has_moved_since_its_capture(move):
+    def moving(builder):
+        ops, size = builder.ops, 16
+        cache, x, out = filled_cache(builder, CacheSpec(1, size, 50), 4), builder.buffer(size), builder.buffer(size)
+        step = ops.record(lambda: ops.attend(out, x, cache, 0.25))
+        step.run([Chunk(1, 5, {50: [1]})])
+        position = 130
+        if move == "long table":
+            position += inputs.FIRST_TABLE_ENTRIES * 2 * PAGE_TOKENS
+        else:
+            getattr(cache, move)(8 if move == "grow" else 2)
+            cache.clear(1)
+        step.run([Chunk(1, position, {50: [NO_PAGE] * (position // PAGE_TOKENS - 1) + [0, 1]})])
+
+    assert Trial(moving, 1, 1).error(triton_ops(PAGE_TOKENS), TorchOps(PAGE_TOKENS)) <= TOLERANCES["float32"]
 
 
 def test_a_long_step_multiplies_slab_by_slab(monkeypatch):
@@ -83,17 +128,36 @@ def test_routing_names_real_experts_even_from_nan():
     ops = triton_ops(1)
     logits, choice = ops.buffer(5), ops.float_buffer(1, 6)
     ops.write(logits, np.full((1, 5), np.nan, np.float32))
-    ops.record(lambda: ops.route(choice, logits, True)).run(1, 0)
+    ops.record(lambda: ops.route(choice, logits, True)).run([Chunk(1)])
     numbers, weights = np.split(ops.read(choice, 1)[0], 2)
     assert numbers.tolist() == [0, 1, 2]
     assert np.isnan(weights).all()
 
 
-@pytest.mark.parametrize(("token", "count", "position"), [(10, 1, 0), (-1, 1, 0), (0, 5, 0), (0, 2, 7), (0, 1, -1)])
-def test_a_step_that_would_leave_its_memory_is_refused(token, count, position):
-    builder = CaseBuilder(ops := triton_ops(4), 0, count)
-    out, table = builder.buffer(8), builder.matrix("float32", 10, 8)
-    ops.kv_cache(1, 8, context=8)
+@pytest.mark.parametrize(
+    ("token", "chunks", "fault"),
+    [
+        (10, [Chunk(1, 0, {0: [0]})], "vocabulary"),
+        (-1, [Chunk(1, 0, {0: [0]})], "vocabulary"),
+        (0, [], "do not fit buffers"),
+        (0, [Chunk(5, 0, {0: [0]})], "do not fit buffers"),
+        (0, [Chunk(1, -1, {0: [0]})], "at position -1"),
+        (0, [Chunk(1, 0, {0: [0]}, outputs=2)], "2 outputs"),
+        (0, [Chunk(2, PAGE_TOKENS - 1, {0: [0]})], "do not fit a table"),
+        (0, [Chunk(1, 0, {7: [0]})], "do not fit a table"),
+        (0, [Chunk(1, 0, {0: [2]})], "page is outside"),
+        (0, [Chunk(1, PAGE_TOKENS, {0: [NO_PAGE, 0]})], "page is outside"),
+        (0, [Chunk(1, 0, {0: [0]}, state_slot=2)], "slot is outside"),
+        (0, [Chunk(1, 0, {0: [0]}), Chunk(1, 0, {0: [1]})], "same state slot"),
+    ],
+)
+def test_a_step_that_would_leave_its_memory_is_refused(token, chunks, fault):
+    builder = CaseBuilder(ops := triton_ops(4), 0)
+    x, table, taps = builder.buffer(8), builder.matrix("float32", 10, 8), builder.constant(2, 8)
+    cache, history = ops.kv_cache(CacheSpec(1, 8)), ops.recurrent_state(1, 8)
+    cache.grow(2)
+    history.grow(2)
+    step = ops.record(lambda: (ops.embed(x, table), ops.store(cache, x, x), ops.convolve(x, x, taps, history, "silu")))
     ops.set_tokens([token])
-    with pytest.raises(ValueError, match=r"vocabulary|do not fit"):
-        builder.run(lambda: ops.embed(out, table), position)
+    with pytest.raises(ValueError, match=fault):
+        step.run(chunks)

@@ -73,7 +73,7 @@ class EmulatedGpu:
         self._on_launch = OnLaunch(self._launch)
         ctypes.c_void_p.in_dll(self._driver, "on_launch").value = ctypes.cast(self._on_launch, ctypes.c_void_p).value
         ctypes.c_int.in_dll(self._driver, "shared_limit").value = SHARED_BYTES[architecture]
-        ops.INTERPRETER_PROCESSORS = PROCESSORS[architecture]
+        ops.INTERPRETER_SM_COUNT = PROCESSORS[architecture]
         torch.use_deterministic_algorithms(True, warn_only=True)  # Which fills what `torch.empty` gives with NaN.
         triton.knobs.nvidia.libcuda_path = str(path.parent)
         driver = triton.backends.backends["nvidia"].driver()

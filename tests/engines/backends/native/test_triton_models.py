@@ -8,9 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
 from chatui.engines.bench.shapes import random_engine
+from chatui.engines.core.contract import Feed
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.kernels.cuda.launch import Launch
+from chatui.kernels.ops import Chunk
 from support.families import CASES, open_native, random_ids, relative_error, save_case, true_logits
 from support.gpus import EMULATING, INTERPRETING, fake_gpu, pretend_gpus, quiet_interpreter
 
@@ -41,6 +43,29 @@ def test_prefill_decode_and_drafts_give_the_logits_of_transformers(case, tmp_pat
     found = [engine.feed(ids[:17], "last").copy(), engine.feed(ids[17:18], "last").copy(), engine.feed(ids[18:], "all")]
     assert engine.info.kernels == "triton"
     assert relative_error(np.concatenate(found), expected[16:]) < 1e-4
+
+
+@pytest.mark.parametrize("case", QUICK_CASES)
+def test_sequences_that_share_steps_give_the_logits_of_transformers(case, tmp_path):
+    first, second = random_ids(6), random_ids(30)[-19:]
+    branch = [*first[:4], 7, 8]
+    model = save_case(tmp_path, case, **QUICK_CASES[case])
+    engine = open_native(tmp_path, device="cpu" if INTERPRETING else "cuda:0")
+    found = {}
+
+    def step(*feeds):
+        assert all(engine.reserve(sequence, len(ids)) for sequence, ids in feeds)
+        logits = engine.step([Feed(sequence, ids, 1) for sequence, ids in feeds])
+        found.update({tuple(sequence.ids): row.copy() for (sequence, _), row in zip(feeds, logits, strict=True)})
+
+    one, two = engine.new_sequence(), engine.new_sequence()
+    step((one, first[:4]))
+    three = engine.fork(one, 4)
+    step((one, first[4:5]), (two, second[:18]), (three, branch[4:5]))
+    step((three, branch[5:]), (two, second[18:]), (one, first[5:6]))
+    assert len(found) == 7
+    for ids, row in found.items():
+        assert relative_error(row, true_logits(model, list(ids))[-1:]) < 1e-4
 
 
 @interpreter_only
@@ -81,11 +106,13 @@ def test_a_decode_step_reads_nothing_back_and_is_the_same_for_every_token(case, 
     save_case(tmp_path, case)
     engine = open_native(tmp_path, quant="int8")
     monkeypatch.setattr(Launch, "__call__", lambda launch: None)
-    step, plans = engine._steps["decode"], []
+    assert engine.reserve(engine.sequence, 132)
+    tables = dict(engine.sequence.tables)
+    step, plans = engine._forward._decode, []
     for token, position in ((5, 0), (77, 1), (200, 131)):
         engine.ops.set_tokens([token])
         with TorchCalls() as calls:
-            step.run(1, position)
+            step.run([Chunk(1, position, tables)])
             actions = list(step.actions(1))
         assert [name for name in calls.names if name not in ("lift_fresh", "slice", "alias")] == ["copy_"]
         assert all(type(action) is Launch for action in actions)
@@ -96,7 +123,8 @@ def test_a_decode_step_reads_nothing_back_and_is_the_same_for_every_token(case, 
 @interpreter_only
 def test_a_llama_layer_takes_ten_launches():
     engine = random_engine("tiny", LoadOptions(device="cpu"), "int4")
-    names = [launch.kernel.fn.__name__.removesuffix("_kernel") for launch in engine._steps["decode"].actions(1)]
+    assert engine.reserve(engine.sequence, 1)
+    names = [launch.kernel.fn.__name__.removesuffix("_kernel") for launch in engine._forward._decode.actions(1)]
     layer = [
         "norm",
         "matvec",
