@@ -3,19 +3,18 @@
 import json
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from chatui.app import formatting
 from chatui.app.cli.batch_file import BatchFile, Line
-from chatui.app.cli.batch_line import as_request, read_fields
+from chatui.app.cli.batch_line import as_submission, read_fields
 from chatui.app.cli.reply_output import ReplyOutput, reply_as_json
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import LayeredSettings
 from chatui.app.logs import explain
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import BrokenReply, Event, Reply, Token
-from chatui.engines.core.messages import Control, Request
+from chatui.engines.core.messages import Submission
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.progress import Notice
 
@@ -30,7 +29,6 @@ class _Entry:
 
     line: int
     id: str | int | None = None
-    control: Control = field(default_factory=Control)
     token_count: int = 0
     keeps_tokens: bool = False
     tokens: list[Token] = field(default_factory=list)
@@ -44,7 +42,7 @@ class Batch:
         self._file, self._model, self._settings, self._reporter, self._load_s = file, model, settings, reporter, load_s
         self._lines = file.lines()
         self._unwritten: deque[_Entry] = deque()
-        self._running: dict[int, _Entry] = {}
+        self._running: dict[Submission, _Entry] = {}
         self._takes_more = True
         self._done = self._cancelled = self._tokens = 0
         self._began = time.perf_counter()
@@ -53,11 +51,12 @@ class Batch:
         self.output = ReplyOutput(reporter, self.cancel, may_reclassify=False)
 
     def run(self) -> None:
-        # A pass ends early only when reading has to pause: for a slow pipe, or for the output to catch up.
         try:
             while self._takes_more:
-                for index, event in self._model.generate_many(self._requests()):
-                    self._accept(index, event)
+                for submission, event in self._model.generate_from(self._take):
+                    self._accept(submission, event)
+                if self._takes_more:  # All that a pipe has sent so far is answered.
+                    self._file.wait(_INPUT_POLL_S)
         finally:  # Whatever has ended the batch, the results that were waiting for an earlier line are kept.
             for entry in self._unwritten:
                 if entry.result:
@@ -66,8 +65,8 @@ class Batch:
     def cancel(self) -> None:
         """Reads no further. The replies that have begun end at once, and are written as far as they came."""
         self._takes_more = False
-        for entry in self._running.values():
-            entry.control.cancelled = True
+        for submission in self._running:
+            submission.control.cancelled = True
 
     def figures(self) -> str:
         total = "" if self._file.count is None else f" of {self._file.count:,}"
@@ -80,41 +79,40 @@ class Batch:
         tokens = self._tokens + sum(entry.token_count for entry in self._running.values())
         return f"{', '.join(parts)}; {formatting.count(tokens, 'token')} at {formatting.speed(tokens / seconds)}"
 
-    def _requests(self) -> Iterator[tuple[Request, Control]]:
-        index = 0
+    def _take(self) -> Submission | None:
+        """The next good line. None while a pipe has nothing more, or the output has to catch up."""
         while self._takes_more and len(self._unwritten) < MAX_UNWRITTEN:
             try:
                 line = next(self._lines)
             except StopIteration:
                 self._takes_more = False
-                return
             except ChatuiError as error:  # The replies that have begun may still end.
                 self._takes_more, self.read_error = False, error
-                return
-            if line is None and self._running:
-                return
-            if line is None:
-                self._file.wait(_INPUT_POLL_S)
-            elif job := self._admit(line, index):
-                yield job
-                index += 1
+            else:
+                if line is None:
+                    return None
+                if submission := self._admit(line):
+                    return submission
+        return None
 
-    def _admit(self, line: Line, index: int) -> tuple[Request, Control] | None:
-        entry = self._running[index] = _Entry(line.number)
+    def _admit(self, line: Line) -> Submission | None:
+        entry = _Entry(line.number)
         self._unwritten.append(entry)
         try:
             fields = read_fields(line.text)
             entry.id = fields.get("id")
-            request, entry.control = as_request(fields, self._settings, self._model.defaults)
+            submission = as_submission(fields, self._settings, self._model.defaults)
         except ChatuiError as error:
-            self._accept(index, error)
+            self._finish(entry, error)
             return None
-        entry.keeps_tokens = bool(request.top_logprobs)
-        entry.control.cancelled = not self._takes_more  # A signal may have come meanwhile.
-        return request, entry.control
+        entry.keeps_tokens = bool(submission.request.top_logprobs)
+        self._running[submission] = entry
+        if not self._takes_more:  # A signal came meanwhile.
+            self.cancel()
+        return submission
 
-    def _accept(self, index: int, event: Event | ChatuiError) -> None:
-        entry = self._running[index]
+    def _accept(self, submission: Submission, event: Event | Exception) -> None:
+        entry = self._running[submission]
         if isinstance(event, Token):
             entry.token_count += 1
             if entry.keeps_tokens:
@@ -122,10 +120,9 @@ class Batch:
         elif isinstance(event, Notice):
             self._reporter.notice(f"line {entry.line}: {event.text}")
         elif isinstance(event, Reply | ChatuiError):
-            self._finish(self._running.pop(index), event)
-            while self._unwritten and (result := self._unwritten[0].result):
-                self._unwritten.popleft()
-                self.output.print(f"{result}\n")
+            self._finish(self._running.pop(submission), event)
+        elif isinstance(event, Exception):
+            raise event
         self._reporter.status(self.figures)
 
     def _finish(self, entry: _Entry, outcome: Reply | ChatuiError) -> None:
@@ -147,3 +144,6 @@ class Batch:
             if reply.context_full and Ability.LOCAL in self._model.abilities:
                 self._reporter.notice(f"line {entry.line}: The reply filled the context. Raise it with --context.")
         entry.result, entry.tokens = json.dumps(result), []
+        while self._unwritten and (written := self._unwritten[0].result):
+            self._unwritten.popleft()
+            self.output.print(f"{written}\n")

@@ -15,7 +15,7 @@ from chatui.app.config import (
     nearest,
 )
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.messages import Control, Message, Request
+from chatui.engines.core.messages import Control, Message, Request, Submission
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.validation import PromptText, expect
 
@@ -45,7 +45,7 @@ def read_fields(text: str) -> dict[str, Any]:
     return fields
 
 
-def as_request(fields: dict[str, Any], flags: LayeredSettings, defaults: Sampling) -> tuple[Request, Control]:
+def as_submission(fields: dict[str, Any], flags: LayeredSettings, defaults: Sampling) -> Submission:
     """The line's own settings beat the flags."""
     own = {key: _checked(key, value) for key, value in fields.items() if key not in _OWN_KEYS}
     settings, messages = LayeredSettings({**flags.values, **own}), _messages(fields)
@@ -53,7 +53,7 @@ def as_request(fields: dict[str, Any], flags: LayeredSettings, defaults: Samplin
         raise ChatuiError("The line has both system and a system message. Remove one of them.")
     if messages[0].role != "system" and settings.system:
         messages = (Message("system", settings.system), *messages)
-    return settings.request(messages), Control(settings.sampling(defaults))
+    return Submission(settings.request(messages), Control(settings.sampling(defaults)))
 
 
 def _checked(key: str, value: object) -> object:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from chatui.app import formatting
 from chatui.app.cli.bench_startup import Startup
+from chatui.engines.bench.kv_cache import FLOAT_CACHE, CacheBytes, CacheQuality
+from chatui.engines.bench.parallel import ALONE
 from chatui.engines.bench.quality import Quality
 from chatui.engines.bench.rounds import Spread
 from chatui.engines.bench.speculation import Speculation
@@ -18,7 +20,10 @@ class Report:
     engine: EngineInfo
     rounds: int
     speeds: list[Speed] = field(default_factory=list)
+    parallel: list[Speed] = field(default_factory=list)
     step_costs: dict[int, Spread] = field(default_factory=dict)
+    cache_bytes: CacheBytes | None = None
+    cache_quality: CacheQuality | None = None
     startup: Startup | None = None
     peak_memory_bytes: int = 0
     peer_weight_bytes: dict[str, int] = field(default_factory=dict)
@@ -31,10 +36,10 @@ def describe(report: Report) -> Iterator[str]:
     info = report.engine
     yield (
         f"{report.model}: {info.engine} engine on {info.device} ({info.kernels}), quant {info.quant}, "
-        f"{formatting.count(info.threads, 'thread')}"
+        f"{info.kv_cache} KV cache, {formatting.count(info.threads, 'thread')}"
     )
     yield f"Medians of {formatting.count(report.rounds, 'round')}, with the lowest and highest in brackets."
-    for speed in report.speeds:
+    for speed in (*report.speeds, *report.parallel):
         yield from _speed(speed)
     if report.step_costs:
         yield "\nCost of a step, in steps of one token"
@@ -51,7 +56,8 @@ def describe(report: Report) -> Iterator[str]:
     if report.quality:
         yield f"\nQuality against float32, over {next(iter(report.quality.values())).tokens:,} tokens"
     for name, quality in report.quality.items():
-        yield _row(name, f"mean KL {quality.mean_kl:.4f}, same top token {quality.same_top_token:.1%}")
+        yield _row(name, _quality(quality))
+    yield from _caches(report.cache_bytes, report.cache_quality)
     for task, result in report.speculation.items():
         yield f"\nSpeculation on {task}, {result.tokens} tokens, {'the same' if result.same_reply else 'ANOTHER'} reply"
         yield _row("off", _spread(result.plain_tokens_per_s, ",.1f", " tok/s"))
@@ -65,14 +71,34 @@ def describe(report: Report) -> Iterator[str]:
 
 def _speed(speed: Speed) -> Iterator[str]:
     depth = f" at depth {speed.depth:,}" if speed.depth else ""
-    yield f"\n{speed.test.capitalize()} of {speed.tokens:,} tokens{depth}"
+    each = f" in each of {speed.sequences} sequences, in total" if speed.sequences > 1 else ""
+    yield f"\n{speed.test.capitalize()} of {speed.tokens:,} tokens{depth}{each}"
     for name, rate in speed.tokens_per_s.items():
         yield _row(name, _spread(rate, ",.1f", " tok/s"))
     for peer, ratio in speed.ratios.items():
-        yield _row(f"chatui / best of {peer}", _spread(ratio, ".2f", "×"))
+        rival = peer if peer in (ALONE, FLOAT_CACHE) else f"best of {peer}"
+        yield _row(f"chatui / {rival}", _spread(ratio, ".2f", "×"))
     if speed.bandwidth_share and speed.bandwidth_bytes_per_s:
         limit = speed.bandwidth_bytes_per_s.median / 1e9
         yield _row(f"share of {limit:,.0f} GB/s memory reads", _spread(speed.bandwidth_share, ".0%", ""))
+
+
+def _caches(held: CacheBytes | None, quality: CacheQuality | None) -> Iterator[str]:
+    if held:
+        yield f"\nKV cache of {held.tokens:,} tokens"
+        yield _row("int8", formatting.size(held.int8_bytes))
+        yield _row("float", formatting.size(held.float_bytes))
+        if held.float_bytes:
+            yield _row("int8 / float", f"{held.int8_bytes / held.float_bytes:.3f}×")
+    if quality:
+        yield f"\nQuality against float32, over {quality.int8_cache.tokens:,} tokens after depth {quality.depth:,}"
+        yield _row("int8 KV cache", _quality(quality.int8_cache))
+        yield _row("float KV cache", _quality(quality.float_cache))
+        yield _row("added KL", f"{quality.added_kl:.4f}")
+
+
+def _quality(quality: Quality) -> str:
+    return f"mean KL {quality.mean_kl:.4f}, same top token {quality.same_top_token:.1%}"
 
 
 def _row(label: str, value: str) -> str:

@@ -4,15 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.backends.native.loader import plan_here, start_engine
 from chatui.engines.bench.random_weights import LAYOUTS, STORED_BITS, RandomWeights
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.options import LoadOptions
+from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.progress import Monitor
+from chatui.engines.model import LocalModel
 from chatui.engines.models.architecture import read_architecture
 from chatui.engines.models.decoder import record_shapes
 from chatui.engines.planning.profile_reader import native_profile
+from chatui.engines.text.template import named_template
+from chatui.engines.text.tokenizer import FastTokenizer
 
 
 def _llama(
@@ -80,3 +85,18 @@ def random_engine(
         return RandomWeights(layout, plan.bf16), f"{shape}-{plan.quant}"
 
     return start_engine(shape, arch, make_weights, plan, options, monitor)
+
+
+def random_model(shape: str, options: LoadOptions, layout: str | None, monitor: Monitor) -> LocalModel:
+    """A `random_engine` that can reply. Each token's text is its number."""
+    engine = random_engine(shape, options, layout, monitor)
+    vocabulary = {str(token): token for token in range(engine.info.vocab_size)}
+    return LocalModel(
+        name=f"{shape} (random weights)",
+        engine=engine,
+        engine_reason="",
+        tokenizer=FastTokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="0")), {}),
+        template=named_template("plain"),
+        end_ids=frozenset(),
+        defaults=Sampling(),
+    )

@@ -18,6 +18,7 @@ from chatui.kernels.cpu import instruction_sets
 OURS = "chatui"
 STEPS_PER_TURN = 8
 _MEMORY = "memory"
+_REPLY_PROMPT_TOKENS = 8  # Room for the short prompt that goes before the prefix of a whole reply.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,13 @@ class Workload:
     decode_tokens: int = 64
     depths: tuple[int, ...] = (0,)
     step_tokens: tuple[int, ...] = ()
+    parallel: int = 1
     rounds: int = 5
 
     @property
     def context(self) -> int:
-        return max(self.prompt_tokens, max(self.depths) + 1 + self.decode_tokens, *self.step_tokens) + 1
+        decoded = max(self.depths) + 1 + self.decode_tokens + (_REPLY_PROMPT_TOKENS if self.parallel > 1 else 0)
+        return max(self.prompt_tokens, decoded, *self.step_tokens) + 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,7 @@ class Speed:
     test: str  # prefill or decode
     tokens: int
     depth: int
+    sequences: int = 1
     tokens_per_s: dict[str, Spread]
     ratios: dict[str, Spread]  # Ours over each peer's best settings.
     bandwidth_bytes_per_s: Spread | None = None
@@ -57,7 +61,7 @@ def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, mo
         return work.decode_tokens / contender.time_decode(ids[: max(depth, 1)], work.decode_tokens)
 
     samples = in_turns("Timing prefill", {c.name: partial(prefill, c) for c in contenders}, work.rounds, monitor)
-    speeds = [_compare("prefill", work.prompt_tokens, 0, samples)]
+    speeds = [compare("prefill", work.prompt_tokens, 0, samples)]
     probe = _bandwidth_probe(engine.info) if isinstance(engine, NativeEngine) else None
     for depth in work.depths:
         rivals: dict[str, Callable[[], float]] = {_MEMORY: probe} if probe else {}
@@ -68,7 +72,7 @@ def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, mo
             step_bytes = engine.step_bytes(depth + work.decode_tokens // 2)
             limit = Spread.of(bandwidths)
             share = Spread.of_ratios([rate * step_bytes for rate in samples[OURS]], bandwidths)
-        speed = _compare("decode", work.decode_tokens, depth, samples)
+        speed = compare("decode", work.decode_tokens, depth, samples)
         speeds.append(replace(speed, bandwidth_bytes_per_s=limit, bandwidth_share=share))
     return speeds
 
@@ -122,7 +126,7 @@ def _token_ids(info: EngineInfo, work: Workload) -> list[int]:
     return random.Random(0).choices(range(info.vocab_size), k=max(work.context, 8))
 
 
-def _compare(test: str, tokens: int, depth: int, samples: dict[str, list[float]]) -> Speed:
+def compare(test: str, tokens: int, depth: int, samples: dict[str, list[float]]) -> Speed:
     # A peer's settings share the first word of their names.
     by_speed = sorted((name for name in samples if name != OURS), key=lambda name: statistics.median(samples[name]))
     best = {name.split()[0]: samples[name] for name in by_speed}

@@ -160,11 +160,28 @@ def test_a_pipe_s_next_line_may_wait_for_the_last_result(run, monkeypatch):
 
     os.write(writing, b"a\n")
     monkeypatch.setattr(batch.ReplyOutput, "print", print_and_ask_more)
-    with open(reading) as stdin:
+    with os.fdopen(reading) as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         status, results, err = run(b"", "--raw", path="-")
     assert (status, prompts(results)) == (0, ["a", "b", "c"])
     assert err.startswith("3 done")
+
+
+def test_a_pipe_s_late_line_joins_the_running_reply(run, monkeypatch):
+    reading, writing = os.pipe()
+
+    def send_more_meanwhile():
+        yield "so far"
+        os.write(writing, b"b\n")
+        os.close(writing)
+        yield " and much more"
+
+    os.write(writing, b"a\n")
+    with os.fdopen(reading) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        status, results, _ = run(b"", "--raw", path="-", scripts=(send_more_meanwhile(), "ok"))
+    assert (status, prompts(results)) == (0, ["a", "b"])
+    assert max(map(len, run.model.engine.steps)) == 2
 
 
 def interrupted(by):
@@ -190,7 +207,7 @@ def test_a_crash_keeps_the_results_that_waited_for_an_earlier_line(run):
 def test_a_closed_pipe_stops_the_batch(run, monkeypatch):
     reading, writing = os.pipe()
     os.close(reading)
-    with open(writing, "w") as stdout, monkeypatch.context() as patch:
+    with os.fdopen(writing, "w") as stdout, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", stdout)
         status, _, err = run(["a"] * 100)
     assert (status, err.count("\n")) == (1, 1)

@@ -1,12 +1,19 @@
 """That the benchmark runs and does its sums right. How fast anything is, no test asks."""
 
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from chatui.app.cli import main
+from chatui.engines.bench import parallel
+from chatui.engines.bench.llama_cpp_peer import LlamaCppEngine, LlamaCppModel, llama_cpp_parallel_contenders
+from chatui.engines.bench.peer_file import peer_file
 from chatui.engines.bench.rounds import Spread, in_turns
+from chatui.engines.bench.shapes import random_model
 from chatui.engines.bench.speed import Workload, measure_speed
+from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.loader import load
 from support.tiny_models import save_tiny_model
@@ -58,6 +65,65 @@ def test_llama_cpp_runs_the_same_model(chatui, model):
     assert set(report["speeds"][1]["tokens_per_s"]) == {"chatui", "llama.cpp Q8_0", "llama.cpp Q8_0, flash"}
 
 
+def test_llama_cpp_decodes_separate_sequences_at_every_setting(chatui, model, tmp_path):
+    pytest.importorskip("llama_cpp", reason="llama-cpp-python takes minutes to compile, so it is an optional extra")
+    report = json.loads(chatui("bench", model, *BRIEF, "--against", "llama.cpp", "--parallel", 3, "--json"))
+    _, ours, *peers = (rate["median"] for rate in report["parallel"][0]["tokens_per_s"].values())
+    assert len(peers) == 4
+    assert report["parallel"][0]["ratios"]["llama.cpp"]["median"] == pytest.approx(ours / max(peers))
+
+    with load(str(model), LoadOptions(device="cpu")) as loaded:
+        peer = LlamaCppModel(*peer_file(model, "none", tmp_path, Monitor()), loaded.info)
+    prefixes = [[5, 6, 7], [8, 9, 10]]
+    alone = [LlamaCppEngine(peer, 16).feed([*prefix, 11], "last")[0].copy() for prefix in prefixes]
+    for engine in llama_cpp_parallel_contenders(peer, 16, 2):
+        engine.tokens_per_s(prefixes, 3)
+        engine.hold(prefixes)
+        np.testing.assert_allclose(engine.step([11, 11], 3), alone, atol=0.02 * np.std(alone))
+
+
+def test_several_sequences_are_timed_beside_one(chatui, model):
+    report = json.loads(chatui("bench", model, *BRIEF, "--parallel", 3, "--depth", 0, "--depth", 140, "--json"))
+    assert [(speed["sequences"], speed["depth"]) for speed in report["parallel"]] == [(3, 0), (3, 140)]
+    for speed in report["parallel"]:
+        alone, together = (rate["median"] for rate in speed["tokens_per_s"].values())
+        assert speed["ratios"]["one sequence"]["median"] == pytest.approx(together / alone)
+
+
+@pytest.mark.parametrize("sequences", [1, 4])
+def test_only_whole_decode_steps_count_towards_the_total(monkeypatch, sequences):
+    with random_model("tiny", LoadOptions(device="cpu"), None, Monitor()) as model:
+        rows, step = [], model.engine.step
+        monkeypatch.setattr(model.engine, "step", lambda feeds: rows.append(len(feeds)) or step(feeds))
+        monkeypatch.setattr(parallel, "time", SimpleNamespace(perf_counter=lambda: len(rows)))  # A step is a second.
+        prefixes = [[number + 1] * 300 for number in range(sequences)]
+        assert parallel.ModelContender(model).tokens_per_s(prefixes, 10) == sequences
+        assert rows[-11:] == [sequences] * 11
+
+
+def test_the_int8_cache_is_compared_with_the_float_cache(chatui, model):
+    flags = "--kv-cache", "int8", "--depth", 200, "--quant", "none", "--no-bf16"
+    report = json.loads(chatui("bench", model, *BRIEF, *flags, "--json"))
+    assert report["engine"]["kv_cache"] == "int8" and set(report["speeds"][1]["ratios"]) == {"float-cache"}
+    config = json.loads((model / "config.json").read_text())
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    heads_in_two_pages = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * 256
+    assert report["cache_bytes"] == {
+        "tokens": 204,
+        "int8_bytes": heads_in_two_pages * (head_size + 4),
+        "float_bytes": heads_in_two_pages * head_size * 4,
+    }
+    quality = report["cache_quality"]
+    assert (quality["depth"], quality["int8_cache"]["tokens"]) == (2048, 1024)
+    assert quality["float_cache"]["mean_kl"] == 0 and 0 < quality["added_kl"] < 0.002
+
+
+def test_a_shape_takes_both_comparisons(chatui):
+    text = chatui("bench", "--random-weights", "tiny", *BRIEF, "--kv-cache", "int8", "--parallel", 2)
+    assert "at depth 8,192 in each of 2 sequences" in text and "chatui / one sequence" in text
+    assert "chatui / float-cache" in text and "KV cache of 8,196 tokens" in text
+
+
 def test_random_weights_print_a_table(chatui):
     text = chatui("bench", "--random-weights", "tiny", "--layout", "lut2", *BRIEF)
     assert "quant lut2" in text and "Prefill of 20 tokens" in text and "Decode of 4 tokens" in text
@@ -67,6 +133,7 @@ def test_wrong_calls_are_explained(chatui, model):
     assert "Name a MODEL" in chatui("bench", status=2)
     assert "need a real model" in chatui("bench", "--random-weights", "tiny", "--quality", status=2)
     assert "Raise --context" in chatui("bench", "--random-weights", "tiny", "--depth", 9000, status=1)
+    assert "measure the native engine" in chatui("bench", model, "--engine", "transformers", "--parallel", 2, status=1)
 
 
 def test_rivals_take_turns_in_alternating_order():
@@ -99,5 +166,6 @@ def test_the_cache_is_listed_and_cleared(chatui, model, chatui_home):
     assert "No cached model" in chatui("cache", "clear", "other", status=1)
     chatui("cache", "clear", "TINY")
     assert [item["kind"] for item in json.loads(chatui("cache", "--json"))] == ["states", "profiles"]
-    assert chatui("cache", "clear") == "Freed 5 kB.\n"
+    profiles = sum(path.stat().st_size for path in (cache / "profiles").iterdir())
+    assert chatui("cache", "clear") == f"Freed {(5000 + profiles) / 1000:.0f} kB.\n"
     assert json.loads(chatui("cache", "--json")) == [] and (cache / "notes.txt").exists()
