@@ -1,6 +1,7 @@
 """The one thread that loads, runs and closes the model. It never waits for its client."""
 
 import gc
+import logging
 import threading
 import time
 import traceback
@@ -8,10 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from chatui.engines.core.errors import Cancelled, ChatuiError
-from chatui.engines.core.events import Event, Started, Token
-from chatui.engines.core.messages import Control, Request
+from chatui.engines.core.events import Event, Reply, Token
+from chatui.engines.core.messages import Control, Request, Submission
 from chatui.engines.core.model import Model
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
@@ -38,6 +40,8 @@ class Job:
         self.events: deque[Event | Loaded | Failed] = deque()
         self.monitor = Monitor(self.events.append)
         self.first_token_at = self.last_token_at = 0.0
+        self.is_waiting = False
+        """The model runs as many replies as it can, and this one is not among them yet."""
 
     def drain(self) -> Iterator[Event | Loaded | Failed]:
         for _ in range(len(self.events)):
@@ -51,48 +55,67 @@ def load_model(name: str, options: LoadOptions, monitor: Monitor) -> Model:
     return model
 
 
+class _Task(NamedTuple):
+    job: Job
+    work: Callable[[Job], None]
+    ends_replies: bool
+
+
 class Worker:
+    """Replies run together. Other jobs run in their order, between two events of the replies."""
+
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._model: Model | None = None
-        self._unsaved_chat: str | None = None  # The chat whose KV cache is not saved yet.
-        self._jobs: SimpleQueue[tuple[Job, Callable[[Job], None]] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
+        self._replies: dict[Submission, Job] = {}  # Every reply that has not ended. The client adds to it.
+        self._deleted_chats: set[str] = set()  # The client writes it, so that it holds from that moment.
+        self._waiting: deque[Submission] = deque()
+        self._running: set[Submission] = set()
+        self._unsaved_chats: set[str] = set()
+        self._chats_to_save: set[str] = set()  # Each is saved once its replies have ended.
         self._thread = threading.Thread(target=self._run, name="chatui-worker", daemon=True)
         self._thread.start()
 
     def load(self, name: str, options: LoadOptions) -> Job:
         def work(job: Job) -> None:
             self._unload()
-            job.monitor.check()
-            self._model = self._loader(name, options, job.monitor)
-            job.monitor.check()
-            job.events.append(Loaded(self._model))
+            try:
+                job.monitor.check()
+                self._model = self._loader(name, options, job.monitor)
+                job.monitor.check()
+                job.events.append(Loaded(self._model))
+            except Cancelled:
+                self._unload()
 
-        return self._submit(work)
+        return self._submit(work, ends_replies=True)
 
     def generate(self, chat_id: str, request: Request, control: Control) -> Job:
-        def work(job: Job) -> None:
-            assert self._model
-            for event in self._model.generate(request, control):
-                if type(event) is Started:
-                    self._unsaved_chat = chat_id
-                elif type(event) is Token:
-                    job.last_token_at = time.perf_counter()
-                    job.first_token_at = job.first_token_at or job.last_token_at
-                job.events.append(event)
+        """A reply that is cancelled before its turn gets no event."""
+        submission, job, model = Submission(request, control, chat_id), Job(), self._model
+        ahead = sum(not other.control.cancelled for other in self._replies.copy())
+        job.is_waiting = model is not None and ahead >= model.info.parallel
+        self._replies[submission] = job
+        self._deleted_chats.discard(chat_id)  # An import can bring a deleted chat's id back.
+        self._submit(lambda _: self._waiting.append(submission))
+        return job
 
-        return self._submit(work)
+    def keep_state(self, chat_id: str) -> None:
+        """Save the chat's KV cache on disk once its replies have ended, so that it resumes at once."""
 
-    def keep_state(self) -> None:
-        """Save the KV cache on disk, so that the chat resumes at once."""
-        self._submit(lambda _: self._save_state(self._model) if self._model else None)
+        def work(_: Job) -> None:
+            self._chats_to_save.add(chat_id)
+            self._save_if_ended(chat_id)
+
+        self._submit(work)
 
     def erase_states(self, chat_id: str, cache_dir: str | None) -> None:
         """A saved state holds its chat's text, as token ids."""
         from chatui.engines.generation.saved_states import erase_states, states_folder
 
         folder = states_folder(cache_dir)
-        self._submit(lambda _: erase_states(folder, chat_id))  # After a save that may be waiting.
+        self._deleted_chats.add(chat_id)
+        self._submit(lambda _: erase_states(folder, chat_id))  # After a save that may be under way.
         try:
             erase_states(folder, chat_id)
         except OSError as error:
@@ -104,43 +127,115 @@ class Worker:
         self._submit(lambda _: self._model.recall_state(request) if self._model else None)
 
     def unload(self) -> None:
-        self._submit(lambda _: self._unload())
+        self._submit(lambda _: self._unload(), ends_replies=True)
 
     def close(self, wait_s: float) -> bool:
         """Returns whether the thread has ended. It cannot be stopped inside an import or a library's own loading."""
         self.unload()
-        self._jobs.put(None)
+        self._tasks.put(None)
         self._thread.join(wait_s)
         return not self._thread.is_alive()
 
-    def _submit(self, work: Callable[[Job], None]) -> Job:
+    def _submit(self, work: Callable[[Job], None], *, ends_replies: bool = False) -> Job:
+        if ends_replies:
+            for submission in self._replies.copy():
+                submission.control.cancelled = True
         job = Job()
-        self._jobs.put((job, work))
+        self._tasks.put(_Task(job, work, ends_replies))
         return job
 
     def _run(self) -> None:
-        for job, work in iter(self._jobs.get, None):
-            try:
-                work(job)
-            except Cancelled:
-                self._unload()
-            except Exception as error:
-                _clear_locals(error)
-                job.events.append(Failed(error))
-            del job, work  # They may hold the model.
+        task = self._tasks.get()
+        while task:
+            _perform(task)
+            task = None  # It may hold the model.
+            while self._waiting:
+                task = self._run_replies(task)
+            task = task or self._tasks.get()
 
-    def _save_state(self, model: Model) -> None:
-        chat_id, self._unsaved_chat = self._unsaved_chat, None
-        if chat_id:
-            model.save_state(chat_id)
+    def _run_replies(self, held: _Task | None) -> _Task | None:
+        """Returns the task, if one came, that has to wait until the replies have ended."""
+        try:
+            if not self._model:
+                raise ChatuiError("No model is loaded. Choose one, and try again.")
+            held = held or self._run_side_tasks()
+            for submission, event in self._model.generate_from(self._take):
+                self._deliver(submission, event)
+                held = held or self._run_side_tasks()
+        except Exception as error:
+            self._running.update(self._waiting)
+            self._waiting.clear()
+            for submission in self._running.copy():
+                self._deliver(submission, error)
+        return held
+
+    def _run_side_tasks(self) -> _Task | None:
+        while not self._tasks.empty():
+            task = self._tasks.get()
+            if task is None or task.ends_replies:  # The final `None` always follows an unload.
+                return task
+            _perform(task)
+        return None
+
+    def _take(self) -> Submission | None:
+        while self._waiting:
+            submission = self._waiting.popleft()
+            if submission.control.cancelled:
+                del self._replies[submission]
+                continue
+            self._replies[submission].is_waiting = False
+            self._running.add(submission)
+            self._unsaved_chats.add(submission.owner)
+            return submission
+        return None
+
+    def _deliver(self, submission: Submission, event: Event | Exception) -> None:
+        job, is_last = self._replies[submission], isinstance(event, Reply | Exception)
+        if is_last:  # Before the client hears of it, and sends the next.
+            del self._replies[submission]
+            self._running.remove(submission)
+        if type(event) is Token:
+            job.last_token_at = time.perf_counter()
+            job.first_token_at = job.first_token_at or job.last_token_at
+        job.events.append(_failure(event) if isinstance(event, Exception) else event)
+        if is_last and submission.owner in self._chats_to_save:
+            self._save_if_ended(submission.owner)
+
+    def _save_if_ended(self, chat_id: str) -> None:
+        if all(submission.owner != chat_id for submission in self._running):
+            self._chats_to_save.discard(chat_id)
+            self._save_state(chat_id)
+
+    def _save_state(self, chat_id: str) -> None:
+        """A failure only costs a prefill, so it must not end the replies of other chats."""
+        is_unsaved = chat_id in self._unsaved_chats
+        self._unsaved_chats.discard(chat_id)
+        if self._model and is_unsaved and chat_id not in self._deleted_chats:
+            try:
+                self._model.save_state(chat_id)
+            except Exception:
+                logging.getLogger(__name__).exception("Could not save the KV cache")
 
     def _unload(self) -> None:
+        for chat_id in self._unsaved_chats.copy():
+            self._save_state(chat_id)
         model, self._model = self._model, None
         if model:
-            with model:
-                self._save_state(model)
+            model.close()
             del model
             gc.collect()
+
+
+def _perform(task: _Task) -> None:
+    try:
+        task.work(task.job)
+    except Exception as error:
+        task.job.events.append(_failure(error))
+
+
+def _failure(error: Exception) -> Failed:
+    _clear_locals(error)
+    return Failed(error)
 
 
 def _clear_locals(error: BaseException) -> None:

@@ -1,20 +1,22 @@
 """A running reply: the worker's events, written into a message."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
+from typing import Any
 
 from msgspec import UNSET
 
+from chatui.app.config import SAMPLING_OPTIONS
 from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
-from chatui.app.session.settings import ModelSettings
+from chatui.app.session.settings import PROMPT_KEYS, REPLY_KEYS, ModelSettings
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import Candidate, ChatMessage, Ending, Generation, SampledToken, SettingChange
+from chatui.app.store.records import Candidate, ChatMessage, Ending, Generation, SampledToken, SettingChange, Value
 from chatui.engines.core.events import Reclassified, Reply, SamplingChanged, Started, Text, Token
 from chatui.engines.core.messages import Control, Message, ReasoningTags, Request
-from chatui.engines.core.model import Model
+from chatui.engines.core.model import Ability, Model
+from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.worker import Failed, Worker
 
@@ -26,9 +28,20 @@ def readable(branch: Sequence[ChatMessage]) -> list[int]:
     return [index for index, message in enumerate(branch) if message.content or message.attachments]
 
 
-def request_for(chat: Chat, branch: Sequence[ChatMessage], settings: ModelSettings) -> Request:
+def present_values(chat: Chat, settings: ModelSettings) -> dict[str, Value]:
+    """The settings that a reply in this chat gets, unless it has its own."""
+    return {key: settings[key] for key in REPLY_KEYS} | {"system": chat.system}
+
+
+def request_for(branch: Sequence[ChatMessage], settings: ModelSettings, values: Mapping[str, Any]) -> Request:
+    """`values` has every key of `REPLY_KEYS`."""
     turns = [_as_message(branch[at]) for at in readable(branch)]
-    return settings.request((Message("system", chat.system), *turns) if chat.system else tuple(turns))
+    request = settings.request((Message("system", values["system"]), *turns) if values["system"] else tuple(turns))
+    return replace(request, **{key: values[key] for key in PROMPT_KEYS})
+
+
+def sampling_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in SAMPLING_OPTIONS}
 
 
 def _as_message(saved: ChatMessage) -> Message:
@@ -44,25 +57,45 @@ def _as_message(saved: ChatMessage) -> Message:
 
 class RunningReply:
     def __init__(
-        self, worker: Worker, model: Model, settings: ModelSettings, chat: Chat, start: Sequence[SampledToken]
+        self,
+        worker: Worker,
+        model: Model,
+        settings: ModelSettings,
+        chat: Chat,
+        values: Mapping[str, Value],
+        start: Sequence[SampledToken],
     ) -> None:
-        """Answer the branch in view. The reply begins with the tokens `start`."""
+        """Answer the branch in view, with the settings `values`. The reply begins with the tokens `start`."""
         branch = chat.branch()
-        request = replace(request_for(chat, branch, settings), resume_ids=tuple(token.id for token in start))
+        request = replace(request_for(branch, settings, values), resume_ids=tuple(token.id for token in start))
         self._sent_indices = readable(branch)
         self._piece = cache(model.tokenizer.piece)
-        self._sampling = asdict(settings.sampling())
+        self._sampling = sampling_in(values)
         self._resumed = len(start)
-        self.control = Control(settings.sampling())
+        self._is_steerable = Ability.LIVE_SAMPLING in model.abilities
+        self.control = Control(Sampling(**self._sampling))
         self.job = worker.generate(chat.id, request, self.control)
-        used = {key: settings[key] for key in ("stop", "template", "raw", "thinking")} | {"system": chat.system}
         machine = {key: getattr(model.info, key) for key in ("engine", "device", "quant", "bf16", "context")}
-        self.generation = Generation(model=model.name, settings=self._sampling | used | machine, tokens=len(start))
+        self.generation = Generation(model=model.name, settings={**values, **machine}, tokens=len(start))
         self.message = chat.add(ChatMessage(parent=chat.current, role="assistant", generation=self.generation))
         self.tokens = chat.tokens[self.message.id] = list(start)
         self.progress: Progress | None = None
         self.started = self.ended = self.is_thinking = False
-        self.saved_at = time.monotonic()
+
+    @property
+    def was_refused(self) -> bool:
+        return self.generation.ending == "error" and not self.started
+
+    def steer(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        """Apply the sampling settings among `values` from the next token on. Returns those that it will follow."""
+        if self.ended or not (changed := sampling_in(values)):
+            return {}
+        self.control.sampling = replace(self.control.sampling, **changed)
+        if self.job.is_waiting:  # It will begin with these, so no event will tell of a change.
+            self._sampling |= changed
+            self.generation.settings |= changed
+            return changed
+        return changed if self._is_steerable else {}
 
     def absorb(self, notes: Notes) -> None:
         generation, counted = self.generation, 0
@@ -124,4 +157,5 @@ class RunningReply:
     def _note_change(self, event: SamplingChanged) -> None:
         before, self._sampling = self._sampling, asdict(event.sampling)
         changed = {key: value for key, value in self._sampling.items() if value != before[key]}
-        self.generation.changes.append(SettingChange(event.position, len(self.message.content), changed))
+        if changed:
+            self.generation.changes.append(SettingChange(event.position, len(self.message.content), changed))

@@ -1,26 +1,23 @@
-"""The open chat and the model in use. Every change to a chat is a method here, which also saves it."""
+"""The model in use, its settings, and the open chats: the one in view, and those whose replies go on out of view."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from chatui.app.config import Config
 from chatui.app.safe_text import one_line
-from chatui.app.session import branching
-from chatui.app.session.attachments import Outgoing, prepare
+from chatui.app.session.background import Background
+from chatui.app.session.conversation import Conversation
 from chatui.app.session.model_slot import ModelSlot
 from chatui.app.session.notes import Note, Notes
-from chatui.app.session.running_reply import RunningReply, request_for
-from chatui.app.session.settings import PRESET_KEYS, RELOAD_KEYS, ModelSettings
+from chatui.app.session.running_reply import RunningReply, present_values, request_for, sampling_in
+from chatui.app.session.settings import PRESET_KEYS, RELOAD_KEYS, REPLY_KEYS, ModelSettings, check
+from chatui.app.session.sweep import Sweep
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
-from chatui.app.store.drafts import joined
-from chatui.app.store.records import Candidate, ChatMessage, SampledToken, Value
+from chatui.app.store.records import ChatMessage, Value
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.model import Ability
+from chatui.engines.core.options import Sampling
 from chatui.engines.worker import Loader, Worker, load_model
-
-SAVE_EVERY_S = 0.5
 
 
 class Session:
@@ -32,18 +29,44 @@ class Session:
         self.worker = Worker(loader)
         self.settings = ModelSettings(config, flags, store.preferences)
         self.slot = ModelSlot(self.worker, self.settings, store.preferences, self.notes)
-        self.chat = Chat(system=self.settings["system"])
-        self.reply: RunningReply | None = None
-        self.queue: list[Outgoing] = []
-        self._stored_draft = store.draft(None)
-        self.draft = self._stored_draft.text
-        self._before_deletions: list[str | None] = []  # The leaf that was in view before each deletion.
-        self._just_sent: ChatMessage | None = None
-        self._pending_reply: Callable[[], None] | None = None
+        self.background = Background(self.worker, self.notes)
+        self.conversation = self._new_conversation(Chat(system=self.settings["system"]))
+        """The one in view."""
+        self.conversation.replies.notes = self.notes
+
+    @property
+    def chat(self) -> Chat:
+        return self.conversation.chat
+
+    @property
+    def reply(self) -> RunningReply | None:
+        return self.conversation.replies.in_view
+
+    @property
+    def sweep(self) -> Sweep | None:
+        return self.conversation.replies.sweep
+
+    @property
+    def draft(self) -> str:
+        return self.conversation.outbox.draft
+
+    @draft.setter
+    def draft(self, text: str) -> None:
+        self.conversation.outbox.draft = text
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether there is a load, or a reply in the chat in view."""
+        return bool(self.slot.load or self.conversation.replies.running)
 
     @property
     def busy(self) -> bool:
-        return bool(self.reply or self.slot.load)
+        will_start = self.slot.model is not None and self.conversation.is_active
+        return self.can_stop or will_start or self.background.count("replying") > 0
+
+    def is_replying(self, chat_id: str) -> bool:
+        conversation = self.conversation if chat_id == self.chat.id else self.background.get(chat_id)
+        return conversation is not None and bool(conversation.replies.running)
 
     @property
     def save_warning(self) -> str:
@@ -67,165 +90,98 @@ class Session:
             self.chat.system = self.settings["system"]
         elif outcome == "loaded":
             self._prepare_reply()
-        if reply := self.reply:
-            reply.absorb(self.notes)
-            if reply.ended:
-                self._finish(reply)
-            elif reply.started and time.monotonic() - reply.saved_at >= SAVE_EVERY_S:
-                self.store.keep(self.chat, reply.message, running=True)
-                reply.saved_at = time.monotonic()
-        if self.slot.model and not self.reply:
-            if start_reply := self._pending_reply:
-                self._pending_reply = None
-                start_reply()
-            elif self.queue:
-                self._send(self.queue.pop(0))
-
-    def submit(self, outgoing: Outgoing) -> None:
-        """Send the draft now, or as soon as the model is free."""
-        if not self.busy:
-            self.notes.clear()
-            self.store.notices.clear()
-        self.draft = ""
-        self.queue.append(outgoing)
-        self.keep_draft()
-        self.slot.wake()
-        self.tick()
-
-    def edit(self, message: ChatMessage, text: str) -> None:
-        """Add the edited text as a branch beside `message`. An edited prompt is answered, if there is a model."""
-        if not text.strip():
-            raise ChatuiError("A message cannot be empty. To remove it, close this and delete it.")
-        attachments = prepare(text, message.attachments).attachments if message.role == "user" else ()
-        self.stop_reply()
-        edited = branching.edit(self.chat, message, text, attachments)
-        self.store.keep(self.chat, edited)
-        if edited.role == "user" and self.slot.name:
-            self._reply_to(edited.id)
-
-    def retry(self, message: ChatMessage) -> None:
-        """Generate another reply to a prompt, or another in place of a reply."""
-        self._reply_to(message.id if message.role == "user" else message.parent)
-
-    def continue_reply(self, message: ChatMessage) -> None:
-        def tokens_so_far() -> Sequence[SampledToken]:
-            model, tokens = self.slot.model, self.tokens(message)
-            assert model
-            if tokens and message.generation and message.generation.model == model.name:
-                return tokens
-            tokenizer = model.tokenizer
-            return [SampledToken(id, tokenizer.piece(id), None, ()) for id in tokenizer.encode(message.content)]
-
-        self._check_can_continue()
-        self._reply_to(message.parent, tokens_so_far)
-
-    def branch_at_token(self, message: ChatMessage, position: int, candidate: Candidate) -> None:
-        """Generate a reply that equals `message` up to `position`, and has `candidate` there."""
-        self._check_can_continue()
-        tokens = self.tokens(message)
-        swapped = SampledToken(candidate.id, candidate.text, candidate.logprob, tokens[position].candidates)
-        start = [*tokens[:position], swapped]
-        self._reply_to(message.parent, lambda: start)
-
-    def tokens(self, message: ChatMessage) -> list[SampledToken]:
-        return self.store.tokens(self.chat, message)
-
-    def delete(self, message: ChatMessage) -> None:
-        """Switch to a new branch without `message`. A prompt is deleted together with its reply."""
-        self.stop_reply()
-        self._before_deletions.append(self.chat.current)
-        self.store.keep(self.chat, *branching.delete(self.chat, message))
-
-    def undo_delete(self) -> bool:
-        """Returns whether there was a deletion to undo. After a restart, only one at the chat's end is known."""
-        chat = self.chat
-        if not self._before_deletions and not chat.children(chat.current):
-            return False
-        self.stop_reply()
-        if self._before_deletions:
-            chat.current = self._before_deletions.pop()
-        else:
-            chat.show(chat.children(chat.current)[-1])
-        self.store.keep(chat)
-        return True
-
-    def switch_branch(self, message: ChatMessage) -> None:
-        """Bring a branch through `message` into view. The chat opens with that branch from now on."""
-        self.stop_reply()
-        self.chat.show(message)
-        self.store.keep(self.chat)
+        self.conversation.tick()
+        self.background.tick()
 
     def stop(self) -> None:
-        """Stop whatever is going on. Messages that were waiting go back into the draft."""
-        self._drop_waiting()
-        self.stop_reply()
+        """Stop the load, or the replies in the chat in view. Messages that were waiting go back into the draft."""
+        self.conversation.stop()
         if self.slot.load:
+            self._drop_waiting()
             self.slot.give_up()
 
-    def stop_reply(self) -> None:
-        if reply := self.reply:
-            reply.absorb(self.notes)
-            reply.end("cancelled")
-            self._finish(reply)
-
-    def end_thinking(self) -> None:
-        if self.reply:
-            self.reply.control.end_thinking = True
+    def stop_all(self) -> None:
+        for conversation in self.background:
+            conversation.stop()
+        self.stop()
+        self.background.tick()
 
     def use_model(self, name: str) -> None:
-        self.stop_reply()
+        """This stops every reply. Messages that wait are answered by the new model."""
+        self._tell_of_stopping("Loading a model")
+        for conversation in self._conversations():
+            conversation.end_replies()
         self.slot.open(name)
+        self.background.tick()
 
     def unload_model(self) -> None:
         """Free the model's memory. The next message loads it again."""
-        self.stop()
+        self._tell_of_stopping("Unloading the model")
+        self.stop_all()
         self.slot.unload()
 
+    def setting(self, key: str) -> Value:
+        """A sweep's reply in focus has settings of its own. The system prompt is the chat's, the rest the model's."""
+        if self.sweep and key in REPLY_KEYS:
+            return self.sweep.focused.values[key]
+        return self.chat.system if key == "system" else self.settings[key]
+
+    def sampling(self) -> Sampling:
+        return Sampling(**sampling_in(self.sweep.focused.values)) if self.sweep else self.settings.sampling()
+
     def change_settings(self, values: Mapping[str, Value]) -> None:
+        """Of the running replies, this reaches only the one in view. In a sweep, it reaches nothing but that."""
+        if self.sweep:
+            check(values)
+            self.sweep.focused.change({key: value for key, value in values.items() if key in REPLY_KEYS})
+            values = {key: value for key, value in values.items() if key not in REPLY_KEYS}
         reloads = any(key in RELOAD_KEYS and self.settings[key] != value for key, value in values.items())
         self.settings.change(values)
         if "system" in values:
             self.chat.system = str(values["system"])
             self.store.keep(self.chat)
         if self.reply:
-            self.reply.control.sampling = self.settings.sampling()
+            self.reply.steer(values)
         if reloads and self.slot.name:
             self.use_model(self.slot.name)
 
-    def setting(self, key: str) -> Value:
-        """The system prompt is the open chat's; all other settings are the model's."""
-        return self.chat.system if key == "system" else self.settings[key]
+    def keep_with_settings(self) -> dict[str, Value]:
+        """Keep the sweep's reply in focus, and make its settings the saved ones. Returns those that changed."""
+        assert self.sweep
+        wanted, present = self.sweep.focused.values_to_keep, present_values(self.chat, self.settings)
+        changed = {key: value for key, value in wanted.items() if value != present[key]}
+        self.conversation.replies.keep_focused()
+        self.change_settings(changed)
+        return changed
 
     def apply_preset(self, name: str) -> None:
-        presets = self.store.preferences.presets()
-        if name not in presets:
-            raise ChatuiError(f"There is no preset {name!r}. /presets lists them.")
-        self.change_settings({key: value for key, value in presets[name].items() if key in PRESET_KEYS})
+        self.change_settings(self.settings.preset(name))
 
     def save_preset(self, name: str) -> None:
-        self.store.preferences.save_preset(name, {key: self.setting(key) for key in PRESET_KEYS})
+        values = self.sweep.focused.values_to_keep if self.sweep else present_values(self.chat, self.settings)
+        self.store.preferences.save_preset(name, {key: values[key] for key in PRESET_KEYS})
 
     def open_chat(self, chat_id: str | None) -> None:
-        """Open a saved chat, or with `None` a new one."""
+        """Open a saved chat, or with `None` a new one. Replies in the chat that is left go on."""
         if chat_id == self.chat.id:
             return
-        chat = self.store.load(chat_id) if chat_id else Chat(system=self.settings["system"])
+        waiting = self.background.get(chat_id)
+        if waiting:
+            chat = waiting.chat
+        else:
+            chat = self.store.load(chat_id) if chat_id else Chat(system=self.settings["system"])
         self._leave_chat()
-        self.worker.keep_state()
-        self.notes.clear()
-        self.chat = chat
-        self._before_deletions = []
-        self._stored_draft = self.store.draft(chat_id)
-        self.draft = self._stored_draft.text
+        self.background.remove(chat.id)
+        self.conversation = waiting or self._new_conversation(chat)
+        self.notes[:] = self.conversation.replies.notes
+        self.conversation.replies.notes = self.notes
         self._prepare_reply()
 
     def open_message(self, chat_id: str, message_id: str | None) -> ChatMessage | None:
         """Open a chat at a search result. Looking at a result does not change the chat's saved branch."""
         self.open_chat(chat_id)
-        message = self.chat.messages.get(message_id or "")
-        if message and message not in self.chat.branch():
-            self.stop_reply()
-            self.chat.show(message)
+        if message := self.chat.messages.get(message_id or ""):
+            self.conversation.look_at(message)
         return message
 
     def import_chat(self, path: Path) -> None:
@@ -237,94 +193,65 @@ class Session:
         if not (title := one_line(title)):
             raise ChatuiError("A title cannot be empty.")
         self.store.rename(chat_id, title)
-        if chat_id == self.chat.id:
-            self.chat.title = title
+        for conversation in self._conversations():
+            if conversation.chat.id == chat_id:
+                conversation.chat.title = title
 
     def delete_chat(self, chat_id: str) -> None:
         if chat_id == self.chat.id:
             self.open_chat(None)
+        if conversation := self.background.get(chat_id):
+            self.background.remove(chat_id)
+            conversation.close()
         self.store.delete(chat_id)
         self.worker.erase_states(chat_id, self.settings.load_options().cache_dir)
 
     def keep_draft(self) -> None:
-        """Waiting messages are kept with the draft, and come back in it after a restart."""
-        self._stored_draft.keep(self._unsent(), self.chat.id if self.chat.messages else None)
+        self.conversation.outbox.keep()
 
     def save_now(self) -> None:
-        self.keep_draft()
-        if self.reply:
-            self.store.keep(self.chat, self.reply.message, running=True)
+        for conversation in self._conversations():
+            conversation.save()
         self.store.backlog.flush()
 
     def close(self, wait_s: float) -> bool:
-        self._leave_chat()
+        for conversation in self._conversations():
+            conversation.close()
+        self.store.backlog.flush()
         if self.slot.load:
             self.slot.load.job.monitor.cancel()
         return self.worker.close(0 if self.slot.load else wait_s)
 
-    def _check_can_continue(self) -> None:
-        if self.slot.model and Ability.CONTINUE not in self.slot.model.abilities:
-            raise ChatuiError("This model cannot continue from the middle of a reply. Retry it, or ask it to go on.")
+    def _conversations(self) -> list[Conversation]:
+        return [self.conversation, *self.background]
 
-    def _reply_to(self, parent: str | None, first_tokens: Callable[[], Sequence[SampledToken]] = tuple) -> None:
-        """Add a reply under `parent` once the model is ready. `first_tokens` is called then: it may need the model."""
+    def _new_conversation(self, chat: Chat) -> Conversation:
+        return Conversation(self.store, self.worker, self.slot, self.settings, chat)
 
-        def start_reply() -> None:
-            tokens = first_tokens()
-            self.chat.current = parent
-            self._generate(tokens)
+    def _leave_chat(self) -> None:
+        """A chat without messages is in no list, and without a model nothing would ever answer."""
+        left = self.conversation
+        can_go_on = left.is_active and left.chat.messages and (self.slot.model or self.slot.load)
+        if can_go_on or left.replies.sweep:
+            left.save()
+            self.background.add(left)
+        else:
+            left.close()
+            self.worker.keep_state(left.chat.id)
+        self.store.backlog.flush()
 
-        self.stop_reply()
-        self.notes.clear()
-        self._pending_reply = start_reply
-        self.slot.wake()
-        self.tick()
+    def _tell_of_stopping(self, cause: str) -> None:
+        """A reply in view shows by itself that it was stopped."""
+        titles = [f"“{one_line(other.chat.title)}”" for other in self.background if other.replies.running]
+        if titles:
+            self.notes.tell(f"{cause} stopped the reply in {' and '.join(titles)}. The text so far is kept there.")
+
+    def _drop_waiting(self) -> None:
+        for conversation in self._conversations():
+            conversation.drop_waiting()
 
     def _prepare_reply(self) -> None:
         """The chat's KV cache is read from disk while the user is still writing."""
-        if self.slot.model and self.chat.messages:
-            self.worker.recall_state(request_for(self.chat, self.chat.branch(), self.settings))
-
-    def _leave_chat(self) -> None:
-        self._drop_waiting()
-        self.stop_reply()
-        self.save_now()
-        self._stored_draft.leave()
-
-    def _unsent(self) -> str:
-        return joined(*(outgoing.text for outgoing in self.queue), self.draft)
-
-    def _drop_waiting(self) -> None:
-        self.draft = self._unsent()
-        self.queue = []
-        self._pending_reply = None
-
-    def _send(self, outgoing: Outgoing) -> None:
-        message = ChatMessage(parent=self.chat.current, role="user", content=outgoing.text)
-        message.attachments = outgoing.attachments
-        self.store.keep(self.chat, self.chat.add(message))
-        self.keep_draft()
-        self._generate(())
-        self._just_sent = message
-
-    def _generate(self, start: Sequence[SampledToken]) -> None:
-        assert self.slot.model
-        self._just_sent = None
-        self.reply = RunningReply(self.worker, self.slot.model, self.settings, self.chat, start)
-
-    def _finish(self, reply: RunningReply) -> None:
-        self.reply = None
-        failed = reply.generation.ending == "error"
-        if failed:
-            self._drop_waiting()
-        if reply.started or not failed:
-            self.store.keep(self.chat, reply.message)
-            return
-        # The prompt was refused. Left in the chat, a message too long for the context would push out all before it.
-        self.chat.remove(reply.message)
-        if sent := self._just_sent:
-            self.store.take_back(self.chat, sent)
-            self.draft = joined(sent.content, self.draft)
-            self.keep_draft()
-        elif siblings := self.chat.children(reply.message.parent):
-            self.chat.show(siblings[-1])
+        replies = self.conversation.replies
+        if self.slot.model and self.chat.messages and not replies.running:
+            self.worker.recall_state(request_for(self.chat.branch(), self.settings, replies.values))

@@ -16,6 +16,9 @@ from chatui.engines.core.paths import user_path
 # A request can name its own template, which spares the reload.
 RELOAD_KEYS = tuple(key for key in LOAD_OPTIONS if key != "template")
 PRESET_KEYS = (*SAMPLING_OPTIONS, "system")
+PROMPT_KEYS = ("stop", "template", "raw", "thinking")
+REPLY_KEYS = (*SAMPLING_OPTIONS, *PROMPT_KEYS, "system")
+"""The settings in which two replies of one loaded model can differ."""
 INSPECTOR_LOGPROBS = 8
 # These flags name parts of the model that they came with, so they are remembered for it and reach no other.
 _MODEL_PARTS = ("code", "tokenizer", "config", "base")
@@ -53,8 +56,7 @@ class ModelSettings:
 
     def change(self, values: Mapping[str, Value]) -> None:
         """What the user sets in the app replaces a flag for the rest of this launch."""
-        for key, value in values.items():
-            _check(key, value)
+        check(values)
         for key, value in values.items():
             self._flags.pop(key, None)
             self._remembered[key] = value
@@ -63,6 +65,14 @@ class ModelSettings:
         if self._model:
             kept = {key: value for key, value in values.items() if key in self._remembered}
             self._preferences.save_settings(self._model, kept, forget=tuple(values.keys() - kept))
+
+    def preset(self, name: str) -> dict[str, Value]:
+        presets = self._preferences.presets()
+        if name not in presets:
+            raise ChatuiError(f"There is no preset {name!r}. /presets lists them.")
+        values = {key: value for key, value in presets[name].items() if key in PRESET_KEYS}
+        check(values)
+        return values
 
     def load_options(self) -> LoadOptions:
         return replace(self._layered().load_options(), template=None)
@@ -104,15 +114,16 @@ def _absolute(value: str) -> str:
     return value
 
 
-def _check(key: str, value: Value) -> None:
-    if key not in OPTIONS:
-        raise ChatuiError(f"There is no setting {key!r}.")
-    OPTIONS[key].validated(value)
+def check(values: Mapping[str, Value]) -> None:
+    for key, value in values.items():
+        if key not in OPTIONS:
+            raise ChatuiError(f"There is no setting {key!r}.")
+        OPTIONS[key].validated(value)
 
 
 def _is_valid(key: str, value: Value) -> bool:
     try:
-        _check(key, value)
+        check({key: value})
     except ChatuiError:
         return False
     return True

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import NamedTuple, Self
+from weakref import WeakSet
 
 from chatui.app.store import queries, search
 from chatui.app.store.backlog import Backlog, Write
@@ -33,7 +34,7 @@ class Store:
         self.backlog = Backlog(self._database)
         self.preferences = Preferences(self._database, self.backlog)
         self._unsaved: dict[str, _Unsaved] = {}
-        self._drafts: list[Draft] = []
+        self._drafts: WeakSet[Draft] = WeakSet()  # The backlog keeps an unsaved one alive.
 
     @classmethod
     def open(cls, on_notice: Callable[[str], None] | None = None) -> Self:
@@ -94,11 +95,14 @@ class Store:
 
     def draft(self, chat_id: str | None) -> Draft:
         """The draft of a saved chat, or with `None` of a new one."""
-        self._drafts = [draft for draft in self._drafts if not draft.is_saved]
-        draft = next((unsaved for unsaved in self._drafts if unsaved.chat_id == chat_id), None)
+        draft = next((unsaved for unsaved in self.unsaved_drafts if unsaved.chat_id == chat_id), None)
         if draft is None:
-            self._drafts.append(draft := Draft(self._database, self.backlog, chat_id))
+            self._drafts.add(draft := Draft(self._database, self.backlog, chat_id))
         return draft
+
+    @property
+    def unsaved_drafts(self) -> list[Draft]:
+        return [draft for draft in self._drafts if not draft.is_saved]
 
     def rename(self, chat_id: str, title: str) -> None:
         if not self._is_only_in_memory(chat_id):

@@ -7,6 +7,7 @@ from textual.timer import Timer
 
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
+from chatui.app.session.background import State
 from chatui.app.session.model_slot import Load
 from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
@@ -20,6 +21,7 @@ from chatui.engines.core.model import Ability
 
 _FLASH_S = 4.0
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_SWEEP_HINTS = {"next-reply": "next", "keep": "keep", "keep-settings": "with settings"}
 # For each state of the screen, the commands in the footer and their words there, the most needed first.
 _HINTS = {
     "idle": {name: name for name in ("model", "settings", "chats", "new")}
@@ -31,8 +33,20 @@ _HINTS = {
     "inspector": {"next-token": "token", "next-candidate": "alternative", "branch-here": "go on from it"}
     | {"next-unsure": "unsure", "stop": "close"},
     "panel": {"stop": "back", "settings": "hide"},
+    "sweep": _SWEEP_HINTS | {"zoom": "zoom", "retry": "retry", "settings": "settings", "inspect": "tokens"},
+    "busy sweep": _SWEEP_HINTS | {"stop": "stop", "settings": "settings", "zoom": "zoom"},
+    "sweep panel": {"next-reply": "next reply", "keep-settings": "keep with settings", "stop": "back"},
+    "sweep log": {"stop": "back", "next-branch": "reply", "keep": "keep", "keep-settings": "with settings"}
+    | {"copy": "copy", "inspect": "tokens"},
 }
 _PANEL_HINTS = (("↑↓", "move", ""), ("←→", "adjust", ""), ("enter", "set", ""), ("bksp", "reset", ""))
+_PANEL_HINTS_SHOWN = {"panel": 4, "sweep panel": 2}
+_OTHER_CHATS: dict[State, tuple[str, str]] = {
+    "replying": ("●", "accent"),
+    "finished": ("✓", "good"),
+    "stopped": ("■", "warn"),
+    "failed": ("✗", "bad"),
+}
 # The footer shows these commands' keys together with those of their opposites.
 _PAIRS = {"next-token": "previous-token", "next-candidate": "previous-candidate", "next-branch": "previous-branch"}
 
@@ -44,7 +58,17 @@ def _padded(left: Sequence[Span], right: Sequence[Span], width: int) -> Row:
 def title(session: Session, width: int) -> Row:
     name = Span(one_line(session.chat.title) or "New chat", "muted", "chats")
     unsaved = [Span("not saved", "bad bold", "export")] if session.store.backlog.subjects else []
-    return _padded([Span("chatui", "bold", "palette"), Span(" › ", "faint"), name], unsaved, width)
+    right = joined([*_other_chats(session), *unsaved])
+    return _padded([Span("chatui", "bold", "palette"), Span(" › ", "faint"), name], right, width)
+
+
+def _other_chats(session: Session) -> list[Span]:
+    """Those that are replying, and those that have ended since the user left them."""
+    return [
+        Span(f"{symbol} {formatting.count(count, 'chat')} {state}", style, "chats")
+        for state, (symbol, style) in _OTHER_CHATS.items()
+        if (count := session.background.count(state))
+    ]
 
 
 class ActivityBar(Canvas):
@@ -66,6 +90,13 @@ class ActivityBar(Canvas):
             self._flash_timer.stop()
         self._flash_timer = self.set_timer(_FLASH_S, lambda: self.flash("")) if text else None
         self.redraw()
+
+    def tell_news(self) -> None:
+        """Say so if a reply has ended in another chat."""
+        background = self._session.background
+        if background.news:
+            self.flash(f"{background.news} {self._keymap.label('chats')} lists the chats.")
+            background.news = ""
 
     def copy(self, text: str, what: str) -> None:
         """Copy `text` to the clipboard, and say how that went."""
@@ -90,7 +121,14 @@ def _progress(session: Session, width: int) -> Row:
     spinner = Span(_SPINNER[int(time.monotonic() * 10) % len(_SPINNER)] + " ", "accent")
     if load := session.slot.load:
         return _loading(load, spinner, width)
-    if not (reply := session.reply) or reply.job.first_token_at:
+    reply, running = session.reply, session.conversation.replies.running
+    if session.slot.model and any(one.job.is_waiting for one in running):
+        parallel = session.slot.model.info.parallel
+        waits = "Taking turns" if session.sweep else "Waiting for another reply to end"
+        return spinner, Span(f"{waits}: this model runs {'one' if parallel == 1 else parallel} at a time", "muted")
+    if len(speeds := [one.generation.tokens_per_s for one in running if one.generation.tokens_per_s]) > 1:
+        return spinner, Span(f"{len(speeds)} replies at once · {formatting.speed(sum(speeds))} together", "muted")
+    if not reply or reply.job.first_token_at:
         return BLANK
     if (progress := reply.progress) and progress.total and progress.done:
         figures = Span(f" {progress.done:,}/{progress.total:,} tokens", "muted")
@@ -127,6 +165,8 @@ def status(session: Session, branch: Sequence[ChatMessage], width: int) -> Row:
 def _engine_facts(info: EngineInfo) -> list[str]:
     unquantized = "bf16" if info.bf16 else "fp32"
     facts = [info.device, unquantized if info.quant == "none" else info.quant]
+    if info.kv_cache == "int8":
+        facts.append("int8 cache")
     if info.engine != "native":  # The default engine goes without saying.
         facts.append(info.engine)
     return facts
@@ -146,9 +186,9 @@ def _usage(branch: Sequence[ChatMessage], context: int, width: int) -> Row:
 
 def footer(keymap: Keymap, state: str, width: int) -> Row:
     def label(name: str) -> str:
-        return "".join(keymap.label(one, in_log=state == "log") for one in (_PAIRS.get(name), name) if one)
+        return "".join(keymap.label(one, in_log=state.endswith("log")) for one in (_PAIRS.get(name), name) if one)
 
-    hints: list[Hint] = list(_PANEL_HINTS) if state == "panel" else []
+    hints: list[Hint] = list(_PANEL_HINTS[: _PANEL_HINTS_SHOWN.get(state, 0)])
     hints += [(label(name), text, name) for name, text in _HINTS[state].items()]
     right = hint_row([(keymap.label("palette"), "more", "palette")], width)
     return _padded(hint_row(hints, width - 4 - width_of(right)), right, width)

@@ -8,7 +8,8 @@ from chatui.app.store.records import ChatMessage
 from chatui.app.tui.chatlog.candidates import CandidateList
 from chatui.app.tui.chatlog.tokens import Inspection
 from chatui.app.tui.chatlog.view import ChatLog
-from chatui.app.tui.toolkit.keymap import Scope
+from chatui.app.tui.composer.view import Composer
+from chatui.app.tui.toolkit.keymap import Scope, is_for_typing
 
 PANEL_FITS_FROM = 124
 
@@ -19,13 +20,15 @@ class Focus:
         screen: Screen[None],
         session: Session,
         log: ChatLog,
-        composer: Widget,
+        sweep_view: Widget,
+        composer: Composer,
         candidates: CandidateList,
         panel: Widget,
     ) -> None:
         self._screen = screen
         self._session = session
         self._log = log
+        self._sweep_view = sweep_view
         self._composer = composer
         self._candidates = candidates
         self._panel = panel
@@ -51,23 +54,28 @@ class Focus:
     def is_panel_shown(self) -> bool:
         return self._panel.display
 
-    @property
-    def scopes(self) -> list[Scope]:
-        """Where a key's command is looked up, in this order."""
+    def scopes(self, key: str) -> list[Scope]:
+        """Where the key's command is looked up, in this order. A draft takes its keys back from a sweep."""
+        is_typed = self.on_composer and bool(self._composer.text) and is_for_typing(key)
+        sweep: list[Scope] = ["sweep"] if self._session.sweep and not is_typed else []
         if self.on_log:
-            return ["inspector" if self.is_inspecting else "log", "chat"]
-        return ["composer", "chat"] if self.on_composer else ["chat"]
+            return ["inspector" if self.is_inspecting else "log", "chat", *sweep]
+        return [*sweep, "composer", "chat"] if self.on_composer else [*sweep, "chat"]
 
     def to_composer(self) -> None:
         self.close_inspector()
         self._screen.set_focus(self._composer)
 
     def to_log(self) -> None:
+        self._show_sweep(False)
         self._screen.set_focus(self._log)
 
     def to_chat(self) -> None:
         """The inspector if it is open, or else the composer."""
-        self._screen.set_focus(self._log if self.is_inspecting else self._composer)
+        if self.is_inspecting:
+            self.to_log()
+        else:
+            self._screen.set_focus(self._composer)
 
     def to_end(self) -> None:
         """The composer, with the log following the end of the chat."""
@@ -110,17 +118,22 @@ class Focus:
         self.to_chat()
 
     def sync(self) -> None:
-        """Drop a selection or an inspection whose message is no longer in view."""
+        """Drop a selection or an inspection whose message is no longer in view, and show a sweep or the log."""
         log = self._log
         if self._session.chat is not self._chat:
             self._chat = self._session.chat
             self.to_end()
         if log.inspection and log.inspection.message not in log.branch:
             self.close_inspector()
-        if self.on_composer:
+        self._show_sweep(bool(self._session.sweep) and not (self.on_log or self.is_inspecting))
+        if self.on_composer or self._sweep_view.display:
             log.selected = None
         elif self.on_log and log.selected not in log.branch:
             log.selected = log.last_in_view()
+
+    def _show_sweep(self, is_shown: bool) -> None:
+        if is_shown != self._sweep_view.display:
+            self._sweep_view.display, self._log.display = is_shown, not is_shown
 
     def _show_inspection(self, inspection: Inspection | None) -> None:
         self._log.inspection = self._candidates.inspection = inspection

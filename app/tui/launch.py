@@ -63,8 +63,8 @@ def launch(model: str | None, flags: Mapping[str, object], config: Config, loade
 def _report_lost(subjects: list[str], session: Session) -> None:
     """The terminal's scrollback is the last place where a draft can be kept."""
     text = f"chatui: Not saved: {', '.join(subjects)}. {session.store.backlog.fault}\n"
-    if session.draft:
-        text += f"The draft was:\n{session.draft}\n"
+    for draft in filter(None, dict.fromkeys([session.draft, *(one.text for one in session.store.unsaved_drafts)])):
+        text += f"The draft was:\n{draft}\n"
     with suppress(OSError):  # The terminal may be gone.
         stream = SafeStream(sys.stderr)
         stream.write(text)

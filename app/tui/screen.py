@@ -27,6 +27,7 @@ from chatui.app.tui.commands.inspector import InspectorCommands
 from chatui.app.tui.commands.messages import MessageCommands
 from chatui.app.tui.commands.models import ModelCommands
 from chatui.app.tui.commands.navigation import NavigationCommands
+from chatui.app.tui.commands.sweep import SweepCommands
 from chatui.app.tui.composer.completion import Completions
 from chatui.app.tui.composer.draft import DraftSync
 from chatui.app.tui.composer.view import Composer
@@ -34,6 +35,8 @@ from chatui.app.tui.focus import PANEL_FITS_FROM, Focus
 from chatui.app.tui.pacing import Pacer
 from chatui.app.tui.picker import DownloadBar, OpenPicker, open_picker
 from chatui.app.tui.settings_panel.view import SettingsPanel
+from chatui.app.tui.sweep.arguments import completions
+from chatui.app.tui.sweep.view import SweepView
 from chatui.app.tui.terminal.mouse import Mouse
 from chatui.app.tui.toolkit import editor
 from chatui.app.tui.toolkit.keymap import Keymap
@@ -53,7 +56,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.mouse = Mouse(self.app)
         self.composer = Composer(session.draft, session.store.recent_prompts)
         self._chat_log = ChatLog(session, keymap)
-        self._completions = Completions(self.composer, keymap.commands.values())
+        self._sweep_view = SweepView(session, self._chat_log.unfolded)
+        self._completions = Completions(self.composer, keymap.commands.values(), partial(completions, session=session))
         self._candidates = CandidateList()
         self._panel = SettingsPanel(session, self._token_in_view)
         self._downloads = DownloadBar(session.notes, self.sync)
@@ -61,7 +65,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._title_bar = Line(partial(bars.title, session), id="title")
         self._status_bar = Line(lambda width: bars.status(session, self._chat_log.branch, width), id="status")
         self._footer = Line(lambda width: bars.footer(keymap, self._footer_state(), width), id="keys")
-        self._focus = Focus(self, session, self._chat_log, self.composer, self._candidates, self._panel)
+        self._focus = Focus(
+            self, session, self._chat_log, self._sweep_view, self.composer, self._candidates, self._panel
+        )
         self._draft = DraftSync(session, self.composer, self._activity.show_costs, self.guard)
         self.open_picker: OpenPicker = partial(open_picker, session, self._downloads)
         self._handlers = {name: run for group in self._command_groups() for name, run in group.handlers().items()}
@@ -87,6 +93,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 flash=flash,
                 copy=copy,
             ),
+            SweepCommands(session=session, keymap=keymap, log=log, focus=focus, flash=flash),
             InspectorCommands(
                 session=session, log=log, candidates=self._candidates, focus=focus, open_dialog=open_dialog, copy=copy
             ),
@@ -100,7 +107,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 run_command=self.run_command,
                 guard=self.guard,
             ),
-            NavigationCommands(log=log, focus=focus, stop_session=session.stop),
+            NavigationCommands(log=log, sweep_view=self._sweep_view, focus=focus, stop_session=session.stop),
             AppCommands(
                 app=self.app,
                 session=session,
@@ -118,7 +125,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._panel.display = self.app.size.width >= PANEL_FITS_FROM
         frame = Vertical(self.composer, self._candidates, id="frame")
         below = Vertical(Vertical(self._completions, self._downloads, self._activity, frame, id="column"), id="below")
-        yield Horizontal(Vertical(self._title_bar, self._chat_log, below, id="main"), self._panel, id="body")
+        main = Vertical(self._title_bar, self._chat_log, self._sweep_view, below, id="main")
+        yield Horizontal(main, self._panel, id="body")
         yield self._status_bar
         yield self._footer
 
@@ -170,9 +178,13 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         if self._focus.on_panel and (action := self._panel.take_key(event.key)) is not None:
             self.run_command(action)
             return
-        if self._focus.on_composer and (self._completions.take_key(key) or self.composer.recall(key)):
+        if self._focus.on_composer and self._completions.take_key(key):
             return
-        if command := self._keymap.find(key, self._focus.scopes):
+        command = self._keymap.find(key, self._focus.scopes(key))
+        is_for_sweep = command and self._keymap.commands[command].scope == "sweep"
+        if self._focus.on_composer and not is_for_sweep and self.composer.recall(key):
+            return
+        if command:
             self._completions.close()
             self.run_command(command)
         elif self._focus.on_composer or (event.is_printable and not self._focus.is_inspecting):
@@ -189,7 +201,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         """Bring every widget up to date with the session. Each repaints only what differs."""
         self._focus.sync()
         self._draft.sync()
-        for pane in (self._chat_log, self._panel, self._candidates):
+        self._activity.tell_news()
+        for pane in (self._chat_log, self._sweep_view, self._panel, self._candidates):
             pane.redraw()
         for bar in (self._title_bar, self._activity, self._status_bar, self._footer):
             bar.redraw()
@@ -210,22 +223,28 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         if self._idle_timer:
             self._idle_timer.stop()
         while session.busy:
-            await asyncio.sleep(pacer.pause(eager=bool(session.reply and not session.reply.tokens)))
-            before = session.reply, session.slot.load
+            reply = session.reply
+            await asyncio.sleep(pacer.pause(eager=bool(reply and not (reply.tokens or reply.job.is_waiting))))
+            before = self._under_way()
             try:
                 session.tick()
             except Exception as error:
                 session.notes.fail(explain(error))
-                session.stop()
-            if before != (session.reply, session.slot.load) or time.monotonic() - synced_at > _FULL_SYNC_EVERY_S:
+                session.stop_all()
+            if before != self._under_way() or time.monotonic() - synced_at > _FULL_SYNC_EVERY_S:
                 synced_at = time.monotonic()
                 self.sync()
             else:
-                self._chat_log.redraw()
-                self._activity.redraw()
+                for pane in (self._chat_log, self._sweep_view, self._activity):
+                    pane.redraw()
         self._is_polling = False
         if minutes := session.settings["idle_minutes"]:
             self._idle_timer = self.set_timer(60 * minutes, self._unload_if_idle)
+
+    def _under_way(self) -> object:
+        """When this changes, more than the replies' text needs drawing."""
+        session = self._session
+        return session.slot.load, tuple(session.conversation.replies.running), dict(session.background.states)
 
     def _unload_if_idle(self) -> None:
         if not self._session.busy:
@@ -233,18 +252,23 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self.sync()
 
     def _footer_state(self) -> str:
+        sweep = self._session.sweep
         if self._focus.on_panel:
-            return "panel"
+            return "sweep panel" if sweep else "panel"
         if self._focus.on_log:
-            return "inspector" if self._focus.is_inspecting else "log"
+            return "inspector" if self._focus.is_inspecting else "sweep log" if sweep else "log"
+        if sweep:
+            return "busy sweep" if self._session.can_stop else "sweep"
         if self._session.reply and self._session.reply.is_thinking:
             return "thinking"
-        return "busy" if self._session.busy else "idle"
+        return "busy" if self._session.can_stop else "idle"
 
     def _reminder(self) -> Row:
         if self.mouse.is_released:
             return (Span(f"mouse released for selecting text · {self._keymap.label('mouse')} takes it back", "warn"),)
-        if self._chat_log.viewport.top and self._session.reply:
+        if self._sweep_view.display and self._session.draft.strip() and not self._session.draft.startswith("/"):
+            return (Span("sending keeps the reply in focus", "muted"),)
+        if self._chat_log.display and self._chat_log.viewport.top and self._session.reply:
             return (Span("↓ the reply goes on below", "accent", "bottom"),)
         return BLANK
 
@@ -255,6 +279,6 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             return log.inspection.token
         message = log.selected or (log.branch[-1] if log.branch else None)
         with suppress(StoreError):
-            if message and message.generation and (tokens := self._session.tokens(message)):
+            if message and message.generation and (tokens := self._session.conversation.tokens(message)):
                 return tokens[-1]
         return None

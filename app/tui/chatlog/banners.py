@@ -17,10 +17,10 @@ _TIPS = (
 
 def before_messages(session: Session, keymap: Keymap, width: int, height: int) -> list[Row]:
     rows: list[Row] = [BLANK]
-    if system := session.chat.system:
+    if system := str(session.setting("system")):
         line = [Span("System  ", "muted bold", "system"), Span(one_line(system), "muted italic", "system")]
         rows += [clipped(line, width), BLANK]
-    if session.chat.messages or session.queue:
+    if session.chat.messages or session.conversation.outbox.queue:
         return rows
     tips = [
         (Span(keymap.label(name).rjust(8), "accent", name), Span(f"  {text:32}", "muted", name)) for name, text in _TIPS
@@ -56,8 +56,10 @@ def after_messages(session: Session, width: int) -> list[Row]:
         lines = paragraph(note.text, width - 2, style)
         rows += [(Span("  " if number else symbol, style), *line) for number, line in enumerate(lines)]
         rows.append(BLANK)
-    for outgoing in session.queue:
-        waits = "waits for the reply" if session.reply else "waits for the model"
+    waits = "waits for the reply" if session.conversation.replies.running else "waits for the model"
+    if session.sweep:
+        waits = "waits until a reply is kept"
+    for outgoing, _ in session.conversation.outbox.queue:
         text = clipped([Span(f"❯ {one_line(outgoing.text)}", "muted")], width - len(waits) - 3)
         rows += [joined([*text, Span(waits, "muted italic")]), BLANK]
     return rows

@@ -18,6 +18,7 @@ from chatui.app.tui.toolkit.keymap import Keymap
 from chatui.engines.core.errors import ChatuiError
 
 _SLASH_COMMAND = re.compile(r"/([A-Za-z-]+)(?: +(.*))?")
+_SWEEP = re.compile(r"/(sweep)([ :\n].*)", re.DOTALL | re.IGNORECASE)  # A message of several lines may follow it.
 
 
 @dataclass(kw_only=True)
@@ -37,10 +38,10 @@ class ComposerCommands(CommandGroup):
         if self.composer.continue_line():
             return
         text = self.composer.text
-        if typed := _SLASH_COMMAND.fullmatch(text):
-            self._run_slash_command(typed[1].lower(), (typed[2] or "").strip())
+        if typed := _SLASH_COMMAND.fullmatch(text) or _SWEEP.fullmatch(text):
+            self._run_slash_command(typed[1].lower(), (typed[2] or "").lstrip(" ").rstrip())
         elif text.strip():
-            self.session.submit(prepare(text))
+            self.session.conversation.submit(prepare(text))
             self.draft.set("")
             self.focus.to_end()
             if not self.session.slot.name:

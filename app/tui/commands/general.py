@@ -9,11 +9,12 @@ from textual.app import App
 from chatui.app.session.session import Session
 from chatui.app.tui.bars import ActivityBar
 from chatui.app.tui.commands.group import CommandGroup, command
+from chatui.app.tui.commands.sweep import USAGE, SweepCommands
 from chatui.app.tui.composer.view import Composer
 from chatui.app.tui.focus import Focus
 from chatui.app.tui.terminal.mouse import Mouse
 from chatui.app.tui.toolkit.choice_list import Choice
-from chatui.app.tui.toolkit.keymap import Keymap, is_for_typing, key_label
+from chatui.app.tui.toolkit.keymap import Command, Keymap, is_for_typing, key_label
 from chatui.app.tui.toolkit.list_dialog import ListDialog
 from chatui.app.tui.toolkit.pager import Pager
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, paragraph, spread
@@ -21,6 +22,7 @@ from chatui.engines.core.errors import ChatuiError
 
 _QUIT_HINT = "Press Ctrl+C again to quit."
 _UNSAVED_HINT = "Something is not saved. /export or copy it, or quit again to lose it."
+_REPLYING_HINT = "Another chat is still replying. Quit again to stop it; its text is kept."
 _HELP_NOTE = (
     "^x is Ctrl+X. Letters and arrows act on the selected message: press Tab or click one. "
     "In the composer, ↑ recalls earlier prompts. To change a key, put its command's name under [keys] in config.toml."
@@ -45,8 +47,10 @@ class AppCommands(CommandGroup):
         for one in self.keymap.commands.values():
             if one.name == "palette" or group not in ("", one.group):
                 continue
+            if one.scope == "sweep" and not self.session.sweep:
+                continue
             if one.listed or (one.scope == "inspector" and self.focus.is_inspecting):
-                keys = [key for key in self.keymap.keys[one.name] if self.focus.on_log or not is_for_typing(key)]
+                keys = [key for key in self.keymap.keys[one.name] if self._works_now(key, one)]
                 shortcut = key_label(keys[0]) if keys else ""
                 choices.append(Choice(one.name, one.title, f"{one.label}  {shortcut:>5}", one.group))
         self.app.push_screen(ListDialog("Commands", self.run_command, choices, hints=[("enter", "run", "enter")]))
@@ -73,14 +77,14 @@ class AppCommands(CommandGroup):
 
     @command("interrupt", "", "ctrl+c")
     def interrupt(self, _: str) -> None:
-        if self.session.busy:
+        if self.session.can_stop:
             self.session.stop()
         elif selected := self.composer.selected_text:
             self.activity.copy(selected, "the selection")
-        elif self.activity.flashed in (_QUIT_HINT, _UNSAVED_HINT):
+        elif self.activity.flashed in (_QUIT_HINT, _UNSAVED_HINT, _REPLYING_HINT):
             self._quit()
         else:
-            self.activity.flash(_QUIT_HINT)
+            self.activity.flash(_REPLYING_HINT if self.session.background.count("replying") else _QUIT_HINT)
 
     @command("suspend", "Suspend to the shell; fg comes back", "ctrl+z", scope="app")
     def suspend(self, _: str) -> None:
@@ -91,6 +95,9 @@ class AppCommands(CommandGroup):
     def quit(self, _: str) -> None:
         self._quit()
 
+    def _works_now(self, key: str, command: Command) -> bool:
+        return self.focus.on_log or command.scope == "sweep" or not is_for_typing(key)
+
     def _set_theme(self, name: str) -> None:
         if name not in self.app.available_themes:
             raise ChatuiError(f"There is no theme {name!r}. /theme lists them.")
@@ -99,20 +106,24 @@ class AppCommands(CommandGroup):
 
     def _quit(self) -> None:
         self.session.save_now()
-        was_warned = self.activity.flashed == _UNSAVED_HINT
-        if was_warned or not self.session.store.backlog.subjects:
+        warning = _REPLYING_HINT if self.session.background.count("replying") else ""
+        if self.session.store.backlog.subjects:
+            warning = _UNSAVED_HINT
+        if warning in ("", self.activity.flashed):
             self.app.exit()
             return
         while len(self.app.screen_stack) > 1:  # A dialog would cover the warning.
             self.app.pop_screen()
         self.focus.scroll_to_end()
-        self.activity.flash(_UNSAVED_HINT)
+        self.activity.flash(warning)
 
 
 def _help_rows(keymap: Keymap, width: int) -> list[Row]:
     rows = paragraph(_HELP_NOTE, width, "muted")
     for heading, commands in groupby((one for one in keymap.commands.values() if one.title), lambda one: one.group):
         rows += [BLANK, (Span(heading, "bold"),)]
+        if heading == SweepCommands.heading:
+            rows += paragraph(USAGE, width, "muted")
         for one in commands:
             keys = Span("  ".join(map(key_label, keymap.keys[one.name][:2])).ljust(16), "accent")
             rows.append(spread([keys, Span(one.title)], [Span(one.label, "muted")], width))

@@ -39,7 +39,7 @@ class InspectorCommands(CommandGroup):
             self.focus.close_inspector()
             return
         message = target_reply(self.log)
-        if not (tokens := self.session.tokens(message)):
+        if not (tokens := self.session.conversation.tokens(message)):
             raise Unavailable("This reply has no saved tokens: it was edited, imported or stopped at once.")
         self.focus.open_inspector(Inspection(message, tokens))
 
@@ -50,7 +50,7 @@ class InspectorCommands(CommandGroup):
             raise Unavailable("The prompt depends on the model, and none is ready.")
         if not (messages := self._prompt_messages()):
             raise Unavailable("Write a message first; it need not be sent.")
-        exact = model.prompt(request_for(session.chat, messages, session.settings))
+        exact = model.prompt(request_for(messages, session.settings, session.conversation.replies.values))
         spans = _prompt_spans(exact, model.tokenizer)
         pager = Pager(
             f"The exact prompt · {formatting.count(len(exact.ids), 'token')}",
@@ -130,7 +130,7 @@ class InspectorCommands(CommandGroup):
         if self.session.slot.name != message.generation.model:
             raise Unavailable(f"These are tokens of {message.speaker}. Load that model to go on from one.")
         self.focus.to_end()
-        self.session.branch_at_token(message, inspection.position, chosen)
+        self.session.conversation.branch_at_token(message, inspection.position, chosen)
 
     def _prompt_messages(self) -> list[ChatMessage]:
         """The branch up to the selected message, or else all of it and the draft. It ends with the user's turn."""

@@ -10,6 +10,7 @@ from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.commands.group import CommandGroup, Unavailable, command
+from chatui.app.tui.commands.models import stopping_warning
 from chatui.app.tui.dialogs.compare import Comparison
 from chatui.app.tui.focus import Focus
 from chatui.app.tui.picker import OpenPicker
@@ -54,10 +55,10 @@ class MessageCommands(CommandGroup):
         message = target(self.log, "user")
 
         def accept(text: str) -> None:
-            self.session.edit(message, text)
+            self.session.conversation.edit(message, text)
             self.focus.to_end()
 
-        self.session.stop_reply()
+        self.session.conversation.replies.stop()
         hints = [("enter", "send" if message.role == "user" else "save", "enter")]
         self.open_dialog(TextDialog("Edit the message", message.content, accept, multiline=True, hints=hints))
 
@@ -73,21 +74,21 @@ class MessageCommands(CommandGroup):
             self._retry()
 
         target(self.log)  # With nothing to retry, say so before the picker opens.
-        self.open_picker(retry_with_model, title="Try again with")
+        self.open_picker(retry_with_model, title="Try again with", warning=stopping_warning(self.session))
 
     @command("continue", "Continue a stopped reply", "g")
     def continue_reply(self, _: str) -> None:
         message = target_reply(self.log)
         self._require_model()
         self.focus.to_end()
-        self.session.continue_reply(message)
+        self.session.conversation.continue_reply(message)
 
     @command("answer", "End the thinking and get the answer", "f8 a")
     def answer(self, _: str) -> None:
         reply = self.session.reply
         if not (reply and reply.is_thinking):
             raise Unavailable("The model is not thinking.")
-        self.session.end_thinking()
+        reply.control.end_thinking = True
 
     @command("fold", "Unfold or fold reasoning or a long message", "space")
     def fold(self, _: str) -> None:
@@ -116,7 +117,7 @@ class MessageCommands(CommandGroup):
     def delete(self, _: str) -> None:
         log, message = self.log, target(self.log)
         index = log.branch.index(message)
-        self.session.delete(message)
+        self.session.conversation.delete(message)
         if log.selected and log.branch:
             log.select(log.branch[min(index, len(log.branch) - 1)])
         undo_key = self.keymap.label("undo", in_log=True) if log.selected else "/undo"
@@ -124,7 +125,7 @@ class MessageCommands(CommandGroup):
 
     @command("undo", "Undo the deletion", "u")
     def undo(self, _: str) -> None:
-        if not self.session.undo_delete():
+        if not self.session.conversation.undo_delete():
             raise Unavailable("There is no deletion to undo.")
         self.flash("Restored.")
 
@@ -140,7 +141,7 @@ class MessageCommands(CommandGroup):
     def compare(self, _: str) -> None:
         message = self._fork()
         siblings = self.session.chat.children(message.parent)
-        running = self.session.reply.message if self.session.reply else None
+        running = [reply.message for reply in self.session.conversation.replies.running]
         self.open_dialog(Comparison(siblings, message, running, self._switch_branch))
 
     def _require_model(self) -> None:
@@ -151,7 +152,7 @@ class MessageCommands(CommandGroup):
         message = target(self.log)
         self._require_model()
         self.focus.to_end()
-        self.session.retry(message)
+        self.session.conversation.retry(message)
 
     def _fork(self) -> ChatMessage:
         """The selected message, or else the last one that has siblings."""
@@ -164,10 +165,12 @@ class MessageCommands(CommandGroup):
     def _step_branch(self, direction: int) -> None:
         message = self._fork()
         siblings = self.session.chat.children(message.parent)
+        if (sweep := self.session.sweep) and message in sweep.messages:  # Any other would close the sweep.
+            siblings = sweep.messages
         self._switch_branch(siblings[(siblings.index(message) + direction) % len(siblings)])
 
     def _switch_branch(self, message: ChatMessage) -> None:
-        self.session.switch_branch(message)
+        self.session.conversation.switch_branch(message)
         self.focus.to_message(message)
 
 

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 
 from chatui.app import formatting
 from chatui.app.session.session import Session
-from chatui.app.store.records import Value
 from chatui.app.tui.commands.group import CommandGroup, Unavailable, command
 from chatui.app.tui.dialogs.presets import PresetList, apply_preset
 from chatui.app.tui.focus import Focus
@@ -19,7 +18,6 @@ from chatui.app.tui.toolkit.list_dialog import ListDialog
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Ability
 
-_SWITCH_WORDS = {"on": True, "true": True, "off": False, "false": False}
 _OTHER_VALUES = {"template": "a Jinja file", "device": "such as cuda:1"}  # These take more than the listed choices.
 
 
@@ -37,7 +35,7 @@ class ModelCommands(CommandGroup):
         if name:
             self.session.use_model(name)
         else:
-            self.open_picker(self.session.use_model)
+            self.open_picker(self.session.use_model, warning=stopping_warning(self.session))
 
     @command("unload", "Free the model's memory until the next message")
     def unload(self, _: str) -> None:
@@ -110,13 +108,7 @@ class ModelCommands(CommandGroup):
         model = self.session.slot.model
         if field.key == "thinking" and model and Ability.THINKING_SWITCH not in model.abilities:
             raise Unavailable("This model's template has no switch for thinking.")
-        value: Value
-        if not word:
-            value = not self._is_on(field)
-        elif word.lower() in _SWITCH_WORDS:
-            value = _SWITCH_WORDS[word.lower()]
-        else:
-            value = field.parse(word)
+        value = field.parse(word) if word else not self._is_on(field)
         self.session.change_settings({field.key: value})
         self.flash(f"{field.label}: {formatting.setting_value(value)}")
 
@@ -130,10 +122,6 @@ class ModelCommands(CommandGroup):
 
     def _assign(self, field: Field, text: str) -> None:
         value = field.parse(text)
-        if field.key == "template" and value:
-            from chatui.engines.text.template import named_template
-
-            named_template(str(value))  # Refuses an unknown one now, and not at the next message.
         self.session.change_settings({field.key: value})
         if not self.focus.is_panel_shown:
             self.flash(f"{field.label}: {field.show(value)}")
@@ -163,6 +151,12 @@ class ModelCommands(CommandGroup):
             replacing=not (multiline or typed),
         )
         self.open_dialog(dialog)
+
+
+def stopping_warning(session: Session) -> str:
+    if session.background.count("replying"):
+        return "Another chat is still replying. Loading a model stops it, and keeps its text."
+    return ""
 
 
 def _field(name: str) -> Field:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.commands.group import CommandGroup, command
 from chatui.app.tui.focus import Focus
+from chatui.app.tui.sweep.view import SweepView
 
 _PAGE_OVERLAP = 2
 
@@ -14,6 +15,7 @@ _PAGE_OVERLAP = 2
 class NavigationCommands(CommandGroup):
     heading = "Moving around"
     log: ChatLog
+    sweep_view: SweepView
     focus: Focus
     stop_session: Callable[[], None]
 
@@ -55,15 +57,21 @@ class NavigationCommands(CommandGroup):
 
     @command("page-up", "Scroll up", "pageup")
     def page_up(self, _: str) -> None:
-        self.log.viewport.scroll(_PAGE_OVERLAP - self.log.size.height)
+        self._page(-1)
 
     @command("page-down", "Scroll down", "pagedown")
     def page_down(self, _: str) -> None:
-        self.log.viewport.scroll(self.log.size.height - _PAGE_OVERLAP)
+        self._page(1)
 
     @command("bottom", "Scroll to the end, and follow the reply", "ctrl+end")
     def bottom(self, _: str) -> None:
-        self.log.follow()
+        (self.sweep_view.focused_pane or self.log).follow()
+
+    def _page(self, direction: int) -> None:
+        if pane := self.sweep_view.focused_pane:
+            pane.page(direction)
+        else:
+            self.log.viewport.scroll(direction * (self.log.size.height - _PAGE_OVERLAP))
 
     def _move_selection(self, step: int) -> None:
         branch, selected = self.log.branch, self.log.selected

@@ -7,11 +7,13 @@ from chatui.app.tui.commands.inspector import InspectorCommands
 from chatui.app.tui.commands.messages import MessageCommands
 from chatui.app.tui.commands.models import ModelCommands
 from chatui.app.tui.commands.navigation import NavigationCommands
+from chatui.app.tui.commands.sweep import SweepCommands
 
 _GROUPS = (
     ChatCommands,
     ModelCommands,
     MessageCommands,
+    SweepCommands,
     InspectorCommands,
     ComposerCommands,
     NavigationCommands,

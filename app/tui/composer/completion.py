@@ -1,6 +1,6 @@
-"""The list above the composer that completes slash commands and `@path`."""
+"""The list above the composer that completes slash commands, the arguments of `/sweep`, and `@path`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from chatui.app.session.attachments import path_completions
 from chatui.app.tui.composer.view import Composer
@@ -8,13 +8,17 @@ from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
 from chatui.app.tui.toolkit.keymap import Command
 
 _MOST_ROWS = 7
+_SWEEP = "/sweep "
 
 
 class Completions(ChoiceList[str]):
-    def __init__(self, composer: Composer, commands: Iterable[Command]) -> None:
+    def __init__(
+        self, composer: Composer, commands: Iterable[Command], sweep_arguments: Callable[[str], list[Choice[str]]]
+    ) -> None:
         super().__init__()
         self._composer = composer
         self._commands = [command for command in commands if command.listed]
+        self._sweep_arguments = sweep_arguments
         self._replaced = 0
         self.display = False
 
@@ -25,6 +29,8 @@ class Completions(ChoiceList[str]):
             found.sort(key=lambda command: command.name != typed[1:].lower())
             self._replaced = len(typed)
             choices = [Choice(f"/{one.name} ", f"/{one.name} {one.argument}", one.title) for one in found]
+        elif typed.startswith(_SWEEP) and typed == self._composer.text and "@" not in typed:
+            self._replaced, choices = len(typed), self._sweep_arguments(typed.removeprefix(_SWEEP))
         else:
             self._replaced, mentions = path_completions(typed)
             choices = [Choice(mention, mention) for mention in mentions]

@@ -16,6 +16,7 @@ from chatui.app.tui.toolkit.rows import Span
 
 _MOST_CHATS = 100
 """The search runs for every key, so it lists more chats only on request."""
+_CHECK_EVERY_S = 0.5
 
 
 class ChatLink(NamedTuple):
@@ -44,11 +45,34 @@ class ChatList(ListDialog[ChatLink]):
 
     def on_mount(self) -> None:
         self.take_paste(self._first_query)
+        if self._session.busy:
+            self.set_interval(_CHECK_EVERY_S, self._follow_replies)
+
+    def _present_states(self) -> dict[str, str]:
+        session = self._session
+        in_view = {session.chat.id: "replying"} if session.is_replying(session.chat.id) else {}
+        return {**session.background.states, **in_view}
+
+    def _follow_replies(self) -> None:
+        """Only the states change. The order stays, so that the cursor stays on its chat."""
+        if self._states != self._present_states():
+            self._label_titles()
+            if not self.field.value.strip():
+                self.refill()
 
     def _read_titles(self) -> None:
+        self._chats = self._session.store.chats()
+        self._label_titles()
+
+    def _label_titles(self) -> None:
+        self._states = self._present_states()
         self._titles = [
-            Choice(ChatLink(chat.id, chat.title), one_line(chat.title) or "Untitled", formatting.age(chat.updated))
-            for chat in self._session.store.chats()
+            Choice(
+                ChatLink(chat.id, chat.title),
+                one_line(chat.title) or "Untitled",
+                " · ".join(filter(None, [self._states.get(chat.id), formatting.age(chat.updated)])),
+            )
+            for chat in self._chats
         ]
 
     def find(self, query: str) -> Sequence[Choice[ChatLink]]:
@@ -88,6 +112,8 @@ class ChatList(ListDialog[ChatLink]):
             self.app.push_screen(TextDialog("Rename the chat", link.title, retitle, replacing=True))
         else:
             text = f"“{one_line(link.title)}” and all its branches will be erased for good."
+            if self._session.is_replying(link.chat_id):
+                text += " Its running reply stops."
             self.app.push_screen(ConfirmDialog("Delete the chat?", text, "delete", delete))
         return True
 

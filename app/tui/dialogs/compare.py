@@ -18,7 +18,7 @@ class Comparison(Pager):
         self,
         siblings: Sequence[ChatMessage],
         shown: ChatMessage,
-        running: ChatMessage | None,
+        running: Sequence[ChatMessage],
         keep: Callable[[ChatMessage], None],
     ) -> None:
         keys: dict[str, Callable[[], None]] = {
@@ -59,7 +59,7 @@ class Comparison(Pager):
         place = Span(f"{self._siblings.index(message) + 1}/{len(self._siblings)}  ", "muted")
         rows = [clipped([place, Span(message.speaker, "accent bold")], width)]
         if generation := message.generation:
-            ending = "unfinished" if message is self._unfinished else formatting.ENDINGS[generation.ending]
+            ending = "unfinished" if message in self._unfinished else formatting.ENDINGS[generation.ending]
             rows += paragraph(" · ".join(filter(None, [*generation.figures, ending])), width, "muted")
             theirs: dict[str, Value] = other.generation.settings if other.generation else generation.settings
             spans = [

@@ -11,6 +11,7 @@ from chatui.engines.core.option_spec import OptionSpec, PanelRow, Section
 from chatui.engines.core.validation import Number, Switch, TextList
 
 Kind = Literal["slider", "number", "switch", "choice", "text", "lines"]
+_SWITCH_WORDS = {"on": True, "true": True, "off": False, "false": False}
 
 
 class Field:
@@ -46,12 +47,18 @@ class Field:
         value: Value = text.strip()
         if self.kind == "lines":
             value = tuple(_unescaped(line) for line in text.split("\n") if line)
+        elif self.kind == "switch" and text.strip().lower() in _SWITCH_WORDS:
+            value = _SWITCH_WORDS[text.strip().lower()]
         elif self.kind != "text" and text.strip().lower() in ("", self._row.unset):
             value = "auto" if "auto" in self.options else None
         elif self.kind in ("slider", "number"):
             with suppress(ValueError):
                 value = int(text) if self._is_whole else float(text)
         self._spec.validated(value)
+        if self.key == "template" and value:
+            from chatui.engines.text.template import named_template
+
+            named_template(str(value))  # Refuses an unknown one now, and not at the next message.
         return value
 
     def on_track(self, value: float) -> float:

@@ -16,7 +16,8 @@ _EDGE = 3
 _LABEL = 13
 _VALUE = 6
 _ABOUT_ROWS = 2
-_APPLY_TO_SERVERS = ("context", "engine")
+_APPLY_TO_SERVERS = ("context", "engine", "parallel")
+_MAY_BE_OVERRULED = ("context", "kv_cache", "parallel")
 _BUTTONS = {
     "more": "Presence and frequency penalties, and DRY.",
     "presets": "Save and recall a system prompt with its sampling.",
@@ -48,7 +49,7 @@ class SettingsPanel(Canvas, can_focus=True):
             self.cursor = stops[(stops.index(self.cursor) + (1 if key == "down" else -1)) % len(stops)]
         elif field and field.kind == "slider" and key.removeprefix("shift+") in ("left", "right"):
             step = field.track[2] * (1 if key.endswith("right") else -1) * (5 if "shift" in key else 1)
-            self._slide(field, self._session.settings[field.key] + step)
+            self._slide(field, self._value_of(field) + step)
         elif key in ("enter", "space", "left", "right"):
             return self._activate()
         elif field and key in ("backspace", "delete"):
@@ -65,8 +66,13 @@ class SettingsPanel(Canvas, can_focus=True):
             return ""
         return f"set {self.cursor}" if self.cursor in FIELDS else self.cursor
 
+    def _value_of(self, slider: Field) -> float:
+        value = self._session.setting(slider.key)
+        assert isinstance(value, int | float)
+        return value
+
     def _slide(self, field: Field, value: float) -> None:
-        if (value := field.on_track(value)) != self._session.settings[field.key]:
+        if (value := field.on_track(value)) != self._value_of(field):
             self._session.change_settings({field.key: value})
 
     def draw(self, width: int, height: int) -> list[Row]:
@@ -94,6 +100,8 @@ class SettingsPanel(Canvas, can_focus=True):
         waits_for_next_reply = model is not None and Ability.LIVE_SAMPLING not in model.abilities
         if waits_for_next_reply and (self.screen.focused is not self or self._session.reply):
             return "A server takes changes from the next reply on."
+        if self.screen.focused is not self and self._session.sweep:
+            return "Changes act on the reply in focus alone."
         if self.screen.focused is not self:
             return "Sampling changes act on the very next token."
         if self.cursor == "engine" and model:
@@ -110,14 +118,15 @@ class SettingsPanel(Canvas, can_focus=True):
         def button(key: str, text: str, style: str = "accent") -> tuple[str, Row]:
             return key, spread([Span(text, style)], BLANK, width)
 
+        whose = f"of reply {sweep.index + 1}" if (sweep := self._session.sweep) else ""
         return [
-            *heading("Sampling"),
+            *heading(f"Sampling {whose}"),
             *fields(SAMPLING),
             button("more", "▾ more" if self._more else "▸ more", "muted"),
             *fields(MORE if self._more else ()),
             *heading("Kept candidates"),
-            *(("", row) for row in kept_rows(self._token(), self._session.settings.sampling(), width)),
-            *heading("Prompt"),
+            *(("", row) for row in kept_rows(self._token(), self._session.sampling(), width)),
+            *heading(f"Prompt {whose}"),
             *fields(PROMPT),
             *heading("Model", "a change reloads"),
             *fields(LOADING),
@@ -152,6 +161,8 @@ class SettingsPanel(Canvas, can_focus=True):
         is_unknown = chosen is None or (field.key == "context" and chosen == 0)
         if value in (None, "auto") and not is_unknown:
             return f"auto · {field.show(chosen)}"
+        if field.key in _MAY_BE_OVERRULED and not is_unknown and chosen != value:
+            return f"{field.show(value)} → {field.show(chosen)}"
         return field.show(value)
 
     def on_mouse_down(self, event: events.MouseDown) -> None:

@@ -15,7 +15,7 @@ _NAMED = {key.value.rpartition("+")[2] for key in Keys}
 _MODIFIERS = re.compile(r"^((ctrl|alt|shift|super|meta)\+)+")
 _EDITING_KEYS = ("left", "right", "up", "down", "home", "end", "space", "enter", "backspace", "delete")
 
-Scope = Literal["app", "chat", "composer", "log", "inspector"]
+Scope = Literal["app", "chat", "composer", "log", "inspector", "sweep"]
 """Where a command's keys work: everywhere, on the chat screen, or in one part of it."""
 
 
@@ -30,7 +30,7 @@ class Command(NamedTuple):
     @property
     def listed(self) -> bool:
         """Whether it is in the palette and can be typed after a slash."""
-        return bool(self.title) and self.scope in ("app", "chat")
+        return bool(self.title) and self.scope in ("app", "chat", "sweep")
 
     @property
     def label(self) -> str:

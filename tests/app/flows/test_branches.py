@@ -114,7 +114,7 @@ async def test_switching_branches_feeds_only_what_differs():
 
 
 async def test_case_9_nothing_removed_has_any_effect_on_a_real_model(smollm_folder):
-    from chatui.app.session.running_reply import request_for
+    from chatui.app.session.running_reply import present_values, request_for
     from chatui.engines.core.events import Token
     from chatui.engines.core.messages import Control
     from chatui.engines.core.options import LoadOptions
@@ -126,7 +126,9 @@ async def test_case_9_nothing_removed_has_any_effect_on_a_real_model(smollm_fold
     def check(app):
         chat, settings = app.session.chat, app.session.settings
         fresh.prefix_cache.clear()
-        events = fresh.generate(request_for(chat, chat.branch()[:-1], settings), Control(settings.sampling()))
+        events = fresh.generate(
+            request_for(chat.branch()[:-1], settings, present_values(chat, settings)), Control(settings.sampling())
+        )
         expected = [event.top_logprobs for event in events if isinstance(event, Token)]
         seen = [[(one.id, one.logprob) for one in token.candidates] for token in chat.tokens[app.last.id]]
         assert seen

@@ -46,7 +46,7 @@ def finish(session):
 
 def say(session, *texts):
     for text in texts:
-        session.submit(prepare(text))
+        session.conversation.submit(prepare(text))
         finish(session)
     return session.chat.branch()
 
@@ -69,7 +69,7 @@ def test_the_session_needs_no_textual():
 def test_an_edited_prompt_is_answered_in_a_new_branch():
     with open_session("one", "two") as session:
         prompt, _ = say(session, "a")
-        session.edit(prompt, "b")
+        session.conversation.edit(prompt, "b")
         finish(session)
         assert saved(session) == ["b", "two"]
         assert [(one.content, one.edited) for one in saved_chat(session).children(None)] == [("a", False), ("b", True)]
@@ -78,7 +78,7 @@ def test_an_edited_prompt_is_answered_in_a_new_branch():
 def test_an_edited_reply_is_saved_and_not_answered():
     with open_session("one") as session:
         _, reply = say(session, "a")
-        session.edit(reply, "better")
+        session.conversation.edit(reply, "better")
         assert (session.busy, saved(session)) == (False, ["a", "better"])
 
 
@@ -87,7 +87,7 @@ def test_an_edit_keeps_an_attachment_whose_file_is_gone(tmp_path):
     with open_session("one") as session:
         prompt, _ = say(session, f"read @{notes}")
         notes.unlink()
-        session.edit(prompt, f"read @{notes} again")
+        session.conversation.edit(prompt, f"read @{notes} again")
         assert [one.text for one in saved_chat(session).branch()[0].attachments] == ["the notes"]
 
 
@@ -95,7 +95,7 @@ def test_an_empty_edit_changes_nothing():
     with open_session("one") as session:
         prompt, _ = say(session, "a")
         with pytest.raises(ChatuiError, match="cannot be empty"):
-            session.edit(prompt, " \n")
+            session.conversation.edit(prompt, " \n")
         assert len(session.chat.messages) == 2
 
 
@@ -104,7 +104,7 @@ def test_without_a_model_an_edited_prompt_is_only_saved():
         say(first, "a")
     with open_session(model=None) as session:
         session.open_chat(first.chat.id)
-        session.edit(session.chat.branch()[0], "b")
+        session.conversation.edit(session.chat.branch()[0], "b")
         assert (session.busy, saved(session)) == (False, ["b"])
 
 
@@ -112,10 +112,10 @@ def test_without_a_model_an_edited_prompt_is_only_saved():
 def test_a_retry_adds_a_sibling_and_the_chosen_branch_is_saved(index):
     with open_session("one", "two") as session:
         branch = say(session, "a")
-        session.retry(branch[index])
+        session.conversation.retry(branch[index])
         finish(session)
         assert saved(session) == ["a", "two"]
-        session.switch_branch(branch[1])
+        session.conversation.switch_branch(branch[1])
         assert saved(session) == ["a", "one"]
 
 
@@ -124,7 +124,7 @@ def test_a_retry_loads_an_unloaded_model_again():
         prompt, _ = say(session, "a")
         session.unload_model()
         assert session.slot.model is None
-        session.retry(prompt)
+        session.conversation.retry(prompt)
         finish(session)
         assert len(saved_chat(session).children(prompt.id)) == 2
 
@@ -132,8 +132,8 @@ def test_a_retry_loads_an_unloaded_model_again():
 def test_an_edited_reply_is_continued_from_its_text():
     with open_session("one", " and more") as session:
         _, reply = say(session, "a")
-        session.edit(reply, "mine")
-        session.continue_reply(session.chat.branch()[-1])
+        session.conversation.edit(reply, "mine")
+        session.conversation.continue_reply(session.chat.branch()[-1])
         finish(session)
         assert saved(session) == ["a", "mine and more"]
 
@@ -141,8 +141,8 @@ def test_an_edited_reply_is_continued_from_its_text():
 def test_a_branch_at_a_token_keeps_the_text_before_it():
     with open_session(["ab", logits_for({"c": 0, "x": -20}), "d"], "yz") as session:
         _, reply = say(session, "a")
-        other = session.tokens(reply)[2].candidates[1]
-        session.branch_at_token(reply, 2, other)
+        other = session.conversation.tokens(reply)[2].candidates[1]
+        session.conversation.branch_at_token(reply, 2, other)
         finish(session)
         assert (reply.content, saved(session)) == ("abcd", ["a", "abxyz"])
 
@@ -151,21 +151,21 @@ def test_a_model_that_cannot_continue_is_not_asked_to():
     with MockServer() as server, open_session(model=server.url, loader=load_model) as session:
         _, reply = say(session, "hi")
         with pytest.raises(ChatuiError, match="cannot continue"):
-            session.continue_reply(reply)
+            session.conversation.continue_reply(reply)
         assert (session.busy, len(server.bodies)) == (False, 1)
 
 
 def test_deletions_are_saved_and_undone_in_reverse_order():
     with open_session("one", "two") as session:
         first, *_ = say(session, "a", "b")
-        assert not session.undo_delete()
-        session.delete(first)
+        assert not session.conversation.undo_delete()
+        session.conversation.delete(first)
         assert saved(session) == ["b", "two"]
-        session.delete(session.chat.branch()[-1])
+        session.conversation.delete(session.chat.branch()[-1])
         assert saved(session) == ["b"]
-        assert session.undo_delete()
+        assert session.conversation.undo_delete()
         assert saved(session) == ["b", "two"]
-        assert session.undo_delete()
+        assert session.conversation.undo_delete()
         assert saved(session) == ["a", "one", "b", "two"]
 
 
@@ -174,14 +174,14 @@ def test_a_deletion_at_the_end_can_be_undone_after_a_restart():
         first.delete(say(first, "a")[-1])
     with open_session(model=None) as session:
         session.open_chat(first.chat.id)
-        assert session.undo_delete()
+        assert session.conversation.undo_delete()
         assert saved(session) == ["a", "one"]
 
 
 @pytest.mark.parametrize("change", ["delete", "switch_branch"])
 def test_a_change_stops_the_running_reply_and_saves_its_text(change):
     with open_session("a long reply", gated=True) as session:
-        session.submit(Outgoing("a", ()))
+        session.conversation.submit(Outgoing("a", ()))
         reply, engine = session.reply.message, session.slot.model.engine
         engine.allow(3)
         tick_until(session, lambda: reply.content == "a l")
@@ -194,7 +194,7 @@ def test_a_change_stops_the_running_reply_and_saves_its_text(change):
 def test_a_search_result_is_shown_without_changing_the_saved_branch():
     with open_session("one", "two") as session:
         prompt, reply = say(session, "a")
-        session.retry(prompt)
+        session.conversation.retry(prompt)
         finish(session)
         chat_id = session.chat.id
         session.open_chat(None)

@@ -1,0 +1,1 @@
+"""The sweep on screen, and what `/sweep` is asked with."""
