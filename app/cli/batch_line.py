@@ -69,6 +69,7 @@ def _checked(key: str, value: object) -> object:
 def _messages(fields: dict[str, Any]) -> tuple[Message, ...]:
     if ("prompt" in fields) == ("messages" in fields):
         raise ChatuiError("The line must have either prompt or messages.")
+    messages: tuple[Message, ...]
     if "prompt" in fields:
         expect("prompt", fields["prompt"], str, "text")
         messages = (Message("user", fields["prompt"]),) if fields["prompt"] else ()

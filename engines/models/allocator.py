@@ -146,5 +146,6 @@ class ShapeRecorder:
         self._cache_owners.add(owner)
         return cast(KvCache, None)
 
-    def state(self, rows: int, width: int) -> None:
+    def state(self, rows: int, width: int) -> RecurrentState:
         self.state_values += rows * width
+        return cast(RecurrentState, None)

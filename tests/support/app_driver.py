@@ -105,6 +105,17 @@ class Driver:
     async def see(self, text):
         await self.until(lambda: text in self.words)
 
+    async def step_until(self, condition):
+        """Let a gated engine run, one step at a time."""
+        deadline = time.monotonic() + PATIENCE_S
+        while not condition():
+            assert time.monotonic() < deadline, f"Waited in vain. The screen:\n{self.text}"
+            self.engine.allow_one_more()
+            await asyncio.sleep(0.02)
+            self.session.tick()
+        self.screen.sync()
+        await self.settle()
+
     async def idle(self):
         await self.until(lambda: not self.session.busy)
 

@@ -74,6 +74,11 @@ class ScriptedEngine:
     def allow(self, feeds=1):
         self._permits.release(feeds)
 
+    def allow_one_more(self):
+        """Unlike `allow`, repeating it stores up no permits."""
+        self._permits.acquire(blocking=False)
+        self._permits.release()
+
     def allow_all(self):
         self._gated = False
         self._permits.release()

@@ -118,15 +118,15 @@ class SettingsPanel(Canvas, can_focus=True):
         def button(key: str, text: str, style: str = "accent") -> tuple[str, Row]:
             return key, spread([Span(text, style)], BLANK, width)
 
-        whose = f"of reply {sweep.index + 1}" if (sweep := self._session.sweep) else ""
+        whose = f" of reply {sweep.index + 1}" if (sweep := self._session.sweep) else ""
         return [
-            *heading(f"Sampling {whose}"),
+            *heading(f"Sampling{whose}"),
             *fields(SAMPLING),
             button("more", "▾ more" if self._more else "▸ more", "muted"),
             *fields(MORE if self._more else ()),
             *heading("Kept candidates"),
             *(("", row) for row in kept_rows(self._token(), self._session.sampling(), width)),
-            *heading(f"Prompt {whose}"),
+            *heading(f"Prompt{whose}"),
             *fields(PROMPT),
             *heading("Model", "a change reloads"),
             *fields(LOADING),

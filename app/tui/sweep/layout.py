@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-_NARROWEST_COLUMN = 36
-_NARROWEST_IN_GRID = 46
+_NARROWEST_COLUMN = 28  # Three then fit beside the settings panel.
+_NARROWEST_IN_GRID = 42
 _FOCUS_WEIGHT = 2
 
 

@@ -68,23 +68,23 @@ class Pane:
             Span(f" {self._number} ", "accent bold" if is_focused else "muted bold"),
             Span(self._entry.label, "bold" if is_focused else ""),
         )
-        facts = _state(self.reply)
-        while len(facts) > 1 and width_of((*left, *joined(facts))) + 3 > self._width:
-            facts.pop()
-        return styled(spread(left, (*joined(facts), Span(" ")), self._width), "on-choice" if is_focused else "on-tint")
+        *longer, shortest = _states(self.reply)
+        state = next((row for row in longer if width_of((*left, *row)) + 3 <= self._width), shortest)
+        return styled(spread(left, (*state, Span(" ")), self._width), "on-choice" if is_focused else "on-tint")
 
 
-def _state(reply: RunningReply) -> list[Span]:
-    """The most needed first."""
+def _states(reply: RunningReply) -> list[Row]:
+    """Ways to show its state, from the longest to the shortest."""
     generation = reply.generation
     length, *speed = generation.figures or [""]
     if reply.ended:
         symbol, style = ("✓", "muted") if generation.ending == "stop" else ("■", "warn")
-        words = [Span(f"{symbol} {length}".strip(), style)]
+        words = f"{symbol} {length}".strip()
     elif reply.job.is_waiting:
-        words = [Span("waits its turn", "muted italic")]
+        symbol, style, words = "…", "muted italic", "waits its turn"
     elif not reply.job.first_token_at:
-        words = [Span(reply.progress.stage.lower() if reply.progress else "starting", "muted italic")]
+        symbol, style, words = "…", "muted italic", reply.progress.stage.lower() if reply.progress else "starting"
     else:
-        words = [Span(f"{'thinking' if reply.is_thinking else '●'} {length}", "accent")]
-    return [*words, *(Span(text, "muted") for text in speed)]
+        symbol, style, words = "●", "accent", f"{'thinking' if reply.is_thinking else '●'} {length}"
+    with_speed = joined([Span(words, style), *(Span(text, "muted") for text in speed)])
+    return [with_speed, (Span(words, style),), (Span(symbol, style),)]

@@ -44,3 +44,16 @@ async def test_screen(name, monkeypatch):
         await app.resize(*size)
         await app.press(*keys)
         assert_as_stored(app, name)
+
+
+@pytest.mark.parametrize(("name", "size"), [("sweep", WIDE), ("sweep-stacked", NARROW)])
+async def test_sweep(name, size):
+    config = Config({"theme": "dark", "seed": 1, "top_k": 2})
+    async with chat_app("Divide it.", REPLY, "Ask a *sieve*.", config=config, size=size, parallel=4) as app:
+        await app.say("/sweep temperature 0.2 0.7 1.2: How do I test for a prime?")
+        for message in app.session.sweep.messages:
+            message.generation.tokens_per_s, message.generation.reasoning_s = 75.0, 0.4
+        await app.resize(size[0] - 50, size[1])
+        await app.resize(*size)
+        await app.press("tab")
+        assert_as_stored(app, name)
