@@ -53,7 +53,11 @@ async def shoot(session: Session) -> None:
         await say("Describe a lighthouse in a storm, in one paragraph.")
         await pilot.press("ctrl+t", "n", "n", "n", "n", "down")
         await save("inspector")
-        await pilot.press("escape", "escape", "ctrl+l")
+        await pilot.press("escape", "escape", "ctrl+n")
+        await say("/sweep temperature 0.2 0.7 1.2: Describe the sea in two sentences.")
+        await pilot.press("tab")
+        await save("sweep")
+        await pilot.press("enter", "ctrl+l")
         await pilot.pause(3)
         await save("picker")
 
