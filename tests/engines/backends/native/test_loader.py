@@ -50,8 +50,10 @@ def torch_on_a_gpu(monkeypatch):
     [
         ("llama-3-8b", 80, {}, ("none", 8192, None), ""),
         ("llama-3-8b", 12, {}, ("int8", 8192, None), "Using int8"),
-        ("llama-3-8b", 6.5, {}, ("int4", 2048, None), "2,048 tokens"),
-        ("1bw-30b", 12, {}, ("int4", 8192, 33), "33 of its 60 layers run there"),
+        ("llama-3-8b", 6.5, {}, ("int4", 4096, None), "int8 KV cache"),
+        ("llama-3-8b", 6.5, {"kv_cache": "float"}, ("int4", 2048, None), "2,048 tokens"),
+        ("1bw-30b", 12, {}, ("int4", 8192, 35), "int8 KV cache"),
+        ("1bw-30b", 12, {"kv_cache": "float"}, ("int4", 8192, 33), "33 of its 60 layers run there"),
         ("1bw-30b", 12, {"gpu_layers": 10}, ("int8", 8192, 10), ""),
         ("llama-3-8b", 80, {"gpu_layers": 99}, ("none", 8192, None), ""),
     ],
@@ -155,8 +157,8 @@ def test_a_failed_load_lets_go_of_its_weights_while_the_error_lives(fault, torch
     assert [each() for each in taken] == [None] * 4
     if not isinstance(fault, Cancelled):
         assert re.fullmatch(
-            r"There is not enough memory on cuda:0 for smollm2-360m, which needs about 1\.\d GB with 8,192 tokens of "
-            r"context\. It should fit with --context \d+ or --quant int8 or --gpu-layers \d+ or --device cpu\.",
+            r"There is not enough memory on cuda:0 for smollm2-360m, which needs about 9\d\d MB to load\. "
+            r"It should fit with --quant int8 or --gpu-layers \d+ or --device cpu\.",
             str(raised.value),
         )
 

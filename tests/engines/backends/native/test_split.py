@@ -58,7 +58,8 @@ def test_the_gpu_holds_the_last_layers_and_the_head_and_little_crosses(tmp_path,
         TorchOps, "write", lambda ops, to, rows: crossed.append(rows.shape) or real_write(ops, to, rows)
     )
     engine.feed([1], "last")
-    assert crossed == [(1, 64), (1, 64)]
+    rope_row, hidden_row = (1, 16), (1, 64)
+    assert crossed == [rope_row, hidden_row, hidden_row]
 
 
 @pytest.mark.parametrize("case", ["qwen3_5", "gemma4"])
@@ -68,7 +69,7 @@ def test_a_split_rewinds_and_resumes(case, tmp_path):
     expected = open_native(tmp_path).feed(ids, "last")
     first.feed([*ids[:30], *random_ids(12, seed=1)], "last")
     reached = first.rewind(30)
-    second.load_state(first.save_state(), reached)
+    second.sequence = second.load_state(dict(first.save_state(first.sequence)), ids[:reached])
     assert reached == 30
     assert relative_error(second.feed(ids[reached:], "last"), expected) < 1e-4
     assert first.state_key != open_native(tmp_path, device="cuda", gpu_layers=1).state_key

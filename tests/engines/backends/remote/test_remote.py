@@ -44,6 +44,15 @@ def test_reasoning_is_told_from_the_answer_in_every_dialect(stream):
     assert "".join(event.text for event in events if isinstance(event, Text) and not event.is_reasoning) == "4"
 
 
+def test_several_requests_take_turns_and_one_fails_alone():
+    with MockServer(says("one"), (429, {"error": "slow down"}), says("three")) as server, load(server.url) as model:
+        events = list(model.generate_many([Request(messages=HI)] * 3))
+        assert Ability.BATCH not in model.abilities
+    assert [index for index, _ in events] == sorted(index for index, _ in events)
+    first, second, third = dict(events).values()
+    assert (first.text, third.text) == ("one", "three") and isinstance(second, ChatuiError)
+
+
 def test_usage_and_probabilities_are_the_server_s():
     top = [{"token": "No", "logprob": -2.0}, {"token": "Yes", "logprob": -0.2}]
     chances = {"content": [{"token": "Yes", "logprob": -0.2, "top_logprobs": top}]}
