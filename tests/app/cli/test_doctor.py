@@ -47,13 +47,11 @@ def test_the_check_passes_on_the_cpu(capfd):
 
 def test_the_check_names_a_wrong_kernel_and_one_that_raises(capfd, monkeypatch):
     real_attend = CpuOps.attend
-    monkeypatch.setattr(
-        CpuOps, "attend", lambda ops, out, x, cache, scale, window=0: real_attend(ops, out, x, cache, 2 * scale, window)
-    )
+    monkeypatch.setattr(CpuOps, "attend", lambda ops, out, x, cache, scale: real_attend(ops, out, x, cache, 2 * scale))
     monkeypatch.setattr(CpuOps, "convolve", lambda *arguments: 1 / 0)
     status, out, err = doctor(capfd, "--check", "--device", "cpu")
     failed = {line.split()[1].split("-")[0] for line in out.splitlines() if "FAILED" in line}
-    assert failed == {"attend", "rotate_and_attend", "convolve", "model"}
+    assert failed == {"attend", "attend_int8", "rotate_and_attend", "rotate_and_attend_int8", "convolve", "model"}
     assert "FAILED model-int4" in out and "division by zero" in out
     assert status == 1 and "Checks failed on cpu" in err
 

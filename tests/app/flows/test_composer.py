@@ -159,7 +159,7 @@ async def test_a_wrong_binding_is_named(keys, message):
 
 
 async def test_every_listed_command_is_in_the_palette_and_the_help_and_runs(other_model):
-    async with chat_app("```\ncode\n```", size=(110, 100)) as app:
+    async with chat_app("```\ncode\n```", size=(110, 120)) as app:
         commands = [command for command in app.app.keymap.commands.values() if command.title]
         await app.press("f1")
         assert [command.name for command in commands if command.title not in app.text] == []
@@ -168,6 +168,8 @@ async def test_every_listed_command_is_in_the_palette_and_the_help_and_runs(othe
             if command.listed and command.name not in ("quit", "suspend", "editor", "palette"):
                 if not app.contents:
                     await app.say("hi")
+                if command.scope == "sweep" and not app.session.sweep:
+                    await app.say("/sweep 2")
                 await app.press("ctrl+p")
                 await app.paste(command.title)
                 assert app.app.screen.list.current.value == command.name

@@ -60,7 +60,7 @@ def test_two_drafts_for_one_chat_are_both_kept(start, in_a_saved_chat):
 
 def test_what_one_copy_is_writing_is_not_offered_to_another(start):
     first = start()
-    first.submit(Outgoing("waits for a model", ()))
+    first.conversation.submit(Outgoing("waits for a model", ()))
     second = start()
     assert second.draft == ""
     write(second, "typed")

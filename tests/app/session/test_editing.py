@@ -171,7 +171,7 @@ def test_deletions_are_saved_and_undone_in_reverse_order():
 
 def test_a_deletion_at_the_end_can_be_undone_after_a_restart():
     with open_session("one") as first:
-        first.delete(say(first, "a")[-1])
+        first.conversation.delete(say(first, "a")[-1])
     with open_session(model=None) as session:
         session.open_chat(first.chat.id)
         assert session.conversation.undo_delete()
@@ -185,7 +185,7 @@ def test_a_change_stops_the_running_reply_and_saves_its_text(change):
         reply, engine = session.reply.message, session.slot.model.engine
         engine.allow(3)
         tick_until(session, lambda: reply.content == "a l")
-        getattr(session, change)(reply)
+        getattr(session.conversation, change)(reply)
         engine.allow_all()
         stored = saved_chat(session).messages[reply.id]
         assert (session.reply, stored.content, stored.generation.ending) == (None, "a l", "cancelled")
