@@ -77,6 +77,9 @@ class Instruction:
     def _formula(self):
         (target, *sources), (kind,) = self.operands, self.kinds
         formula = (FLOAT_FORMULAS if "f" in kind else INTEGER_FORMULAS)[self.name]
+        if (half := kind.removesuffix("x2")) != kind:
+            high, low = ([value(f"({source} >> {shift})", half) for source in sources] for shift in (16, 0))
+            return f"{target} = {encoded(formula.format(*high), half)} << 16 | {encoded(formula.format(*low), half)};"
         result = f"s{2 * width(kind)}" if "wide" in self.words else kind
         kinds = [kind, "u32" if self.name in ("shl", "shr") else kind, result]
         expression = formula.format(*map(value, sources, kinds, itertools.repeat(self.flushes)))
@@ -112,6 +115,8 @@ class Instruction:
             encoded(f"{cast}{rounding}({value(source, kind, self.flushes)})", result.removesuffix("x2"))
             for source in sources
         ]
+        if result == "s8":  # Its register is wider, and gets the sign.
+            return f"{target} = {value(parts[0], result)};"
         return f"{target} = {' << 16 | '.join(parts)};"
 
     def _cells(self, address, registers):
