@@ -75,6 +75,7 @@ typedef struct {
   int64_t row, row_step, rows_left, out_at;
   const Pair *pairs;
   int64_t count;
+  bool is_first_pass; // Later ones find the weights in the CPU's cache.
 } TileJob;
 
 INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_halves, int panels, int tokens) {
@@ -86,6 +87,7 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
   const int64_t scale_step = matrix->scales ? scales_per_group(matrix) : 0;
   const int group_shift = matrix->group == 64;
   const int middle = has_halves ? QUADS / 2 : QUADS, distance = tokens == 1 ? FETCH_DISTANCE : BATCH_FETCH_DISTANCE;
+  const bool prefetches = tokens < PACKED_TOKENS || job->is_first_pass;
   const uint8_t *centroids = matrix->centroids;
 
   Tile tile;
@@ -103,9 +105,11 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
   for (int64_t block = 0; block < blocks; block++) {
     int64_t scale_at = (has_halves ? 2 * block : block >> group_shift) * scale_step;
     UNROLL for (int at = 0; at < vectors; at += PANEL_VECTORS) {
-      const uint8_t *soon = tile.planes[at] + block * bits * PLANE_BYTES + distance;
-      UNROLL for (int line = 0; line < bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
-      __builtin_prefetch(tile.scales[at] + scale_at + distance / 4);
+      if (prefetches) {
+        const uint8_t *soon = tile.planes[at] + block * bits * PLANE_BYTES + distance;
+        UNROLL for (int line = 0; line < bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
+        __builtin_prefetch(tile.scales[at] + scale_at + distance / 4);
+      }
       add_quads(&tile, centroids, block, scale_at, 0, middle, bits, is_table, at, tokens);
       if (has_halves)
         add_quads(&tile, centroids, block, scale_at + scale_step, middle, QUADS, bits, is_table, at, tokens);
@@ -199,8 +203,10 @@ KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t rows, in
   const TileKernel tile = count == 1 ? tiles->single : tiles->batch;
   const int64_t row_step = packed_extent(rows, count);
   for (int64_t row = first; row < end; row += PANEL) {
-    TileJob job = {matrix, base + row, row_step, rows - row, row, pairs, count};
-    for (; job.count > 0; job.pairs += PACKED_TOKENS, job.count -= PACKED_TOKENS)
+    TileJob job = {matrix, base + row, row_step, rows - row, row, pairs, count, true};
+    for (; job.count > 0; job.pairs += PACKED_TOKENS, job.count -= PACKED_TOKENS) {
       tile(&job);
+      job.is_first_pass = false;
+    }
   }
 }
