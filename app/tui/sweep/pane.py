@@ -87,4 +87,5 @@ def _states(reply: RunningReply) -> list[Row]:
     else:
         symbol, style, words = "●", "accent", f"{'thinking' if reply.is_thinking else '●'} {length}"
     with_speed = joined([Span(words, style), *(Span(text, "muted") for text in speed)])
-    return [with_speed, (Span(words, style),), (Span(symbol, style),)]
+    counted = f"{symbol} {generation.tokens:,}" if generation.tokens else symbol
+    return [with_speed, *((Span(text, style),) for text in (words, counted, symbol))]
