@@ -40,27 +40,29 @@ class EngineInfo:
     """How many replies it generates at once."""
 
 
-class Engine(Protocol):
-    """Runs one sequence."""
-
+class EngineBase(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
     @property
     def chunk_tokens(self) -> int:
-        """How many tokens to feed at once during prefill: enough for speed, few enough to cancel promptly."""
+        """The most tokens in a step: enough for speed, few enough to cancel promptly."""
 
     @property
     def draft_tokens(self) -> int:
         """How many drafted tokens are cheap to check in one step; 0 where rewinding is not exact."""
+
+    def close(self) -> None: ...
+
+
+class Engine(EngineBase, Protocol):
+    """Runs one sequence."""
 
     def feed(self, ids: Sequence[int], wanted: Wanted) -> NDArray[np.float32]:
         """Append tokens and return logits `[0, 1 or len(ids), vocabulary]`, valid until the next call."""
 
     def rewind(self, length: int) -> int:
         """Forget the tokens after `length`, and return the length really reached, which may be less."""
-
-    def close(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -83,19 +85,11 @@ class Feed(NamedTuple):
 
 
 @runtime_checkable
-class BatchEngine(Protocol):
-    """Runs up to `info.parallel` sequences in one step, and holds any number of them."""
+class BatchEngine(EngineBase, Protocol):
+    """Runs up to `info.parallel` sequences in one step, and holds any number of them.
 
-    @property
-    def info(self) -> EngineInfo: ...
-
-    @property
-    def chunk_tokens(self) -> int:
-        """The most tokens in a step."""
-
-    @property
-    def draft_tokens(self) -> int:
-        """As in `Engine`. A step has at most one output more than this, or one for each sequence."""
+    A step has at most one output more than `draft_tokens`, or one for each sequence.
+    """
 
     @property
     def long_rope_after(self) -> int:
@@ -133,8 +127,6 @@ class BatchEngine(Protocol):
 
     def step(self, feeds: Sequence[Feed]) -> list[NDArray[np.float32]]:
         """Each feed's logits `[outputs, vocabulary]`, valid until the next step. After an error, free the sequences."""
-
-    def close(self) -> None: ...
 
 
 @runtime_checkable
