@@ -73,7 +73,7 @@ def test_float32_logits_and_greedy_tokens_are_those_of_transformers():
         request, control = Request(messages=chat("What is 17*3*2?")), Control(Sampling(temperature=0, max_tokens=64))
         *_, reply = model.generate(request, control)
         ids = [*reply.prompt_token_ids, *reply.token_ids]
-        model.engine.rewind(len(ids) - 9)
+        model.engine.feed(ids[:-9], "none")
         logits = model.engine.feed(ids[-9:-1], "all").copy()
     del model
     gc.collect()
@@ -105,16 +105,16 @@ async def test_the_app_over_several_turns_and_a_restart_on_the_next_day(cache_di
 
     async def turn(app, text, *, end_early=False):
         """Answers with the number of prompt tokens that had to be read."""
-        read, feed = [], app.engine.feed
+        read, step = [], app.engine.step
         with monkeypatch.context() as patch:
-            patch.setattr(app.engine, "feed", lambda ids, wanted: read.append((len(ids), wanted)) or feed(ids, wanted))
+            patch.setattr(app.engine, "step", lambda feeds: read.extend(feeds) or step(feeds))
             await app.send(text)
             if end_early:
                 await app.until(lambda: len(app.last.reasoning) > 40)
                 await app.press("f8")
             await app.idle()
-        last = next(number for number, (_, wanted) in enumerate(read) if wanted != "none")
-        return sum(count for count, _ in read[: last + 1])
+        last = next(number for number, feed in enumerate(read) if feed.outputs)
+        return sum(len(feed.ids) for feed in read[: last + 1])
 
     async with chat_app(model=NAME, loader=load_model, flags=flags) as app:
         assert await turn(app, "What is 2+3? Be brief.") > 200
