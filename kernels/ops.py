@@ -22,7 +22,7 @@ DeviceMatrix = Any
 Activation = Literal["silu", "gelu", "relu2", "sigmoid", "identity"]
 
 MAX_DECODE_TOKENS = 12  # A token and its drafts.
-MAX_HEAD_SIZE = 512  # The widest attention head that every device's kernels take.
+MAX_HEAD_SIZE = 576  # The widest attention head that every device's kernels take: a latent of 512 and its RoPE part.
 
 
 class KernelFailure(Exception):
@@ -125,7 +125,7 @@ class Ops(Protocol):
         """The rows of `table` that the tokens name."""
 
     def norm(self, out: Buffer, x: Buffer, weight: Constant, epsilon: float) -> None:
-        """RMS norm over each run of `len(weight)` columns."""
+        """RMS norm over each run of as many columns as `weight` has: one row for all runs, or a row for each."""
 
     def linear(self, x: Buffer, projections: Sequence[tuple[Buffer, DeviceMatrix]]) -> None:
         """out = x · matrixᵀ for each (out, matrix)."""
@@ -135,11 +135,25 @@ class Ops(Protocol):
 
     def store(self, cache: KvCache, keys: Buffer, values: Buffer) -> None: ...
 
-    def attend(self, out: Buffer, queries: Buffer, cache: KvCache, scale: float) -> None:
-        """Causal attention of each chunk over its own pages, which already hold this step."""
+    def attend(
+        self, out: Buffer, queries: Buffer, cache: KvCache, scale: float, softcap: float = 0.0, sinks: Constant = None
+    ) -> None:
+        """Causal attention of each chunk over its own pages, which already hold this step.
+
+        `softcap` bounds the scaled scores. `sinks` has one more score for each query head, whose value is zero.
+        """
+
+    def activate(self, out: Buffer, x: Buffer, activation: Activation) -> None:
+        """`gelu` is the tanh form."""
 
     def gate(self, out: Buffer, gate: Buffer, up: Buffer, activation: Activation) -> None:
-        """out = activation(gate) * up; `gelu` is the tanh form."""
+        """out = activation(gate) * up. In a narrower `gate`, each column serves a run of columns, such as a head."""
+
+    def clamped_swiglu(self, out: Buffer, gate: Buffer, up: Buffer, alpha: float, limit: float) -> None:
+        """out = g * sigmoid(alpha * g) * (u + 1), where g is `gate` up to `limit`, and u is `up` within ±`limit`."""
+
+    def copy_heads(self, out: Buffer, x: Buffer, heads: int, offset: int = 0) -> None:
+        """Each head of `x` goes into that of `out` from column `offset` on, as far as both reach. They are apart."""
 
     def add(self, out: Buffer, x: Buffer | Constant, factor: float = 1.0) -> None:
         """out += x * factor; a constant is one row for all tokens."""
@@ -152,16 +166,24 @@ class Ops(Protocol):
     def gather(self, out: Buffer, x: Buffer) -> None:
         """Copy each chunk's `outputs` last rows, in order, to the first rows of `out`, which is not `x`."""
 
-    def route(self, choice: Buffer, logits: Buffer, normalize: bool) -> None:
-        """choice = the k best experts, best first, then their softmax weights: among those k if `normalize`."""
+    def route(self, choice: Buffer, logits: Buffer, normalize: bool, sigmoid_bias: Constant = None) -> None:
+        """choice = the k best experts, best first, then their weights, which sum to 1 if `normalize`.
+
+        The weights are the logits' softmax. With `sigmoid_bias` they are sigmoids, and it is added for the ranking.
+        """
 
     def expert_linear(self, out: Buffer, x: Buffer, matrix: DeviceMatrix, choice: Buffer, experts: int) -> None:
         """A product with each chosen expert's rows. `x` is one input for all k, or k inputs side by side."""
 
+    def add_expert_bias(self, out: Buffer, bias: Constant, choice: Buffer) -> None:
+        """Adds to each of the k results in `out` its expert's row of `bias`."""
+
     def combine(self, out: Buffer, x: Buffer, choice: Buffer) -> None:
         """The weighted sum of the k results that stand side by side in `x`."""
 
-    def convolve(self, out: Buffer, x: Buffer, taps: Constant, history: RecurrentState, activation: Activation) -> None:
+    def convolve(
+        self, out: Buffer, x: Buffer, taps: Constant, bias: Constant, history: RecurrentState, activation: Activation
+    ) -> None:
         """Causal, per channel. `taps[n, channels]` ends with the present token's; `history` keeps n - 1 inputs."""
 
     def delta_rule(
@@ -179,4 +201,20 @@ class Ops(Protocol):
         """Gated DeltaNet, with q and k normalised here. A slot of `state` is `[value heads * key size, value size]`.
 
         Per value head, the decay is exp(rate * softplus(decay + decay_bias)), and beta is sigmoid(beta_logits).
+        """
+
+    def selective_scan(
+        self,
+        out: Buffer,
+        xbc: tuple[Buffer, Buffer, Buffer],
+        time_step: Buffer,
+        *,
+        head_constants: tuple[Constant, Constant, Constant],
+        state: RecurrentState,
+        groups: int,
+    ) -> None:
+        """Mamba-2. The heads of a group share B and C. A slot of `state` is `[heads * state size, head size]`.
+
+        `head_constants` are A, the bias and D. Per head, with dt = softplus(time_step + bias):
+        S = exp(dt * A) * S + dt * B xᵀ, and out = Sᵀ C + D * x.
         """

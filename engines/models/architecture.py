@@ -61,7 +61,9 @@ def _text_config(config: ModelConfig) -> dict[str, Any]:
     if wrapper is None:
         return dict(config.values)
     defaults = {"model_type": wrapper.text_type, "tie_word_embeddings": wrapper.tied}
-    text = {**defaults, **config.section("text_config").values}
+    # Qwen2.5-VL's published configs keep the decoder's keys at the top.
+    flat = {key: value for key, value in config.values.items() if key != "model_type"}
+    text = {**defaults, **(config.section("text_config").values if "text_config" in flat else flat)}
     return text | {"tie_word_embeddings": config.get("tie_word_embeddings", text["tie_word_embeddings"])}
 
 

@@ -30,9 +30,9 @@ class ModelConfig:
         self._read.add(key)
         return default if self.values.get(key) is None else self.values[key]
 
-    def allow_unused(self, key: str) -> None:
-        """Keep `refuse_unread_options` from refusing a key that the family knows but does not always need."""
-        self._read.add(key)
+    def allow_unused(self, *keys: str) -> None:
+        """Keep `refuse_unread_options` from refusing keys that the family knows but does not always need."""
+        self._read.update(keys)
 
     def count(self, key: str, default: int | None = None, most: int = LARGEST_COUNT) -> int:
         """Zero is allowed only where it is the default."""

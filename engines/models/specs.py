@@ -3,13 +3,17 @@
 They are msgspec structs, because each dataclass would add a millisecond to the start.
 """
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from chatui.engines.formats.bitnet import BitNet
 from chatui.engines.models.rope import Rope
+from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.ops import Activation
+
+T = TypeVar("T")
 
 
 class AttentionSpec(Struct, frozen=True, kw_only=True):
@@ -26,16 +30,41 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     value_norm: bool = False
     values_from_keys: bool = False
     """There is no value projection: the key projection's output serves for both."""
-    output_gate: bool = False
+    output_gate: Literal["element", "head"] | None = None
+    """A sigmoid gate on the result, with a value for each element or for each head."""
+    softcap: float = 0.0
+    has_sinks: bool = False
     sub_norm: bool = False
     """A norm before the output projection, as in BitNet."""
     kv_source_layer: int | None = None
     """The layer that fills this one's KV cache, where layers share one."""
 
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(self.kv_heads, self.head_size, self.window)
+
+
+class LatentAttentionSpec(Struct, frozen=True, kw_only=True):
+    """DeepSeek's multi-head latent attention (MLA). Each query and key has a part with RoPE and a part without."""
+
+    heads: int
+    query_rank: int
+    """0 if the query projection is not factored."""
+    latent_size: int
+    nope_size: int
+    rope_size: int
+    value_size: int
+    rope: Rope
+    interleaved_rope: bool
+    bias: bool = False
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(1, self.latent_size + self.rope_size)
+
 
 class ConvolutionSpec(Struct, frozen=True, kw_only=True):
     kernel_size: int
-    """The kernel size."""
     bias: bool = False
 
 
@@ -47,31 +76,78 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True):
     kernel_size: int
 
 
+class MambaSpec(Struct, frozen=True, kw_only=True):
+    heads: int
+    head_size: int
+    state_size: int
+    groups: int
+    kernel_size: int
+    convolution_bias: bool
+    projection_bias: bool
+
+
 class MlpSpec(Struct, frozen=True, kw_only=True):
     width: int
     bias: bool = False
     sub_norm: bool = False
+    gated: bool = True
+
+
+class RouterSpec(Struct, frozen=True, kw_only=True):
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    """Whether the weights of the chosen experts are scaled to sum to 1."""
+    scale: float = 1.0
+    bias: bool = False
+    selection_bias: bool = False
+    """A stored bias on the sigmoids, which changes the choice but not the weights."""
+
+
+class SwigluClamp(NamedTuple):
+    alpha: float
+    limit: float
 
 
 class ExpertsSpec(Struct, frozen=True, kw_only=True):
     count: int
-    top_k: int
-    """How many experts each token is routed to (top-k)."""
     width: int
-    normalize: bool = True
-    """Whether the weights of the chosen experts are scaled to sum to 1."""
+    router: RouterSpec
+    bias: bool = False
+    gated: bool = True
+    clamp: SwigluClamp | None = None
+    latent_size: int = 0
+    """If set, the routed experts work between projections to this width and back."""
+    shared: MlpSpec | None = None
+    """An expert that every token goes through."""
+    shared_gate: bool = False
 
 
-# A layer's first block: softmax attention, or the recurrent block that replaces it in a hybrid.
-AnyAttentionSpec = AttentionSpec | ConvolutionSpec | DeltaNetSpec
+class ParallelExpertsSpec(Struct, frozen=True):
+    """Gemma 4's MLP and experts side by side, each between norms of its own."""
+
+    mlp: MlpSpec
+    experts: ExpertsSpec
 
 
-class LayerSpec(Struct, frozen=True):
-    """An attention block, then an MLP, a mixture of experts, or both in parallel."""
+class PerLayerInputSpec(Struct, frozen=True):
+    size: int
 
-    attention: AnyAttentionSpec
-    mlp: MlpSpec | None
-    experts: ExpertsSpec | None = None
+
+# Softmax attention, or the recurrent module that replaces it in a hybrid.
+MixerSpec = AttentionSpec | LatentAttentionSpec | ConvolutionSpec | DeltaNetSpec | MambaSpec
+ModuleSpec = MixerSpec | MlpSpec | ExpertsSpec | ParallelExpertsSpec | PerLayerInputSpec
+
+
+class BlockSpec(Struct, frozen=True):
+    """hidden += norm_after(module(norm_before(hidden))). A norm is given by its name within the layer."""
+
+    module: ModuleSpec
+    norm_before: str | None = None
+    norm_after: str | None = None
+
+
+LayerSpec = tuple[BlockSpec, ...]
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
@@ -84,8 +160,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
     activation: Activation = "silu"
     tied: bool = False
     """Whether the head shares the embedding's weights."""
-    norms: Literal["before", "after", "around"] = "before"
-    """Pre-norm, post-norm, or both (sandwich norm)."""
     norm_offset: float = 0.0
     """Added to the norms' weights, for the families that compute x * (1 + weight)."""
     embedding_scale: float = 1.0
@@ -101,3 +175,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
     @property
     def layers(self) -> int:
         return len(self.layer_specs)
+
+    def modules(self, kind: type[T]) -> Iterator[tuple[int, T]]:
+        """The specs of one kind, each with its layer's index."""
+        for index, blocks in enumerate(self.layer_specs):
+            for block in blocks:
+                module = block.module
+                parts = (module.mlp, module.experts) if isinstance(module, ParallelExpertsSpec) else (module,)
+                yield from ((index, part) for part in parts if isinstance(part, kind))

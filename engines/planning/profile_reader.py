@@ -15,7 +15,7 @@ from chatui.engines.models.architecture import Architecture, Unsupported, inspec
 from chatui.engines.models.checkpoints import open_checkpoint
 from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
 from chatui.engines.models.decoder import record_shapes
-from chatui.engines.models.specs import AttentionSpec
+from chatui.engines.models.specs import AttentionSpec, LatentAttentionSpec
 from chatui.engines.planning.planner import QUANTS
 from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, float_sizes, packed_sizes
 from chatui.engines.planning.weight_sizes import weight_bytes
@@ -114,11 +114,8 @@ def custom_code_profile(parameters: int) -> Profile:
 
 
 def _layers_that_fill_a_cache(arch: Architecture) -> list[int]:
-    return [
-        index
-        for index, layer in enumerate(arch.layer_specs)
-        if isinstance(layer.attention, AttentionSpec) and layer.attention.kv_source_layer in (None, index)
-    ]
+    plain = [index for index, spec in arch.modules(AttentionSpec) if spec.kv_source_layer in (None, index)]
+    return sorted([*plain, *(index for index, _ in arch.modules(LatentAttentionSpec))])
 
 
 def _quantized(profile: Profile, quant: str, size: float) -> Profile:

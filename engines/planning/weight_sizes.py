@@ -6,10 +6,9 @@ from collections.abc import Mapping
 
 from chatui.engines.models.allocator import ShapeRecorder
 from chatui.engines.models.decoder import EMBEDDING, HEAD, LAYER_EMBEDDING
-from chatui.engines.models.specs import Architecture, AttentionSpec
+from chatui.engines.models.specs import Architecture, AttentionSpec, ExpertsSpec, LatentAttentionSpec
 from chatui.engines.planning.profile import SHORT_CHAT_TOKENS, WeightBytes
 from chatui.engines.quantization.packing import BITS_PER_WEIGHT, precision_of
-from chatui.kernels.cache_spec import CacheSpec
 
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
@@ -37,19 +36,16 @@ def is_on_gpu(arch: Architecture, name: str, gpu_layers: int) -> bool:
 
 def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], bf16: bool, length: int, int8: bool = False) -> int:
     """What one decode step reads with `length` tokens in the KV cache, which is what limits its speed."""
-    experts = next((layer.experts for layer in arch.layer_specs if layer.experts), None)
+    experts = next((spec for _, spec in arch.modules(ExpertsSpec)), None)
     lookup_tables = (LAYER_EMBEDDING,) if arch.tied else (LAYER_EMBEDDING, EMBEDDING)
     weights = 0.0
     for name, size in matrix_bytes.items():
         if experts and ".experts." in name:
-            weights += size * experts.top_k / experts.count
+            weights += size * experts.router.top_k / experts.count
         elif name not in lookup_tables:
             weights += size
-    cached = sum(
-        CacheSpec(spec.kv_heads, spec.head_size, int8=int8).token_bytes(bf16) * min(length, spec.window or length)
-        for spec in (layer.attention for layer in arch.layer_specs)
-        if isinstance(spec, AttentionSpec)
-    )
+    caches = [spec.cache for kind in (AttentionSpec, LatentAttentionSpec) for _, spec in arch.modules(kind)]
+    cached = sum(spec._replace(int8=int8).token_bytes(bf16) * min(length, spec.window or length) for spec in caches)
     return int(weights) + cached
 
 

@@ -12,8 +12,8 @@ from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Affine, Dense, Table
 
 BITS_PER_WEIGHT = {"int8": 8.5, "int4": 4.5}
-# MoE routers and DeltaNet gates are small and sensitive, so they stay floats.
-_SENSITIVE = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")
+# MoE routers and gates, and DeltaNet's gates, are small and sensitive, so they stay floats.
+_SENSITIVE = (".mlp.gate.weight", ".shared_expert_gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")
 
 
 def precision_of(name: str, quant: str) -> str:

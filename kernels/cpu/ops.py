@@ -1,7 +1,7 @@
 """The operations of `chatui.kernels.ops.Ops` as records for C. C checks nothing, so every shape is checked here."""
 
 from collections.abc import Callable, Sequence
-from typing import get_args
+from typing import cast, get_args
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from chatui.kernels.cpu.program import Field, Program
 from chatui.kernels.cpu.runtime import Runtime
 from chatui.kernels.cpu.storage import CpuMatrix, place_matrix
 from chatui.kernels.layouts import PANEL, ROW_MULTIPLE, Floats, Matrix, round_up
-from chatui.kernels.ops import Activation, Chunk, KvCache, RecurrentState, Step
+from chatui.kernels.ops import Activation, Chunk, Constant, KvCache, RecurrentState, Step
 
 
 def require(condition: bool, what: str) -> None:
@@ -94,10 +94,14 @@ class CpuOps:
         self._program.add("embed", *self._rows(out, table.columns), self._ids, *table.fields)
 
     def norm(self, out: Floats, x: Floats, weight: Floats, epsilon: float) -> None:
-        require(len(weight) > 0, "a norm with weights")
-        require(x.shape[1] % len(weight) == 0, "a norm whose size divides the row")
+        size = weight.shape[-1]
+        require(size > 0, "a norm with weights")
+        require(x.shape[1] % size == 0, "a norm whose size divides the row")
         rows = *self._rows(out, x.shape[1]), *self._rows(x)
-        self._program.add("norm", *rows, _fixed(weight, len(weight)), len(weight), float(epsilon))
+        if weight.ndim == 1:
+            self._program.add("norm", *rows, _fixed(weight, size), size, 0, float(epsilon))
+        else:
+            self._program.add("norm", *rows, _fixed(weight, x.shape[1] // size, size), size, size, float(epsilon))
 
     def linear(self, x: Floats, projections: Sequence[tuple[Floats, CpuMatrix]]) -> None:
         for kind in dict.fromkeys(matrix.kind for _, matrix in projections):
@@ -117,13 +121,34 @@ class CpuOps:
         fields, width = self._cache(cache)
         self._program.add("store", *fields, *self._rows(keys, width), *self._rows(values, width))
 
-    def attend(self, out: Floats, queries: Floats, cache: KvCache, scale: float) -> None:
+    def attend(
+        self, out: Floats, queries: Floats, cache: KvCache, scale: float, softcap: float = 0.0, sinks: Constant = None
+    ) -> None:
         fields, key_width = self._cache(cache)
         require(queries.shape[1] % key_width == 0, "whole groups of query heads")
-        self._program.add("attend", *self._alike(out, queries), *fields, float(scale))
+        if sinks is not None:
+            _fixed(sinks, queries.shape[1] // cast(CpuCache, cache).spec.head_size)
+        self._program.add("attend", *self._alike(out, queries), *fields, float(scale), float(softcap), sinks)
+
+    def activate(self, out: Floats, x: Floats, activation: Activation) -> None:
+        self._program.add("activate", *self._alike(out, x), get_args(Activation).index(activation))
 
     def gate(self, out: Floats, gate: Floats, up: Floats, activation: Activation) -> None:
-        self._program.add("gate", *self._alike(out, gate, up), get_args(Activation).index(activation))
+        rows = *self._rows(out), *self._rows(gate), *self._rows(up, out.shape[1])
+        require(out.shape[1] % gate.shape[1] == 0, "a gate whose width divides the row")
+        self._program.add("gate", *rows, get_args(Activation).index(activation))
+
+    def clamped_swiglu(self, out: Floats, gate: Floats, up: Floats, alpha: float, limit: float) -> None:
+        self._program.add("clamped_swiglu", *self._alike(out, gate, up), float(alpha), float(limit))
+
+    def copy_heads(self, out: Floats, x: Floats, heads: int, offset: int = 0) -> None:
+        rows = *self._rows(out), *self._rows(x)
+        require(heads > 0, "at least one head")
+        require(out.shape[1] % heads == 0, "whole heads to copy into")
+        require(x.shape[1] % heads == 0, "whole heads to copy")
+        require(0 <= offset < out.shape[1] // heads, "an offset within a head")
+        require(not np.shares_memory(out[0], x[0]), "another buffer to copy into")
+        self._program.add("copy_heads", *rows, heads, offset)
 
     def add(self, out: Floats, x: Floats, factor: float = 1.0) -> None:
         width = out.shape[1]
@@ -142,9 +167,11 @@ class CpuOps:
         self._program.max_outputs = min(self._program.max_outputs, len(out))
         self._program.add("gather", *rows)
 
-    def route(self, choice: Floats, logits: Floats, normalize: bool) -> None:
+    def route(self, choice: Floats, logits: Floats, normalize: bool, sigmoid_bias: Constant = None) -> None:
         require(_chosen(choice) <= logits.shape[1], "no more choices than experts")
-        self._program.add("route", *self._rows(choice), *self._rows(logits), normalize)
+        if sigmoid_bias is not None:
+            _fixed(sigmoid_bias, logits.shape[1])
+        self._program.add("route", *self._rows(choice), *self._rows(logits), normalize, sigmoid_bias)
 
     def expert_linear(self, out: Floats, x: Floats, matrix: CpuMatrix, choice: Floats, experts: int) -> None:
         chosen = _chosen(choice)
@@ -154,13 +181,21 @@ class CpuOps:
         rows = *self._rows(out, chosen * matrix.rows // experts), *self._rows(x), *self._rows(choice)
         self._program.add("expert_linear", *rows, *matrix.fields, experts)
 
+    def add_expert_bias(self, out: Floats, bias: Floats, choice: Floats) -> None:
+        experts, width = len(bias), bias.shape[-1]
+        require(experts > 0, "at least one expert")
+        rows = *self._rows(out, _chosen(choice) * width), *self._rows(choice)
+        self._program.add("add_expert_bias", *rows, _fixed(bias, experts, width), experts)
+
     def combine(self, out: Floats, x: Floats, choice: Floats) -> None:
         rows = *self._rows(out), *self._rows(x, _chosen(choice) * out.shape[1]), *self._rows(choice)
         self._program.add("combine", *rows)
 
-    def convolve(self, out: Floats, x: Floats, taps: Floats, history: RecurrentState, activation: Activation) -> None:
+    def convolve(
+        self, out: Floats, x: Floats, taps: Floats, bias: Floats, history: RecurrentState, activation: Activation
+    ) -> None:
         count, width = len(taps), x.shape[1]
-        fixed = _fixed(taps, count, width), width, width, self._state(history, count - 1, width)
+        fixed = _fixed(taps, count, width), width, width, _fixed(bias, width), self._state(history, count - 1, width)
         self._program.add("convolve", *self._alike(out, x), *fixed, count, get_args(Activation).index(activation))
 
     def delta_rule(
@@ -193,6 +228,25 @@ class CpuOps:
             self._state(state, heads * keys.shape[1] // key_heads, values.shape[1] // heads),
             key_heads,
         )
+
+    def selective_scan(
+        self,
+        out: Floats,
+        xbc: tuple[Floats, Floats, Floats],
+        time_step: Floats,
+        *,
+        head_constants: tuple[Floats, Floats, Floats],
+        state: RecurrentState,
+        groups: int,
+    ) -> None:
+        x, b, c = xbc
+        rows, heads = (*self._alike(out, x), *self._alike(b, c), *self._rows(time_step)), time_step.shape[1]
+        require(groups > 0, "at least one group")
+        require(heads % groups == 0, "whole groups of heads")
+        require(b.shape[1] % groups == 0, "a B and a C for each group")
+        require(x.shape[1] % heads == 0, "whole heads to scan")
+        slots = self._state(state, heads * b.shape[1] // groups, x.shape[1] // heads)
+        self._program.add("selective_scan", *rows, *(_fixed(each, heads) for each in head_constants), slots, groups)
 
     def _rows(self, buffer: Floats, width: int | None = None) -> tuple[Field, ...]:
         self._program.max_count = min(self._program.max_count, len(buffer))

@@ -11,7 +11,7 @@ enum {
   PANEL = 16,         // Rows that are stored side by side, so that a product needs no horizontal sum.
   BLOCK = 32,         // Columns whose activations share one int8 scale.
   PAGE_TOKENS = 128,  // Positions in a page of the KV cache, as in `cache_spec.py`.
-  MAX_HEAD_SIZE = 512,
+  MAX_HEAD_SIZE = 576,
 };
 
 // Each operation's opcode, kernel and record. Python gets the opcodes and the records' sizes from `module.c`.
@@ -22,16 +22,21 @@ enum {
   X(ROTATE, rotate, Rotate) \
   X(STORE, store, Store) \
   X(ATTEND, attend, Attend) \
+  X(ACTIVATE, activate, Activate) \
   X(GATE, gate, Gate) \
+  X(CLAMPED_SWIGLU, clamped_swiglu, ClampedSwiglu) \
+  X(COPY_HEADS, copy_heads, CopyHeads) \
   X(ADD, add, Elementwise) \
   X(SCALE, scale, Elementwise) \
   X(SOFTCAP, softcap, Elementwise) \
   X(GATHER, gather, Gather) \
   X(ROUTE, route, Route) \
   X(EXPERT_LINEAR, expert_linear, ExpertLinear) \
+  X(ADD_EXPERT_BIAS, add_expert_bias, ExpertBias) \
   X(COMBINE, combine, Combine) \
   X(CONVOLVE, convolve, Convolve) \
   X(DELTA_RULE, delta_rule, DeltaRule) \
+  X(SELECTIVE_SCAN, selective_scan, SelectiveScan) \
   X(READ_THROUGH, read_through, ReadThrough)
 
 #define AS_OPCODE(opcode, kernel, Record) opcode,
@@ -69,25 +74,41 @@ typedef struct {
 } Cache;
 
 typedef struct { Rows out; const int32_t *ids; Matrix table; } Embed;
-typedef struct { Rows out, x; const float *weight; int64_t size; double epsilon; } Norm;
+typedef struct { Rows out, x; const float *weight; int64_t size, weight_stride; double epsilon; } Norm;
 typedef struct { Rows out; Matrix matrix; } Projection;
 typedef struct { Rows x; int64_t count; Projection projections[]; } Linear; // All in one format.
 typedef struct { Rows x, rope_table; int64_t head_size; } Rotate;
 typedef struct { Cache cache; Rows keys, values; } Store;
-typedef struct { Rows out, queries; Cache cache; double scale; } Attend;
+typedef struct { Rows out, queries; Cache cache; double scale, softcap; const float *sinks; } Attend;
+typedef struct { Rows out, x; int64_t activation; } Activate;
 typedef struct { Rows out, gate, up; int64_t activation; } Gate;
+typedef struct { Rows out, gate, up; double alpha, limit; } ClampedSwiglu;
+typedef struct { Rows out, x; int64_t heads, offset; } CopyHeads;
 typedef struct { Rows out, x; double factor; } Elementwise;
 typedef struct { Rows out, x; } Gather;
-typedef struct { Rows choice, logits; int64_t normalize; } Route; // A choice is k expert numbers, then k weights.
+// A choice is k expert numbers, then k weights.
+typedef struct { Rows choice, logits; int64_t normalize; const float *sigmoid_bias; } Route;
 typedef struct { Rows out, x, choice; Matrix matrix; int64_t experts; } ExpertLinear;
+typedef struct { Rows out, choice; const float *bias; int64_t experts; } ExpertBias;
 typedef struct { Rows out, x, choice; } Combine;
-typedef struct { Rows out, x, taps; const MemoryPool *history; int64_t tap_count, activation; } Convolve;
+typedef struct {
+  Rows out, x, taps;
+  const float *bias;
+  const MemoryPool *history;
+  int64_t tap_count, activation;
+} Convolve;
 typedef struct {
   Rows out, queries, keys, values, decay, beta_logits;
   const float *rate, *decay_bias;
   const MemoryPool *state;
   int64_t key_heads;
 } DeltaRule;
+typedef struct {
+  Rows out, x, b, c, time_step;
+  const float *rate, *step_bias, *skip;
+  const MemoryPool *state;
+  int64_t groups;
+} SelectiveScan;
 typedef struct { const uint8_t *data; int64_t bytes; } ReadThrough;
 
 // The rows that one sequence has in a step.

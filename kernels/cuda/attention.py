@@ -1,6 +1,7 @@
 """Attention for the rows of short chunks, of any sequences: split over each one's pages, and then merged."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
@@ -9,8 +10,15 @@ from chatui.kernels.cuda import SHORT_STEP
 from chatui.kernels.cuda.inputs import POSITION, SHORT_ROW, StepInputs, page_table, read_field
 from chatui.kernels.cuda.launch import Launch, jit_for_any_count, power_of_two, tiles
 from chatui.kernels.cuda.pools import PAGE, CacheShape, CudaCache, key_index
+from chatui.kernels.cuda.rowwise import softcapped
 
 MAX_SPLITS = 64
+
+
+class Scoring(NamedTuple):
+    scale: float
+    softcap: float
+    sinks: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ def attend_kernel(
     inputs: tl.tensor,
     first: tl.tensor,
     scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
     CACHE: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
@@ -63,6 +72,8 @@ def attend_kernel(
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         if CACHE.int8:
             scores *= tl.load(scales + key_at + offset, visible, 0)[None, :]
+        if SOFTCAP:
+            scores = softcapped(scores, SOFTCAP)
         scores = tl.where(visible[None, :], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
@@ -85,6 +96,8 @@ def merge_kernel(
     partials: tl.tensor,
     inputs: tl.tensor,
     first: tl.tensor,
+    sinks: tl.tensor,
+    HAS_SINKS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -96,8 +109,12 @@ def merge_kernel(
     record = partials + ((token * tl.num_programs(0) + head) * SPLITS + split) * (PADDED_SIZE + 4)
     parts, exp_sums = tl.load(record[:, None] + index[None, :]), tl.load(record + PADDED_SIZE + 1)
     split_maxes = tl.load(record + PADDED_SIZE)
-    weights = tl.exp(split_maxes - tl.max(split_maxes, 0))
-    output = tl.sum(parts * weights[:, None], 0) / tl.sum(exp_sums * weights, 0)
+    row_max = tl.max(split_maxes, 0)
+    weights = tl.exp(split_maxes - row_max)
+    exp_sum = tl.sum(exp_sums * weights, 0)
+    if HAS_SINKS:
+        exp_sum += tl.exp(tl.load(sinks + head) - row_max)
+    output = tl.sum(parts * weights[:, None], 0) / exp_sum
     tl.store(out + row * out_stride + head * SIZE + index, output, index < SIZE)
 
 
@@ -120,7 +137,7 @@ def attend(
     queries: Tensor,
     cache: CudaCache,
     shapes: tuple[CacheShape, AttentionShape],
-    scale: float,
+    scoring: Scoring,
     partials: Tensor,
     inputs: StepInputs,
     count: int,
@@ -130,10 +147,13 @@ def attend(
     rows = count if count <= SHORT_STEP else inputs.short_rows
     stages = 2 if kept.padded_size * queries.element_size() <= 1024 else 1
     tile = min(kept.padded_size, max(32, 1024 // shape.splits))
+    scaling = float(scoring.scale), float(scoring.softcap)
+    sinking = (partials, False) if scoring.sinks is None else (scoring.sinks, True)
+    sizes = kept.size, kept.padded_size, shape.splits, tile
     for first in range(0, rows, SHORT_STEP):
         taken = min(SHORT_STEP, rows - first)
-        attending = partials, queries, queries.stride(0), cache.pointers, inputs.array, first, float(scale), *shapes
-        merging = out, out.stride(0), partials, inputs.array, first, kept.size, kept.padded_size, shape.splits, tile
+        attending = partials, queries, queries.stride(0), cache.pointers, inputs.array, first, *scaling, *shapes
+        merging = out, out.stride(0), partials, inputs.array, first, *sinking, *sizes
         launches += [
             Launch(attend_kernel, (shape.splits, kept.heads, taken), *attending, num_stages=stages),
             Launch(merge_kernel, (kept.heads * shape.group, taken, tiles(kept.size, tile)), *merging),

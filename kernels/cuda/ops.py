@@ -28,7 +28,7 @@ from chatui.kernels.cuda.matrices import CudaMatrix, place_matrix
 from chatui.kernels.cuda.pools import CacheShape, CudaCache, CudaPool
 from chatui.kernels.cuda.steps import Capture, Stage, TritonStep, capture_graph
 from chatui.kernels.layouts import PANEL, Floats, Matrix
-from chatui.kernels.ops import Activation, Chunk, KvCache, RecurrentState, Step
+from chatui.kernels.ops import Activation, Chunk, Constant, KvCache, RecurrentState, Step
 from chatui.kernels.reference.matrices import to_tensor
 
 INTERPRETER_SM_COUNT = 8
@@ -162,8 +162,10 @@ class TritonOps:
                 queries = query_rotation[0]
         self._add_stage(rotary.store, cache, shape, keys, values, queries, rope_table, self._inputs)
 
-    def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float) -> None:
-        pool, inputs = cast(CudaCache, cache), self._inputs
+    def attend(
+        self, out: Tensor, queries: Tensor, cache: KvCache, scale: float, softcap: float = 0.0, sinks: Constant = None
+    ) -> None:
+        pool, inputs, scoring = cast(CudaCache, cache), self._inputs, attention.Scoring(scale, softcap, sinks)
         shape = self._use_cache(pool)
         if shape.int8:
             rotated = self._shared("rotated", (self.capacity, queries.shape[1]), self.dtype)
@@ -171,13 +173,22 @@ class TritonOps:
             queries = rotated
         splitting = attention.split_shape(queries, shape, self.sm_count)
         partials = self._shared("partials", (attention.partial_values(shape, splitting),), torch.float32)
-        self._add_stage(attention.attend, out, queries, pool, (shape, splitting), scale, partials, inputs)
-        self._add_stage(prefill_attention.attend, out, queries, pool, shape, scale, inputs)
+        self._add_stage(attention.attend, out, queries, pool, (shape, splitting), scoring, partials, inputs)
+        self._add_stage(prefill_attention.attend, out, queries, pool, shape, scoring, inputs)
         if shape.int8:
             self._add_stage(hadamard.transform, out, out, shape.hadamard_stages)
 
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        self._add_stage(rowwise.activation, out, x, activation)
+
     def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         self._add_stage(rowwise.elementwise, activation, out, gate, up, 0.0)
+
+    def clamped_swiglu(self, out: Tensor, gate: Tensor, up: Tensor, alpha: float, limit: float) -> None:
+        self._add_stage(rowwise.clamped_swiglu, out, gate, up, alpha, limit)
+
+    def copy_heads(self, out: Tensor, x: Tensor, heads: int, offset: int = 0) -> None:
+        self._add_stage(rowwise.copy_heads, out, x, heads, offset)
 
     def add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
         self._add_stage(rowwise.elementwise, "add", out, out, x, factor)
@@ -191,8 +202,8 @@ class TritonOps:
     def gather(self, out: Tensor, x: Tensor) -> None:
         self._add_stage(rowwise.gather, out, x, self._inputs)
 
-    def route(self, choice: Tensor, logits: Tensor, normalize: bool) -> None:
-        self._add_stage(experts.route, choice, logits, normalize)
+    def route(self, choice: Tensor, logits: Tensor, normalize: bool, sigmoid_bias: Constant = None) -> None:
+        self._add_stage(experts.route, choice, logits, normalize, sigmoid_bias)
 
     def expert_linear(self, out: Tensor, x: Tensor, matrix: CudaMatrix, choice: Tensor, experts: int) -> None:
         if matrix.format.bits and matrix.rows % (experts * PANEL):
@@ -200,12 +211,17 @@ class TritonOps:
         queues = self._shared("queues", (experts, 1 + self.capacity), torch.int32)
         self._add_stage(products.expert_linear, out, self._input(x, matrix), matrix, choice, queues, self.sm_count)
 
+    def add_expert_bias(self, out: Tensor, bias: Tensor, choice: Tensor) -> None:
+        self._add_stage(experts.add_bias, out, bias, choice)
+
     def combine(self, out: Tensor, x: Tensor, choice: Tensor) -> None:
         self._add_stage(experts.combine, out, x, choice)
 
-    def convolve(self, out: Tensor, x: Tensor, taps: Tensor, history: RecurrentState, activation: Activation) -> None:
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor, history: RecurrentState, activation: Activation
+    ) -> None:
         self._pools.states.add(cast(CudaPool, history))
-        self._add_stage(recurrent.convolve, out, x, taps, history, activation, self._inputs)
+        self._add_stage(recurrent.convolve, out, x, taps, bias, history, activation, self._inputs)
 
     def delta_rule(
         self,
@@ -222,6 +238,19 @@ class TritonOps:
         self._pools.states.add(cast(CudaPool, state))
         buffers = out, *qkv, decay, beta_logits
         self._add_stage(recurrent.delta_rule, buffers, rate, decay_bias, state, key_heads, self._inputs)
+
+    def selective_scan(
+        self,
+        out: Tensor,
+        xbc: tuple[Tensor, Tensor, Tensor],
+        time_step: Tensor,
+        *,
+        head_constants: tuple[Tensor, Tensor, Tensor],
+        state: RecurrentState,
+        groups: int,
+    ) -> None:
+        self._pools.states.add(cast(CudaPool, state))
+        self._add_stage(recurrent.selective_scan, (out, *xbc, time_step), head_constants, state, groups, self._inputs)
 
     def _use_cache(self, cache: CudaCache) -> CacheShape:
         spec, by_window = cache.spec, self._pools.caches

@@ -9,10 +9,12 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chatui.kernels.cache_spec import PAGE_TOKENS, first_visible_page, pages_for
+from chatui.kernels.cuda.attention import Scoring
 from chatui.kernels.cuda.inputs import POSITION, StepInputs, page_table, read_field
 from chatui.kernels.cuda.launch import Action, Launch, jit_for_any_count, power_of_two, tiles
 from chatui.kernels.cuda.pools import PAGE, CacheShape, CudaCache, key_index
 from chatui.kernels.ops import Chunk
+from chatui.kernels.reference.attention import explicit_attention, visible_positions
 
 # Not cuDNN attention, which builds a plan for every new length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -37,10 +39,10 @@ def unpage_kernel(
 
 
 def attend(
-    out: Tensor, queries: Tensor, cache: CudaCache, shape: CacheShape, scale: float, inputs: StepInputs, count: int
+    out: Tensor, queries: Tensor, cache: CudaCache, shape: CacheShape, scoring: Scoring, inputs: StepInputs, count: int
 ) -> list[Action]:
     """A short step has no long chunk, so its graph holds none of this."""
-    return [partial(_attend_chunk, out, queries, cache, shape, scale, inputs, *each) for each in inputs.long_chunks]
+    return [partial(_attend_chunk, out, queries, cache, shape, scoring, inputs, *each) for each in inputs.long_chunks]
 
 
 def _attend_chunk(
@@ -48,29 +50,35 @@ def _attend_chunk(
     queries: Tensor,
     cache: CudaCache,
     shape: CacheShape,
-    scale: float,
+    scoring: Scoring,
     inputs: StepInputs,
     first: int,
     chunk: Chunk,
 ) -> None:
     """For the chunk that starts at row `first`."""
+    count = chunk.tokens
+    keys, values = _visible_entries(cache, shape, queries.dtype, inputs, first, chunk).permute(1, 2, 0, 3)
+    by_head = queries[first : first + count].view(count, shape.heads, -1, shape.size).permute(1, 2, 0, 3)
+    if scoring.softcap or scoring.sinks is not None:
+        output = explicit_attention(by_head, keys, values, shape.window, *scoring)
+    else:
+        output = _fused_attention(by_head, keys, values, shape.window, scoring.scale)
+    out[first : first + count].view(count, shape.heads, -1, shape.size).copy_(output.permute(2, 0, 1, 3))
+
+
+def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
     from torch.nn.attention.bias import causal_lower_right
 
-    count, window, end = chunk.tokens, shape.window, chunk.position + chunk.tokens
-    entries = _visible_entries(cache, shape, queries.dtype, inputs, first, chunk)
+    group, count, length = queries.shape[1], queries.shape[2], keys.shape[1]
     # A KV head for each item of the batch, shared by its query heads: every fused backend takes that.
-    by_head = queries[first : first + count].view(count, shape.heads, -1, shape.size).permute(1, 2, 0, 3)
-    keys, values = entries.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, by_head.shape[1], -1, -1)
+    keys, values = (entries[:, None].expand(-1, group, -1, -1) for entries in (keys, values))
     visible: Tensor
-    if window and end > window:
-        positions = torch.arange(end - len(entries), end, device=queries.device)
-        distance = positions[-count:, None] - positions
-        visible = (distance >= 0) & (distance < window)
+    if window and length > window:
+        visible = visible_positions(count, length, window, queries.device)
     else:
-        visible = causal_lower_right(count, end)  # Not a real mask, which would rule out flash attention.
+        visible = causal_lower_right(count, length)  # Not a real mask, which would rule out flash attention.
     with sdpa_kernel(BACKENDS):
-        output = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale)
-    out[first : first + count].view(count, shape.heads, -1, shape.size).copy_(output.permute(2, 0, 1, 3))
+        return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
 
 
 def _visible_entries(

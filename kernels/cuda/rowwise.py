@@ -26,6 +26,11 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def softcapped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    return cap * (2 * tl.sigmoid(2 * x / cap) - 1)
+
+
+@jit
 def round_to_even(x: tl.tensor) -> tl.tensor:
     """To the nearest whole number; halves go to the even neighbour."""
     nearest = tl.floor(x + 0.5)
@@ -41,21 +46,59 @@ def elementwise_kernel(
     number: tl.tensor,
     FORMULA: tl.constexpr,
     WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = column < WIDTH
-    a = tl.load(x + token * strides[1] + column, inside, 0).to(tl.float32)
+    a = tl.load(x + token * strides[1] + column // RUN, inside, 0).to(tl.float32)
     b = tl.load(y + token * strides[2] + column, inside, 0).to(tl.float32)
     if FORMULA == "add":
         result = a + b * number
     elif FORMULA == "scale":
         result = a * number
     elif FORMULA == "softcap":
-        result = number * (2 * tl.sigmoid(2 * a / number) - 1)
+        result = softcapped(a, number)
     else:
         result = activate(a, FORMULA) * b
     tl.store(out + token * strides[0] + column, result, inside)
+
+
+@jit
+def activate_kernel(
+    out: tl.tensor, x: tl.tensor, strides: tl.tuple, KIND: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    token, column = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = tl.load(x + token * strides[1] + column, column < WIDTH, 0).to(tl.float32)
+    tl.store(out + token * strides[0] + column, activate(values, KIND), column < WIDTH)
+
+
+@jit
+def clamped_swiglu_kernel(
+    out: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    strides: tl.tuple,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gates = tl.load(gate + token * strides[1] + column, column < WIDTH, 0).to(tl.float32)
+    ups = tl.load(up + token * strides[2] + column, column < WIDTH, 0).to(tl.float32)
+    gates = tl.where(gates > limit, limit, gates)  # Unlike tl.minimum, this keeps a NaN.
+    ups = tl.where(ups > limit, limit, tl.where(ups < -limit, -limit, ups))
+    tl.store(out + token * strides[0] + column, gates * tl.sigmoid(alpha * gates) * (ups + 1), column < WIDTH)
+
+
+@jit
+def copy_heads_kernel(
+    out: tl.tensor, x: tl.tensor, strides: tl.tuple, offset: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    token, head, index = tl.program_id(0), tl.program_id(1), tl.arange(0, TILE)
+    values = tl.load(x + token * strides[1] + head * strides[3] + index, index < SIZE, 0)
+    tl.store(out + token * strides[0] + head * strides[2] + offset + index, values, index < SIZE)
 
 
 @jit
@@ -73,7 +116,7 @@ def norm_kernel(
 ) -> None:
     token, index = tl.program_id(0), tl.arange(0, TILE)
     column, inside = tl.program_id(1) * SIZE + index, index < SIZE
-    weights = tl.load(weight + index, inside, 0)
+    weights = tl.load(weight + tl.program_id(1) * strides[3] + index, inside, 0)
     values = tl.load(x + token * strides[1] + column, inside, 0).to(tl.float32)
     if ADDS:
         values += tl.load(addend + token * strides[2] + column, inside, 0).to(tl.float32) * factor
@@ -108,17 +151,38 @@ def elementwise(formula: Formula, out: Tensor, x: Tensor, y: Tensor, number: flo
     """out = x + y * number, x * number, softcap(x, number) or activation(x) * y"""
     width = out.shape[1]
     tile = power_of_two(width, least=128, most=1024)
-    arguments = out, x, y, _strides(out, x, y), float(number), formula, width, tile
+    arguments = out, x, y, _strides(out, x, y), float(number), formula, width, width // x.shape[1], tile
     return Launch(elementwise_kernel, (count, tiles(width, tile)), *arguments)
+
+
+def activation(out: Tensor, x: Tensor, kind: Activation, count: int) -> Launch:
+    width = out.shape[1]
+    tile = power_of_two(width, least=128, most=1024)
+    return Launch(activate_kernel, (count, tiles(width, tile)), out, x, _strides(out, x), kind, width, tile)
+
+
+def clamped_swiglu(out: Tensor, gate: Tensor, up: Tensor, alpha: float, limit: float, count: int) -> Launch:
+    width = out.shape[1]
+    tile = power_of_two(width, least=128, most=1024)
+    arguments = out, gate, up, _strides(out, gate, up), float(alpha), float(limit), width, tile
+    return Launch(clamped_swiglu_kernel, (count, tiles(width, tile)), *arguments)
+
+
+def copy_heads(out: Tensor, x: Tensor, heads: int, offset: int, count: int) -> Launch:
+    out_size, x_size = out.shape[1] // heads, x.shape[1] // heads
+    size, strides = min(out_size - offset, x_size), (*_strides(out, x), out_size, x_size)
+    tile = power_of_two(size, least=32)
+    return Launch(copy_heads_kernel, (count, heads), out, x, strides, offset, size, tile, num_warps=1)
 
 
 def norm(
     out: Tensor, x: Tensor, weight: Tensor, epsilon: float, addend: Tensor | None, factor: float, count: int
 ) -> Launch:
     """With an addend, x += addend * factor comes first."""
-    size, other = len(weight), x if addend is None else addend
+    size, other = weight.shape[-1], x if addend is None else addend
     tile = power_of_two(size, least=32)
-    arguments = out, x, other, _strides(out, x, other), weight, float(epsilon), float(factor), addend is not None
+    strides = _strides(out, x, other, weight)
+    arguments = out, x, other, strides, weight, float(epsilon), float(factor), addend is not None
     warps = power_of_two(tile // 256, most=16)
     return Launch(norm_kernel, (count, x.shape[1] // size), *arguments, size, tile, num_warps=warps)
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.layouts import Dense, Floats, Matrix
-from chatui.kernels.ops import Activation, Chunk, KvCache, RecurrentState, Step
+from chatui.kernels.ops import Activation, Chunk, Constant, KvCache, RecurrentState, Step
+from chatui.kernels.reference.attention import explicit_attention, visible_positions
 from chatui.kernels.reference.cache import TorchCache
 from chatui.kernels.reference.matrices import DenseMatrix, PackedMatrix, TorchMatrix, to_tensor
 from chatui.kernels.reference.pools import TorchPool, state_pool
@@ -102,7 +103,7 @@ class TorchOps:
         out[: self.count] = table.look_up(self._ids[: self.count])
 
     def norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> None:
-        runs = x[: self.count].float().unflatten(1, (-1, len(weight)))
+        runs = x[: self.count].float().unflatten(1, (-1, weight.shape[-1]))
         out[: self.count] = (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + epsilon) * weight).flatten(1)
 
     def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, TorchMatrix]]) -> None:
@@ -121,27 +122,46 @@ class TorchOps:
             by_head = torch.stack([keys[rows], values[rows]]).unflatten(2, (cache.spec.heads, -1)).transpose(1, 2)
             cache.write(chunk.page_tables[cache.spec.window], chunk.position, by_head)
 
-    def attend(self, out: Tensor, queries: Tensor, cache: KvCache, scale: float) -> None:
+    def attend(
+        self, out: Tensor, queries: Tensor, cache: KvCache, scale: float, softcap: float = 0.0, sinks: Constant = None
+    ) -> None:
         for chunk, rows in self.chunks:
-            out[rows] = self._attend_chunk(chunk, queries[rows], cast(TorchCache, cache), scale)
+            out[rows] = self._attend_chunk(chunk, queries[rows], cast(TorchCache, cache), scale, softcap, sinks)
 
-    def _attend_chunk(self, chunk: Chunk, queries: Tensor, cache: TorchCache, scale: float) -> Tensor:
+    def _attend_chunk(
+        self, chunk: Chunk, queries: Tensor, cache: TorchCache, scale: float, softcap: float, sinks: Tensor | None
+    ) -> Tensor:
         window, end = cache.spec.window, chunk.position + chunk.tokens
         table, start = chunk.page_tables[window], max(0, chunk.position - window + 1) if window else 0
         if len(self.chunks) == 1:  # Several would move each other's pages at every step.
             cache.line_up(table, start, end)
         keys, values = cache.read(table, start, end)[:, None].to(self.dtype)
         by_head = cache.rotated(queries[None]).to(self.dtype).unflatten(2, (-1, keys.shape[-1])).transpose(1, 2)
-        visible = None
-        if chunk.tokens > 1:
-            positions = torch.arange(start, end, device=self.device)
-            distance = positions[-chunk.tokens :, None] - positions
-            visible = (distance >= 0) & (distance < (window or end))
-        output = functional.scaled_dot_product_attention(by_head, keys, values, visible, scale=scale, enable_gqa=True)
-        return cache.rotated(output[0].transpose(0, 1).flatten(1))
+        if softcap or sinks is not None:
+            grouped = by_head[0].unflatten(0, (cache.spec.heads, -1))
+            output = explicit_attention(grouped, keys[0], values[0], window, scale, softcap, sinks).flatten(0, 1)
+        else:
+            seen = visible_positions(chunk.tokens, end - start, window, keys.device) if chunk.tokens > 1 else None
+            (output,) = functional.scaled_dot_product_attention(
+                by_head, keys, values, seen, scale=scale, enable_gqa=True
+            )
+        return cache.rotated(output.transpose(0, 1).flatten(1))
+
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        out[: self.count] = ACTIVATIONS[activation](x[: self.count])
 
     def gate(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
-        out[: self.count] = ACTIVATIONS[activation](gate[: self.count]) * up[: self.count]
+        runs = up[: self.count].unflatten(1, (gate.shape[1], -1))
+        out[: self.count] = (ACTIVATIONS[activation](gate[: self.count, :, None]) * runs).flatten(1)
+
+    def clamped_swiglu(self, out: Tensor, gate: Tensor, up: Tensor, alpha: float, limit: float) -> None:
+        gates, ups = gate[: self.count].float().clamp(max=limit), up[: self.count].float().clamp(-limit, limit)
+        out[: self.count] = gates * torch.sigmoid(alpha * gates) * (ups + 1)
+
+    def copy_heads(self, out: Tensor, x: Tensor, heads: int, offset: int = 0) -> None:
+        target, source = (buffer[: self.count].unflatten(1, (heads, -1)) for buffer in (out, x))
+        size = min(target.shape[2] - offset, source.shape[2])
+        target[:, :, offset : offset + size] = source[:, :, :size]
 
     def add(self, out: Tensor, x: Tensor, factor: float = 1.0) -> None:
         out[: self.count].add_(x if x.dim() == 1 else x[: self.count], alpha=factor)
@@ -156,10 +176,16 @@ class TorchOps:
         taken = torch.cat([x[rows.stop - chunk.outputs : rows.stop] for chunk, rows in self.chunks])
         out[: len(taken)] = taken
 
-    def route(self, choice: Tensor, logits: Tensor, normalize: bool) -> None:
-        weights, numbers = logits[: self.count].float().softmax(-1).topk(choice.shape[1] // 2)
+    def route(self, choice: Tensor, logits: Tensor, normalize: bool, sigmoid_bias: Constant = None) -> None:
+        if sigmoid_bias is None:
+            ranking = scores = logits[: self.count].float().softmax(-1)
+        else:
+            scores = logits[: self.count].float().sigmoid()
+            ranking = scores + sigmoid_bias
+        numbers = ranking.topk(choice.shape[1] // 2).indices
+        weights = scores.gather(1, numbers)
         if normalize:
-            weights = weights / weights.sum(-1, keepdim=True)
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         choice[: self.count] = torch.cat([numbers.float(), weights], dim=1)
 
     def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
@@ -171,15 +197,20 @@ class TorchOps:
             slots = numbers == expert
             results[slots] = matrix.multiply(inputs[slots], expert * rows, (expert + 1) * rows)
 
+    def add_expert_bias(self, out: Tensor, bias: Tensor, choice: Tensor) -> None:
+        out[: self.count] += bias[choice[: self.count, : choice.shape[1] // 2].long()].flatten(1)
+
     def combine(self, out: Tensor, x: Tensor, choice: Tensor) -> None:
         weights = choice[: self.count, choice.shape[1] // 2 :, None]
         out[: self.count] = (x[: self.count].unflatten(1, (weights.shape[1], -1)) * weights).sum(1)
 
-    def convolve(self, out: Tensor, x: Tensor, taps: Tensor, history: RecurrentState, activation: Activation) -> None:
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, bias: Tensor, history: RecurrentState, activation: Activation
+    ) -> None:
         for chunk, rows in self.chunks:
             (earlier,) = cast(TorchPool, history).parts(chunk.state_slot)
             inputs = torch.cat([earlier, x[rows].float()])
-            out[rows] = ACTIVATIONS[activation]((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1))
+            out[rows] = ACTIVATIONS[activation]((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1) + bias)
             earlier.copy_(inputs[chunk.tokens :])
 
     def delta_rule(
@@ -213,3 +244,30 @@ class TorchOps:
                 change = (values[token] - (states * key).sum(1)) * betas[token, :, None]
                 states += key * change[:, None]
                 out[token] = (states * queries[token, :, :, None]).sum(1).flatten() * keys.shape[-1] ** -0.5
+
+    def selective_scan(
+        self,
+        out: Tensor,
+        xbc: tuple[Tensor, Tensor, Tensor],
+        time_step: Tensor,
+        *,
+        head_constants: tuple[Tensor, Tensor, Tensor],
+        state: RecurrentState,
+        groups: int,
+    ) -> None:
+        rate, step_bias, skip = head_constants
+        heads = len(rate)
+
+        def by_head(x: Tensor) -> Tensor:
+            return x[: self.count].float().unflatten(1, (groups, -1, 1)).repeat_interleave(heads // groups, dim=1)
+
+        x, b, c = xbc[0][: self.count].float().unflatten(1, (heads, -1)), by_head(xbc[1]), by_head(xbc[2])
+        steps = functional.softplus(time_step[: self.count].float() + step_bias)
+        decays, inputs = torch.exp(rate * steps), steps[:, :, None] * x
+        for chunk, rows in self.chunks:
+            (slot,) = cast(TorchPool, state).parts(chunk.state_slot)
+            states = slot.unflatten(0, (heads, -1))  # [heads, state size, head size]
+            for token in range(rows.start, rows.stop):
+                states *= decays[token, :, None, None]
+                states += b[token] * inputs[token, :, None]
+                out[token] = ((states * c[token]).sum(1) + skip[:, None] * x[token]).flatten()

@@ -71,6 +71,10 @@ def attend_int8(builder: CaseBuilder) -> None:
     _attend(builder, int8=True)
 
 
+def attend_with_sinks_and_softcap(builder: CaseBuilder) -> None:
+    _attend(builder, int8=False, softcap=builder.pick(1.5, 1.5, 0.0), has_sinks=True)
+
+
 def rotate_and_attend(builder: CaseBuilder) -> None:
     _rotate_and_attend(builder, int8=False)
 
@@ -79,14 +83,14 @@ def rotate_and_attend_int8(builder: CaseBuilder) -> None:
     _rotate_and_attend(builder, int8=True)
 
 
-def _attend(builder: CaseBuilder, int8: bool) -> None:
+def _attend(builder: CaseBuilder, int8: bool, softcap: float = 0.0, has_sinks: bool = False) -> None:
     ops = builder.ops
     heads, group, size = builder.size(1, 3), builder.pick(1, 3, 4, 7), builder.pick(6, 24, 64, 80, 256)
     earlier, window = builder.pick(0, 2, 3, 5, 7) * 42 + builder.pick(0, 1), builder.pick(0, 0, 0, 1, 5, 100, 129)
     spec = CacheSpec(heads, size, window, int8)
     cache, keys, values = PagedCache(builder, spec), builder.buffer(heads * size), builder.buffer(heads * size)
     queries = builder.buffer(heads * group * size, builder.pick(1, 2 if int8 else 5))
-    out = builder.buffer(heads * group * size)
+    out, sinks = builder.buffer(heads * group * size), builder.constant(heads * group) if has_sinks else None
 
     def refill() -> None:
         for buffer in (keys, values):
@@ -97,7 +101,7 @@ def _attend(builder: CaseBuilder, int8: bool) -> None:
 
     def step() -> None:
         ops.store(cache.pool, keys, values)
-        ops.attend(out, queries, cache.pool, size**-0.5)
+        ops.attend(out, queries, cache.pool, size**-0.5, softcap, sinks)
 
     text, storing = PagedSequence(), ops.record(lambda: ops.store(cache.pool, keys, values))
     while text.length < earlier:
@@ -169,4 +173,4 @@ def _far_from_ties(builder: CaseBuilder, spec: CacheSpec) -> Floats:
     return rows
 
 
-CACHE_CASES = (attend, attend_int8, rotate_and_attend, rotate_and_attend_int8)
+CACHE_CASES = (attend, attend_int8, attend_with_sinks_and_softcap, rotate_and_attend, rotate_and_attend_int8)

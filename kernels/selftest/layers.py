@@ -17,6 +17,12 @@ def norm(builder: CaseBuilder) -> None:
     builder.run(lambda: builder.ops.norm(out, x, weight, 1e-5))
 
 
+def group_norm(builder: CaseBuilder) -> None:
+    size, groups = builder.size(1, 130), builder.size(2, 4)
+    x, weight = builder.buffer(size * groups), builder.constant(groups, size)
+    builder.run(lambda: builder.ops.norm(x, x, weight, 1e-5))
+
+
 def add_and_norm(builder: CaseBuilder) -> None:
     size, runs = builder.size(2, 600), builder.pick(1, 2)
     x, branch, other = (builder.buffer(size * runs) for _ in range(3))
@@ -47,6 +53,31 @@ def gate(builder: CaseBuilder) -> None:
     def step() -> None:
         for name, out in outs.items():
             builder.ops.gate(out, gates, up, name)
+
+    builder.run(step)
+
+
+def other_activations(builder: CaseBuilder) -> None:
+    ops, heads, size = builder.ops, builder.size(1, 5), builder.size(2, 70)
+    gates, up, by_head = builder.buffer(heads * size, 4), builder.buffer(heads * size, 4), builder.buffer(heads, 3)
+    activated, gated, clamped = (builder.buffer(heads * size) for _ in range(3))
+
+    def step() -> None:
+        ops.activate(activated, gates, "relu2")
+        ops.gate(gated, by_head, up, "sigmoid")
+        ops.clamped_swiglu(clamped, gates, up, 1.702, 3.0)
+
+    builder.run(step)
+
+
+def copy_heads(builder: CaseBuilder) -> None:
+    heads, small, large = builder.size(1, 5), builder.size(1, 40), builder.size(41, 150)
+    narrow, wide, cut = builder.buffer(heads * small), builder.buffer(heads * large), builder.buffer(heads * 41)
+    offset = builder.size(0, 40)
+
+    def step() -> None:
+        builder.ops.copy_heads(wide, narrow, heads, offset)
+        builder.ops.copy_heads(cut, wide, heads)
 
     builder.run(step)
 
@@ -90,12 +121,28 @@ def route_and_combine(builder: CaseBuilder) -> None:
     builder.run(step)
 
 
+def route_by_sigmoid_and_add_biases(builder: CaseBuilder) -> None:
+    ops, experts, width = builder.ops, builder.size(2, 40), builder.pick(builder.size(1, 100), 600)
+    chosen = builder.size(1, min(experts, 8))
+    logits, out, bias = builder.buffer(experts, 2), builder.buffer(chosen * width), builder.constant(experts, width)
+    choices = [builder.float_buffer(np.zeros((ops.capacity, 2 * chosen))) for _ in range(2)]
+    sigmoid_bias = ops.constant(normal(builder.rng, experts) / 4)
+
+    def step() -> None:
+        for choice, normalize in zip(choices, (True, False), strict=True):
+            ops.route(choice, logits, normalize, sigmoid_bias)
+        ops.add_expert_bias(out, bias, choices[0])
+
+    builder.run(step)
+
+
 def convolve(builder: CaseBuilder) -> None:
     width, count = builder.size(1, 150), builder.size(2, 7)
     activation: Activation = builder.pick("silu", "identity")
     x, taps = builder.buffer(width), builder.constant(count, width)
     out, history = builder.pick(x, builder.buffer(width)), builder.state(count - 1, width)
-    _run_on_slots(builder, history, x, lambda: builder.ops.convolve(out, x, taps, history, activation))
+    bias = builder.constant(width)
+    _run_on_slots(builder, history, x, lambda: builder.ops.convolve(out, x, taps, bias, history, activation))
 
 
 def delta_rule(builder: CaseBuilder) -> None:
@@ -112,6 +159,20 @@ def delta_rule(builder: CaseBuilder) -> None:
         )
 
     _run_on_slots(builder, state, qkv[2], step)
+
+
+def selective_scan(builder: CaseBuilder) -> None:
+    groups, state_size, size = builder.size(1, 3), builder.size(2, 40), builder.pick(builder.size(1, 80), 64)
+    heads = groups * builder.size(1, 3)
+    xbc = builder.buffer(heads * size), builder.buffer(groups * state_size), builder.buffer(groups * state_size)
+    out, time_step = builder.buffer(heads * size), builder.buffer(heads, builder.pick(1, 12))
+    rate = builder.ops.constant((np.exp(normal(builder.rng, heads)) / -8).astype(np.float32))
+    constants, state = (rate, builder.constant(heads), builder.constant(heads)), builder.state(heads * state_size, size)
+
+    def step() -> None:
+        builder.ops.selective_scan(out, xbc, time_step, head_constants=constants, state=state, groups=groups)
+
+    _run_on_slots(builder, state, xbc[0], step)
 
 
 def _run_on_slots(builder: CaseBuilder, state: RecurrentState, x: Buffer, operations: Callable[[], None]) -> None:
@@ -132,4 +193,5 @@ def _run_on_slots(builder: CaseBuilder, state: RecurrentState, x: Buffer, operat
 LAYER_CASES = (
     *(norm, add_and_norm, rotate, *CACHE_CASES),
     *(gate, elementwise, gather, route_and_combine, convolve, delta_rule),
+    *(group_norm, other_activations, copy_heads, route_by_sigmoid_and_add_biases, selective_scan),
 )

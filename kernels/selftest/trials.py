@@ -60,3 +60,4 @@ def every_kernel() -> Iterator[Trial]:
         yield from (Trial(matrices.expert_linear, count, 1, form) for count in (1, 40))
     yield from (Trial(case, 3, 1) for case in layers.LAYER_CASES)
     yield from (Trial(case, count, 2) for case in (caches.attend, caches.attend_int8) for count in (1, 40))
+    yield Trial(caches.attend_with_sinks_and_softcap, 40, 2)

@@ -55,7 +55,7 @@ class DeltaNet:
         constants = {"rate": ops.constant(np.full(4, -0.1)), "decay_bias": ops.constant(np.zeros(4))}
 
         def forward():
-            ops.convolve(mixed, self.x[:, :152], taps, self.states[0], "silu")
+            ops.convolve(mixed, self.x[:, :152], taps, taps[0], self.states[0], "silu")
             ops.delta_rule(self.out, qkv, *gates, **constants, state=self.states[1], key_heads=2)
 
         self.step = ops.record(forward)
@@ -108,7 +108,7 @@ def test_recurrent_layers_are_the_same_in_any_company(instruction_set):
 
 
 @each_set
-@pytest.mark.parametrize("head_size", [3, 6, 24, 64, 80, 256, 512])
+@pytest.mark.parametrize("head_size", [3, 6, 24, 64, 80, 256, 576])
 def test_the_int8_cache_is_close_to_the_float_cache_despite_an_outlier(instruction_set, head_size):
     inputs = np.random.default_rng(2).standard_normal((200, 10 * head_size), np.float32)
     inputs[:, 8 * head_size :: head_size] += 10

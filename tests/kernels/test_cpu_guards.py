@@ -39,14 +39,16 @@ WRONG_RECORDS = {
     "huge head": lambda ops: ops.kv_cache(CacheSpec(1, 514)),
     "no heads": lambda ops: ops.kv_cache(CacheSpec(0, 8)),
     "state for a cache": lambda ops: ops.store(ops.recurrent_state(2, 8), ops.buffer(16), ops.buffer(16)),
-    "buffer for a state": lambda ops: ops.convolve(*[ops.buffer(64)] * 2, ONES, ops.float_buffer(31, 64), "silu"),
+    "buffer for a state": lambda ops: ops.convolve(
+        *[ops.buffer(64)] * 2, ONES, ONES[0], ops.float_buffer(31, 64), "silu"
+    ),
     "gather in place": lambda ops: ops.gather(*[ops.buffer(8)] * 2),
     "narrow gather": lambda ops: ops.gather(ops.buffer(7), ops.buffer(8)),
     "too many choices": lambda ops: ops.route(ops.buffer(6), ops.buffer(2), True),
     "expert rows": lambda ops: ops.expert_linear(
         ops.buffer(16), ops.buffer(64), ops.matrix(Dense(ONES)), ops.buffer(2), 2
     ),
-    "history": lambda ops: ops.convolve(*[ops.buffer(64)] * 2, ops.constant(ONES), ops.recurrent_state(30, 64), "silu"),
+    "history": lambda ops: ops.convolve(*[ops.buffer(64)] * 2, ONES, ONES[0], ops.recurrent_state(30, 64), "silu"),
 }
 
 
@@ -96,7 +98,7 @@ def test_steps_outside_the_buffers_or_the_pools_are_refused(ops, message):
     def forward():
         for cache in caches:
             ops.store(cache, x, x)
-        ops.convolve(x, x, ops.constant(np.ones((2, 4))), history, "silu")
+        ops.convolve(x, x, ops.constant(np.ones((2, 4))), ops.constant(np.ones(4)), history, "silu")
         ops.gather(ops.float_buffer(2, 4), x)
 
     step = ops.record(forward)

@@ -83,7 +83,7 @@ def test_the_operations_read_and_write_what_is_declared():
 @pytest.mark.parametrize(
     ("operation", "row", "fault"),
     [
-        ("convolve", Effects(reads=("x", "taps", "history"), writes=("out",)), "has an undeclared write"),
+        ("convolve", Effects(reads=("x", "taps", "bias", "history"), writes=("out",)), "has an undeclared write"),
         ("add", Effects(reads=("x",), writes=("out",)), "has an undeclared read"),
         ("gate", Effects(reads=("gate",), writes=("out",)), "takes an undeclared buffer"),
     ],

@@ -1,4 +1,4 @@
-"""Writes the small random models as GGUF files, the way llama.cpp's converter does, with the `gguf` package's names."""
+"""Writes the small random models as GGUF files."""
 
 import json
 
@@ -6,7 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
-from support.families import FULL, SLIDING, rope, save_case
+from support.families import rope, save_case
+from support.gguf_conversion import convert
 from support.scripted import END, VOCAB_SIZE, byte_backend
 
 Types = gguf.GGMLQuantizationType
@@ -31,34 +32,27 @@ GGUF_CASES = {
     "gemma4-experts": ("gemma4", {"attention_bias": False}),
     "qwen3_5": ("qwen35", {}),
     "lfm2": ("lfm2", {"conv_bias": False}),
-}
-_KEYS = {
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "norm_eps": "attention.layer_norm_rms_epsilon",
-    "sliding_window": "attention.sliding_window",
-    "attention_multiplier": "attention.scale",
-    "embedding_multiplier": "embedding_scale",
-    "residual_multiplier": "residual_scale",
-    "logits_scaling": "logit_scale",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "num_experts": "expert_count",
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "top_k_experts": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "num_kv_shared_layers": "attention.shared_kv_layers",
-    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
-    "conv_L_cache": "shortconv.l_cache",
-    "linear_conv_kernel_dim": "ssm.conv_kernel",
-    "linear_key_head_dim": "ssm.state_size",
-    "linear_num_key_heads": "ssm.group_count",
-    "linear_num_value_heads": "ssm.time_step_rank",
+    "qwen3_5_moe": ("qwen35moe", {}),
+    "qwen3_next": ("qwen3next", {"mlp_only_layers": [], "norm_topk_prob": True}),
+    "gpt_oss": ("gpt-oss", {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}),
+    "qwen2_5_vl": ("qwen2vl", _NO_WINDOW | {"rms_norm_eps": 1e-9}),  # llama.cpp does not read its epsilon.
+    "qwen3_vl": ("qwen3vl", {}),
+    "qwen3_vl_moe": ("qwen3vlmoe", {}),
+    "gemma4_unified": ("gemma4", {"attention_bias": False}),
+    "glm4_moe": ("glm4moe", {}),
+    "glm4_moe_lite": ("deepseek2", {"attention_bias": False, "first_k_dense_replace": 1}),
+    "granite_hybrid": ("granitehybrid", {}),
+    "granite_hybrid-dense": (
+        "granitehybrid",
+        {"mamba_proj_bias": False, "mamba_conv_bias": True, "mamba_d_conv": 4, "intermediate_size": 64},
+    ),
+    "nemotron_h": ("nemotron_h", {"mlp_bias": False}),
+    "nemotron_h-experts": ("nemotron_h_moe", {}),
+    "nemotron_h-latent": ("nemotron_h_moe", {}),
+    "lfm2_moe": ("lfm2moe", {"routed_scaling_factor": 1.0}),
+    "lfm3": ("lfm3", {"attention_bias": False, "conv_bias": False}),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 32, "attention_bias": False}),
+    "mixtral": ("llama", {"sliding_window": None}),
 }
 
 
@@ -113,110 +107,5 @@ def convert_case(folder, case, **changes):
     return module, keys | vocabulary_keys(), tensors
 
 
-def convert(module, config, architecture):
-    if architecture == "lfm2":
-        del config["rms_norm_eps"]
-    tensors = _tensors(module, config, architecture)
-    keys = {ours: config[theirs] for theirs, ours in _KEYS.items() if config.get(theirs) is not None}
-    keys |= _attention_keys(config, tensors, architecture)
-    keys |= _rope_keys(module, config, tensors, keys["attention.key_length"])
-    prefixed = {f"{architecture}.{key}": value for key, value in keys.items()}
-    return {"general.architecture": architecture, **prefixed}, tensors
-
-
 def need_llama_cpp():
     return pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed: it takes minutes to compile")
-
-
-def _attention_keys(config, tensors, architecture):
-    size, kinds = config.get("head_dim") or 16, config.get("layer_types") or []
-    keys = dict.fromkeys(("attention.key_length", "attention.value_length"), size)
-    if SLIDING in kinds:
-        keys["attention.sliding_window_pattern"] = [kind == SLIDING for kind in kinds]
-    else:
-        keys["attention.sliding_window"] = None
-    if architecture == "lfm2":
-        keys["attention.head_count_kv"] = [config["num_key_value_heads"] if kind == FULL else 0 for kind in kinds]
-    if architecture in ("lfm2", "gemma4"):
-        keys["feed_forward_length"] = [len(tensors[f"blk.{index}.ffn_up.weight"]) for index in range(len(kinds))]
-    if architecture == "qwen35":
-        keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
-    if architecture == "gemma4":
-        full = next(iter(config["per_layer_config"].values()))
-        keys = keys | {f"attention.{part}_length_swa": size for part in ("key", "value")}
-        keys |= {f"attention.{part}_length": full["head_dim"] for part in ("key", "value")}
-        keys["attention.head_count_kv"] = [
-            (config | full if kind == FULL else config)["num_key_value_heads"] for kind in kinds
-        ]
-        keys["rope.dimension_count_swa"] = size
-    return keys
-
-
-def _rope_keys(module, config, tensors, size):
-    parameters = config["rope_parameters"]
-    settings = parameters.get(FULL, parameters)
-    kind = settings["rope_type"]
-    keys = {
-        "rope.freq_base": float(settings["rope_theta"]),
-        "rope.freq_base_swa": parameters.get(SLIDING, {}).get("rope_theta"),
-    }
-    keys["rope.dimension_count"] = int(
-        size * (1 if kind == "proportional" else settings.get("partial_rotary_factor", 1))
-    )
-    keys["rope.dimension_sections"] = [*settings["mrope_section"], 0] if "mrope_section" in settings else None
-    if kind in ("linear", "yarn"):
-        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": settings["factor"]}
-        keys["rope.scaling.yarn_log_multiplier"] = settings.get("mscale_all_dim")
-        keys["attention.temperature_scale"] = settings.get("llama_4_scaling_beta")
-    if kind in ("yarn", "longrope"):
-        keys["rope.scaling.original_context_length"] = settings["original_max_position_embeddings"]
-    if kind == "longrope":
-        keys["rope.scaling.attn_factor"] = module.model.rotary_emb.attention_scaling
-        tensors |= {f"rope_factors_{end}.weight": np.float32(settings[f"{end}_factor"]) for end in ("short", "long")}
-    if kind in ("llama3", "proportional"):
-        scaled = getattr(module.model.rotary_emb, "inv_freq" if kind == "llama3" else f"{FULL}_inv_freq").numpy()
-        plain = settings["rope_theta"] ** -(np.arange(0, size, 2) / size)
-        tensors["rope_freqs.weight"] = np.float32(plain / np.maximum(scaled, 1e-30))
-    return keys
-
-
-def _tensors(module, config, architecture):
-    member = next(member for member, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.get_tensor_name_map(member, config["num_hidden_layers"]), {}
-    for name, tensor in module.state_dict().items():
-        values = tensor.numpy()
-        if name == "lm_head.weight" and config["tie_word_embeddings"]:
-            continue
-        if architecture in ("llama", "mistral3", "granite", "smollm3") and (".q_proj" in name or ".k_proj" in name):
-            heads = config["num_attention_heads" if ".q_proj" in name else "num_key_value_heads"]
-            values = values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-        if architecture in ("gemma3", "qwen35") and name.endswith("norm.weight") and "linear_attn" not in name:
-            values = values + 1
-        if "conv" in name and values.ndim == 3:
-            values = values[:, 0]
-        if "linear_attn" in name:
-            name, values = name.replace("dt_bias", "dt_proj.bias"), _as_delta_net(name, values, config)
-        block = f"blk.{name.split('.')[2]}" if ".layers." in name else ""
-        if name.endswith("mlp.experts.gate_up_proj"):
-            tensors[f"{block}.ffn_gate_exps.weight"], tensors[f"{block}.ffn_up_exps.weight"] = np.split(values, 2, 1)
-        elif name.endswith(("router.scale", "per_expert_scale")):
-            tensors[f"{block}.{'ffn_down_exps' if 'expert' in name else 'ffn_gate_inp'}.scale"] = values
-        else:
-            if name.endswith(("_proj", "layer_scalar")):
-                name += ".weight"
-            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
-    return tensors
-
-
-def _as_delta_net(name, values, config):
-    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-
-    def tiled(rows):
-        return rows.reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1).reshape(rows.shape)
-
-    if "qkv" in name or "conv1d" in name:
-        start = 2 * key_heads * config["linear_key_head_dim"]
-        return np.concatenate([values[:start], tiled(values[start:])])
-    if "out_proj" in name:
-        return tiled(values.T).T
-    return values if "norm" in name else tiled(-np.exp(values) if "A_log" in name else values)

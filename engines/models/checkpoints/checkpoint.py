@@ -77,6 +77,6 @@ def _is_leftover(arch: Architecture, layer: int, name: str) -> bool:
     """Files may hold RoPE tables, layers beyond the decoder, and k and v weights of a layer with a shared KV cache."""
     if layer >= arch.layers or "rotary_emb." in name:
         return True
-    attention = arch.layer_specs[layer].attention
+    attention = arch.layer_specs[layer][0].module
     shares_cache = isinstance(attention, AttentionSpec) and attention.kv_source_layer not in (None, layer)
     return shares_cache and name.startswith(("self_attn.k_", "self_attn.v_"))

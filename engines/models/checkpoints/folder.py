@@ -21,6 +21,7 @@ _RENAMES = {
     r"^(model\.)?language_model\.lm_head": "lm_head",
     r"^(?=embed_tokens|layers\.|norm\.)": "model.",
     r"(?<=_proj)$": ".weight",  # Stacked experts are bare parameters.
+    r"mlp\.shared_experts?\.": "mlp.",
 }
 
 
@@ -31,7 +32,7 @@ def open_folder(files: ModelFiles) -> Checkpoint:
         unsupported.append("the weights are not in safetensors files")
     if arch is None or unsupported:
         raise Unsupported(unsupported)
-    renames = [(re.compile(old), new) for old, new in {**_RENAMES, **FAMILIES[arch.family].renames}.items()]
+    renames = [(re.compile(old), new) for old, new in {**FAMILIES[arch.family].renames, **_RENAMES}.items()]
     tensors = {}
     for name, tensor in files.tensors.items():
         for pattern, replacement in renames:

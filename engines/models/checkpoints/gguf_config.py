@@ -29,6 +29,10 @@ _KEYS = {
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
     "rope.freq_base": "rope_theta",
     "rope.global.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
@@ -84,9 +88,9 @@ def _architecture_name(header: Header) -> str:
 
 
 def _renamed_keys(header: Header, family: Family) -> ConfigValues:
-    prefix, names = f"{family.gguf.architecture}.", {**_KEYS, **family.gguf.keys}
+    prefix, names = f"{_architecture_name(header)}.", {**_KEYS, **family.gguf.keys}
     own = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
-    return {names.get(key, key): value for key, value in own.items() if not key.startswith(_SKIPPED)}
+    return {names.get(key, key): value for key, value in own.items() if key in names or not key.startswith(_SKIPPED)}
 
 
 def _sizes_and_flags(config: ModelConfig, header: Header) -> ConfigValues:
@@ -132,5 +136,5 @@ def _take_rope_scaling(values: ConfigValues, rope_tensors: Mapping[str, list[flo
     return scaling | {
         "rope_type": kind,
         "mscale": 1.0 if scaling.get("mscale_all_dim") else None,
-        "llama_4_scaling_beta": values.pop("attention.temperature_scale", None),
+        "llama_4_scaling_beta": values.pop("attention.temperature_scale", values.pop("rope.scaling_beta", None)),
     }

@@ -10,6 +10,7 @@ from chatui.engines.core import units
 from chatui.engines.formats.gguf.header import Header, Tensor
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
 from chatui.engines.formats.lazy_tensor import LazyTensor, flattened, float_entry, pack_in_pieces
+from chatui.engines.formats.tensor_views import changed, some_rows
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint
 from chatui.engines.models.checkpoints.gguf_config import ROPE_TENSORS, gguf_architecture
 from chatui.engines.models.checkpoints.gguf_names import hf_name
@@ -50,11 +51,13 @@ def gguf_checkpoint(header: Header) -> Checkpoint:
 
 def _restore(entries: dict[str, LazyTensor], arch: Architecture) -> None:
     _restore_values(entries, arch)
-    for index, spec in enumerate(arch.layer_specs):
-        if isinstance(spec.attention, AttentionSpec) and FAMILIES[arch.family].gguf.permutes_qk:
-            _unpermute_qk(entries, f"model.layers.{index}.self_attn", spec.attention)
-        elif isinstance(spec.attention, DeltaNetSpec):
-            _restore_value_heads(entries, f"model.layers.{index}.linear_attn", spec.attention)
+    mapping = FAMILIES[arch.family].gguf
+    if mapping.permutes_qk:
+        for index, attention in arch.modules(AttentionSpec):
+            _unpermute_qk(entries, f"model.layers.{index}.self_attn", attention)
+    if mapping.tiles_value_heads:
+        for index, delta_net in arch.modules(DeltaNetSpec):
+            _restore_value_heads(entries, f"model.layers.{index}.linear_attn", delta_net)
 
 
 def _entry(tensor: Tensor) -> LazyTensor:
@@ -70,10 +73,6 @@ def _entry(tensor: Tensor) -> LazyTensor:
     return LazyTensor(shape, read, blocks.packed_bytes(shape))
 
 
-def _changed(entry: LazyTensor, change: Callable[[Matrix], Matrix]) -> LazyTensor:
-    return LazyTensor(entry.shape, lambda: change(entry.read()), entry.packed_bytes)
-
-
 def _restore_values(entries: dict[str, LazyTensor], arch: Architecture) -> None:
     """The converter stores -exp(A_log), and adds `norm_offset` to the norms' weights."""
 
@@ -82,15 +81,14 @@ def _restore_values(entries: dict[str, LazyTensor], arch: Architecture) -> None:
 
     for name, entry in entries.items():
         if name.endswith(".A_log"):
-            entries[name] = _changed(entry, lambda rates: Dense(logarithm(rates.expand())))
+            entries[name] = changed(entry, lambda rates: Dense(logarithm(rates.expand())))
         elif arch.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
-            entries[name] = _changed(entry, lambda weight: Dense(weight.expand() - np.float32(arch.norm_offset)))
+            entries[name] = changed(entry, lambda weight: Dense(weight.expand() - np.float32(arch.norm_offset)))
 
 
 def _reorder_rows(entries: dict[str, LazyTensor], name: str, rows: int, order: Callable[[], Array]) -> None:
-    """`order` is lazy, so that a damaged header's sizes allocate nothing."""
     if name in entries and entries[name].shape[0] == rows:
-        entries[name] = _changed(entries[name], lambda matrix: matrix.take_rows(order()))
+        entries[name] = some_rows(entries[name], rows, order)
 
 
 def _unpermute_qk(entries: dict[str, LazyTensor], name: str, spec: AttentionSpec) -> None:
@@ -132,7 +130,7 @@ def _restore_value_heads(entries: dict[str, LazyTensor], name: str, spec: DeltaN
     restore(("in_proj_z.weight",), spec.value_size)
     restore(("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"), 1)
     if (output := f"{name}.out_proj.weight") in entries:
-        entries[output] = _changed(entries[output], restore_columns)
+        entries[output] = changed(entries[output], restore_columns)
 
 
 def _quant_name(header: Header) -> str | None:

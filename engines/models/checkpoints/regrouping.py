@@ -1,92 +1,122 @@
-"""Splits fused projections and stacks experts, so that stored tensors match those of the forward pass."""
+"""Splits fused projections and stacks experts, so that stored tensors match those of the forward pass.
 
+A tensor that does not fit is left as it is, for the shape check to report.
+"""
+
+import math
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
+from chatui.engines.formats import tensor_views as views
 from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
-from chatui.engines.models.specs import Architecture, AttentionSpec
-from chatui.kernels.layouts import PANEL, Dense, Matrix, stack
+from chatui.engines.models.specs import Architecture, AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentAttentionSpec
+from chatui.kernels.layouts import Array
 
 
 def regroup(stored: dict[str, LazyTensor], arch: Architecture, shapes: Mapping[str, Shape]) -> dict[str, LazyTensor]:
-    """`shapes` are those that the decoder expects. A tensor that does not fit is left for the shape check to report."""
-    entries = dict(stored)
-    split = partial(_split_fused, entries, shapes)
-    for index, spec in enumerate(arch.layer_specs):
-        layer = f"model.layers.{index}"
-        attention, mlp, linear = f"{layer}.self_attn", f"{layer}.mlp", f"{layer}.linear_attn.in_proj"
-        split(f"{attention}.qkv_proj", [f"{attention}.{part}_proj" for part in "qkv"])
-        split(f"{mlp}.gate_up_proj", [f"{mlp}.gate_proj", f"{mlp}.up_proj"])
-        if isinstance(spec.attention, AttentionSpec) and spec.attention.output_gate:
-            split(f"{attention}.q_proj", [f"{attention}.q_proj", f"{attention}.g_proj"], spec.attention.heads)
-        split(f"{linear}_qkv_z", [f"{linear}_qkv", f"{linear}_z"])
-        split(f"{linear}_b_a", [f"{linear}_b", f"{linear}_a"])
-        if spec.experts:
-            experts, count = f"{mlp}.experts", spec.experts.count
-            split(f"{experts}.gate_up_proj", [f"{experts}.gate_proj", f"{experts}.up_proj"], count)
-            _stack_experts(entries, experts, count)
-            down, scales = f"{experts}.down_proj.weight", f"{layer}.router.per_expert_scale"
-            if down in entries and scales in entries and entries[scales].shape == (count,):
-                entries[down] = _with_scaled_rows(entries[down], entries.pop(scales))
-    return entries
+    """`shapes` are those that the decoder expects."""
+    tensors = _Tensors(stored, shapes)
+    for index in range(arch.layers):
+        tensors.split(f"model.layers.{index}.mlp", "gate_up_proj", ("gate_proj", "up_proj"))
+    for index, attention in arch.modules(AttentionSpec):
+        name = f"model.layers.{index}.self_attn"
+        tensors.split(name, "qkv_proj", ("q_proj", "k_proj", "v_proj"))
+        if attention.output_gate == "element":
+            tensors.split(name, "q_proj", ("q_proj", "g_proj"), attention.heads)
+    for index, latent in arch.modules(LatentAttentionSpec):
+        _regroup_latent_attention(tensors, f"model.layers.{index}.self_attn", latent)
+    for index, delta_net in arch.modules(DeltaNetSpec):
+        _regroup_delta_net(tensors, f"model.layers.{index}.linear_attn", delta_net)
+    for index, experts in arch.modules(ExpertsSpec):
+        _regroup_experts(tensors, f"model.layers.{index}", experts)
+    tensors.reshape_vectors()
+    return tensors.entries
 
 
-def _split_fused(
-    entries: dict[str, LazyTensor], shapes: Mapping[str, Shape], fused: str, parts: list[str], groups: int = 1
-) -> None:
-    """The fused rows come in `groups`, such as heads or experts, each of which holds its share of every part."""
-    for suffix in (".weight", ".bias"):
-        names = [part + suffix for part in parts]
-        is_fused = fused + suffix in entries and names[-1] not in entries
-        is_expected = all(name in shapes for name in names)
-        if not (is_fused and is_expected):
-            continue
-        sizes = [shapes[name][0] for name in names]
-        if entries[fused + suffix].shape[0] != sum(sizes):
-            continue
-        whole, start = entries.pop(fused + suffix), 0
-        for name, size in zip(names, sizes, strict=True):
-            entries[name] = _some_rows(whole, groups, slice(start, start + size // groups))
-            start += size // groups
+class _Tensors:
+    def __init__(self, stored: dict[str, LazyTensor], shapes: Mapping[str, Shape]) -> None:
+        self.entries, self.shapes = dict(stored), shapes
+
+    def take(self, name: str, rows: int) -> LazyTensor | None:
+        """Removes it, if it is there and has that many rows."""
+        return self.entries.pop(name) if name in self.entries and self.entries[name].shape[0] == rows else None
+
+    def split(self, module: str, fused: str, parts: tuple[str, ...], groups: int = 1) -> None:
+        """The fused rows come in `groups`, such as heads or experts, each of which holds its share of every part."""
+        for suffix in ("weight", "bias"):
+            names = [f"{module}.{part}.{suffix}" for part in parts]
+            if names[-1] in self.entries or not all(name in self.shapes for name in names):
+                continue
+            sizes, start = [self.shapes[name][0] // groups for name in names], 0
+            if whole := self.take(f"{module}.{fused}.{suffix}", groups * sum(sizes)):
+                for name, size in zip(names, sizes, strict=True):
+                    self.entries[name] = views.part_of_each_group(whole, groups, start, size)
+                    start += size
+
+    def reshape_vectors(self) -> None:
+        """Formats differ in whether they store a vector as a row, as a column or in groups."""
+        for name, shape in self.shapes.items():
+            entry = self.entries.get(name)
+            if entry and len(entry.shape) != len(shape) and math.prod(entry.shape) == math.prod(shape):
+                self.entries[name] = views.reshaped(entry, shape)
 
 
-def _stack_experts(entries: dict[str, LazyTensor], experts: str, count: int) -> None:
+def _regroup_delta_net(tensors: _Tensors, name: str, spec: DeltaNetSpec) -> None:
+    tensors.split(name, "in_proj_qkv_z", ("in_proj_qkv", "in_proj_z"))
+    tensors.split(name, "in_proj_b_a", ("in_proj_b", "in_proj_a"))
+    # Qwen3-Next keeps together all that belongs to one key head.
+    heads, key = spec.key_heads, spec.key_size
+    value = spec.value_heads // heads * spec.value_size
+    tensors.split(name, "in_proj_ba", ("in_proj_b", "in_proj_a"), heads)
+    if whole := tensors.take(f"{name}.in_proj_qkvz.weight", heads * 2 * (key + value)):
+
+        def qkv_rows() -> Array:
+            by_head = np.arange(whole.shape[0]).reshape(heads, -1)
+            return np.concatenate([part.ravel() for part in np.hsplit(by_head, [key, 2 * key, 2 * key + value])[:3]])
+
+        tensors.entries[f"{name}.in_proj_qkv.weight"] = views.some_rows(whole, heads * (2 * key + value), qkv_rows)
+        tensors.entries[f"{name}.in_proj_z.weight"] = views.part_of_each_group(whole, heads, 2 * key + value, value)
+
+
+def _regroup_latent_attention(tensors: _Tensors, name: str, spec: LatentAttentionSpec) -> None:
+    entries, heads, nope, rope = tensors.entries, spec.heads, spec.nope_size, spec.rope_size
+    # The kernels want the two elements of a rotated pair half a head apart.
+    pairs = np.arange(rope).reshape(-1, 2).T.ravel() if spec.interleaved_rope else np.arange(rope)
+    latent_rows = np.concatenate([np.arange(spec.latent_size), spec.latent_size + pairs])
+    for suffix in ("weight", "bias"):
+        if latent := tensors.take(f"{name}.kv_a_proj_with_mqa.{suffix}", len(latent_rows)):
+            entries[f"{name}.kv_a_proj.{suffix}"] = views.some_rows(latent, len(latent_rows), lambda: latent_rows)
+    if queries := tensors.take(f"{name}.{'q_b_proj' if spec.query_rank else 'q_proj'}.weight", heads * (nope + rope)):
+
+        def rope_rows() -> Array:
+            return np.arange(queries.shape[0]).reshape(heads, -1)[:, nope + pairs].ravel()
+
+        entries[f"{name}.q_nope_proj.weight"] = views.part_of_each_group(queries, heads, 0, nope)
+        entries[f"{name}.q_rope_proj.weight"] = views.some_rows(queries, heads * rope, rope_rows)
+    if up := tensors.take(f"{name}.kv_b_proj.weight", heads * (nope + spec.value_size)):
+        entries[f"{name}.k_b_proj.weight"] = views.each_transposed(views.part_of_each_group(up, heads, 0, nope), heads)
+        entries[f"{name}.v_b_proj.weight"] = views.part_of_each_group(up, heads, nope, spec.value_size)
+
+
+def _regroup_experts(tensors: _Tensors, layer: str, spec: ExpertsSpec) -> None:
+    entries, name, count = tensors.entries, f"{layer}.mlp.experts", spec.count
+    down = f"{name}.down_proj.weight"
+    hidden = tensors.shapes[down][0] // count
+    for part, columns in (("gate_up_proj", hidden), ("gate_up_pairs", hidden), ("down_proj", spec.width)):
+        # gpt-oss always stores each expert transposed. In Qwen3-VL's files only the shape tells.
+        flipped = tensors.take(f"{name}.{part}.transposed", count * columns)
+        if (entry := entries.get(f"{name}.{part}.weight")) and entry.shape[-1] != columns:
+            flipped = tensors.take(f"{name}.{part}.weight", count * columns)
+        if flipped:
+            entries[f"{name}.{part}.weight"] = views.each_transposed(flipped, count)
+    if biases := tensors.take(f"{name}.gate_up_pairs.bias", count):
+        entries[f"{name}.gate_up_pairs.bias"] = views.reshaped(biases, (math.prod(biases.shape),))
+    tensors.split(name, "gate_up_proj", ("gate_proj", "up_proj"), count)
+    tensors.split(name, "gate_up_pairs", ("gate_proj", "up_proj"), count * spec.width)
     for part in ("gate_proj.weight", "up_proj.weight", "down_proj.weight"):
-        names = [f"{experts}.{number}.{part}" for number in range(count)]
-        if all(name in entries and entries[name].shape == entries[names[0]].shape for name in names):
-            entries[f"{experts}.{part}"] = _stacked([entries.pop(name) for name in names])
-
-
-def _some_rows(whole: LazyTensor, groups: int, within_group: slice) -> LazyTensor:
-    total, count = whole.shape[0], (within_group.stop - within_group.start) * groups
-
-    def read() -> Matrix:
-        return whole.read().take_rows(np.arange(total).reshape(groups, -1)[:, within_group].ravel())
-
-    return LazyTensor((count, *whole.shape[1:]), read, whole.packed_bytes * count // total, whole.fault)
-
-
-def _stacked(pieces: list[LazyTensor]) -> LazyTensor:
-    first = pieces[0]
-    fault = "is quantized expert by expert" if any(piece.packed_bytes for piece in pieces) else None
-    return LazyTensor(
-        (first.shape[0] * len(pieces), *first.shape[1:]),
-        lambda: stack([piece.read() for piece in pieces]),
-        fault=next((piece.fault for piece in pieces if piece.fault), fault),
-    )
-
-
-def _with_scaled_rows(experts: LazyTensor, scales: LazyTensor) -> LazyTensor:
-    """Folds each expert's output scale into its weights, where it costs nothing at run time."""
-
-    def read() -> Matrix:
-        matrix, by_expert = experts.read(), scales.read().expand()
-        by_row = by_expert.repeat(matrix.rows // len(by_expert))
-        if isinstance(matrix, Dense):
-            return Dense(matrix.expand() * by_row[:, None])
-        return replace(matrix, factors=(matrix.factors * by_row.reshape(-1, 1, 1, PANEL)).astype(np.float16))
-
-    return LazyTensor(experts.shape, read, experts.packed_bytes, experts.fault or scales.fault)
+        names = [f"{name}.{number}.{part}" for number in range(count)]
+        if all(each in entries and entries[each].shape == entries[names[0]].shape for each in names):
+            entries[f"{name}.{part}"] = views.stacked([entries.pop(each) for each in names])
+    if down in entries and (scales := tensors.take(f"{layer}.router.per_expert_scale", count)):
+        entries[down] = views.with_scaled_rows(entries[down], scales)

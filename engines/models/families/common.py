@@ -1,18 +1,17 @@
 """The parts of a plain Llama, read from a config. A family passes only what it does differently."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families.rope_settings import FULL, PLAIN_ROPE, SLIDING, RopeOptions, read_rope
-from chatui.engines.models.specs import AnyAttentionSpec, Architecture, AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
-from chatui.kernels.layouts import ROW_MULTIPLE
+from chatui.engines.models.specs import Architecture, AttentionSpec, BlockSpec, MixerSpec, MlpSpec, ModuleSpec
 from chatui.kernels.ops import MAX_HEAD_SIZE, Activation
 
 MAX_LAYERS = 1024
-MAX_EXPERTS = 4096
+LINEAR = "linear_attention"
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -20,6 +19,18 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu",
     "relu2": "relu2",
 }
+# For pre-norm, post-norm and both: the norms before and after a layer's first block, then those of its second.
+_NORM_NAMES = {
+    "before": (("input_layernorm", None), ("post_attention_layernorm", None)),
+    "after": ((None, "post_attention_layernorm"), (None, "post_feedforward_layernorm")),
+    "around": (
+        ("input_layernorm", "post_attention_layernorm"),
+        ("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    ),
+}
+# The renames for a family that keeps the names from Llama's first code.
+NUMBERED_PROJECTIONS = {r"\.w1\.": ".gate_proj.", r"\.w2\.": ".down_proj.", r"\.w3\.": ".up_proj."}
+_OLDER_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
 
 
 def layer_count(config: ModelConfig) -> int:
@@ -28,12 +39,16 @@ def layer_count(config: ModelConfig) -> int:
 
 def layer_types(config: ModelConfig, is_other: Callable[[int], bool], other: str = SLIDING) -> list[str]:
     """Which layers are full attention and which `other`; `is_other` decides where the config does not list them."""
-    count = layer_count(config)
-    kinds = config.items("layer_types", [other if is_other(index) else FULL for index in range(count)], count)
+    defaults = [other if is_other(index) else FULL for index in range(layer_count(config))]
+    return known_layer_types(config, config.items("layer_types", defaults, len(defaults)), (FULL, other))
+
+
+def known_layer_types(config: ModelConfig, listed: list[Any], known: tuple[str, ...]) -> list[str]:
+    kinds = [_OLDER_LAYER_TYPES.get(str(kind), kind) for kind in listed]
     for kind in kinds:
-        if kind not in (FULL, other):
+        if kind not in known:
             config.refuse("layer type", kind)
-    return [other if kind == other else FULL for kind in kinds]
+    return [kind if kind in known else known[0] for kind in kinds]
 
 
 def attention(
@@ -74,38 +89,40 @@ def mlp(config: ModelConfig, **changes: Any) -> MlpSpec:
     return MlpSpec(width=config.count("intermediate_size"), **changes)
 
 
-def experts(config: ModelConfig, top_k_key: str, *, normalize: bool) -> ExpertsSpec:
-    count = config.count("num_experts", config.get("num_local_experts"), most=MAX_EXPERTS)
-    width, hidden = config.count("moe_intermediate_size"), config.count("hidden_size")
-    if width % ROW_MULTIPLE != 0 or hidden % ROW_MULTIPLE != 0:
-        config.refuse("expert size", f"{width} by {hidden} (both must be multiples of {ROW_MULTIPLE})")
-    return ExpertsSpec(count=count, top_k=config.count(top_k_key, most=count), width=width, normalize=normalize)
+def activation(config: ModelConfig, name: object) -> Activation:
+    if str(name) not in ACTIVATIONS:
+        config.refuse("activation", name)
+    return ACTIVATIONS.get(str(name), "silu")
 
 
 def decoder(
     config: ModelConfig,
-    layers: AnyAttentionSpec | Iterable[AnyAttentionSpec | LayerSpec],
-    every_mlp: MlpSpec | None = None,
+    layers: MixerSpec | Iterable[MixerSpec | tuple[ModuleSpec | BlockSpec, ...]],
+    every_mlp: ModuleSpec | None = None,
+    norms: Literal["before", "after", "around"] = "before",
     **changes: Any,
 ) -> Architecture:
-    """`layers` is one attention block for all layers, or an entry for each. `changes` are fields of `Architecture`.
+    """`layers` is one mixer for all layers, or an entry for each. `changes` are fields of `Architecture`.
 
-    An entry that is only an attention block is followed by `every_mlp`, or else by a plain MLP.
+    An entry that is only a mixer is followed by `every_mlp`, or else by a plain MLP. A bare module gets `norms`.
     """
-    entries = [layers] * layer_count(config) if isinstance(layers, AnyAttentionSpec) else list(layers)
-    activation = str(config.get("hidden_activation", config.get("hidden_act", "silu")))
-    if activation not in ACTIVATIONS:
-        config.refuse("activation", activation)
+
+    def blocks(entry: MixerSpec | tuple[ModuleSpec | BlockSpec, ...]) -> tuple[BlockSpec, ...]:
+        parts = entry if isinstance(entry, tuple) else (entry, every_mlp or mlp(config))
+        return tuple(
+            part if isinstance(part, BlockSpec) else BlockSpec(part, *_NORM_NAMES[norms][place])
+            for place, part in enumerate(parts)
+        )
+
+    entries = [layers] * layer_count(config) if isinstance(layers, MixerSpec) else list(layers)
     arch = Architecture(
         family=config.get("model_type"),
         vocabulary=config.count("vocab_size"),
         hidden=config.count("hidden_size"),
-        layer_specs=tuple(
-            entry if isinstance(entry, LayerSpec) else LayerSpec(entry, every_mlp or mlp(config)) for entry in entries
-        ),
+        layer_specs=tuple(map(blocks, entries)),
         max_context=config.count("max_position_embeddings", 2048),
         epsilon=config.number("rms_norm_eps", 1e-6),
-        activation=ACTIVATIONS.get(activation, "silu"),
+        activation=activation(config, config.get("hidden_activation", config.get("hidden_act", "silu"))),
         tied=config.flag("tie_word_embeddings"),
     )
     return replace(arch, **changes)

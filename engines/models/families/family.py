@@ -25,6 +25,10 @@ class GgufMapping(Struct, frozen=True):
     """From GGUF's tensor names to Hugging Face's, without the layer in front. Without `.weight`, it covers `.bias`."""
     permutes_qk: bool = False
     """Whether the converter interleaves the rows of the query and key projections for llama.cpp's RoPE."""
+    tiles_value_heads: bool = False
+    """Whether the converter reorders DeltaNet's value heads."""
+    aliases: tuple[str, ...] = ()
+    """Other values of `general.architecture`, such as Ollama's."""
 
 
 class Multimodal(Struct, frozen=True):

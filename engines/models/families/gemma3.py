@@ -34,7 +34,7 @@ def gemma_attention(config: ModelConfig, kind: str, **changes: Any) -> Attention
 
 
 def gemma_options(config: ModelConfig) -> dict[str, Any]:
-    """The fields of `Architecture` that Gemma 3 and 4 share."""
+    """The arguments of `decoder` that all Gemmas share."""
     if config.get("use_bidirectional_attention") not in (None, False, "vision"):
         config.refuse("attention", "bidirectional")
     return {

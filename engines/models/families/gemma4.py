@@ -4,12 +4,20 @@ from msgspec.structs import replace
 
 from chatui.engines.formats.gguf.header import Header
 from chatui.engines.models.config import ModelConfig
-from chatui.engines.models.families.common import decoder, experts, mlp
+from chatui.engines.models.families.common import decoder, mlp
+from chatui.engines.models.families.experts import experts
 from chatui.engines.models.families.family import ConfigValues, Family, GgufMapping, Multimodal
 from chatui.engines.models.families.gemma3 import GEMMA3, PERIOD, gemma_attention, gemma_layer_types, gemma_options
 from chatui.engines.models.families.gguf_helpers import has_weight, mlp_width, sliding_layers
 from chatui.engines.models.families.rope_settings import FULL, SLIDING
-from chatui.engines.models.specs import Architecture, LayerSpec, MlpSpec
+from chatui.engines.models.specs import (
+    Architecture,
+    BlockSpec,
+    MlpSpec,
+    ParallelExpertsSpec,
+    PerLayerInputSpec,
+    RouterSpec,
+)
 
 
 def _describe(config: ModelConfig) -> Architecture:
@@ -21,16 +29,23 @@ def _describe(config: ModelConfig) -> Architecture:
     plain_mlp = mlp(config)
     shared_mlp = MlpSpec(width=2 * plain_mlp.width) if config.flag("use_double_wide_mlp") else plain_mlp
     k_eq_v = config.flag("attention_k_eq_v")
-    routed = experts(config, "top_k_experts", normalize=True) if config.flag("enable_moe_block") else None
+    routed = (
+        experts(config, RouterSpec(top_k=config.count("top_k_experts"))) if config.flag("enable_moe_block") else None
+    )
+    input_size, vocabulary = config.count("hidden_size_per_layer_input", 0), config.count("vocab_size")
+    per_layer_input = (
+        [BlockSpec(PerLayerInputSpec(input_size), None, "post_per_layer_input_norm")] if input_size else []
+    )
     layers = []
     for index, (kind, sizes) in enumerate(zip(kinds, _attention_sizes(config, kinds), strict=True)):
         block = gemma_attention(config, kind, scale=1.0, value_norm=True, **sizes)
         block = replace(block, values_from_keys=k_eq_v and kind == FULL)
         if index >= owners[kind] and kind in kinds[first_shared:]:
             block = replace(block, kv_source_layer=owners[kind])
-        layers.append(LayerSpec(block, shared_mlp if index >= first_shared else plain_mlp, routed))
+        dense = shared_mlp if index >= first_shared else plain_mlp
+        second = BlockSpec(ParallelExpertsSpec(dense, routed), None, "post_feedforward_layernorm") if routed else dense
+        layers.append((block, second, *per_layer_input))
 
-    input_size, vocabulary = config.count("hidden_size_per_layer_input", 0), config.count("vocab_size")
     if input_size and config.count("vocab_size_per_layer_input", vocabulary) != vocabulary:
         config.refuse("config option", "a vocab_size_per_layer_input other than vocab_size")
     return decoder(config, layers, per_layer_input_size=input_size, has_layer_scalar=True, **gemma_options(config))
@@ -110,7 +125,20 @@ GEMMA4 = Family(
             "layer_output_scale": "layer_scalar",
             "layer_output_scale.weight": "layer_scalar",
             "ffn_gate_inp.scale": "router.scale",
+            "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # Ollama's name.
         },
     ),
     multimodal=Multimodal("gemma4", "gemma4_text", tied=True),
+)
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    model_type="gemma4_unified_text",
+    defaults={
+        **GEMMA4.defaults,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    },
+    gguf=GgufMapping(),  # Its files say `gemma4`.
+    multimodal=Multimodal("gemma4_unified", "gemma4_unified_text", tied=True),
 )

@@ -12,7 +12,9 @@ def _describe(config: ModelConfig) -> Architecture:
 
 
 def _from_gguf(config: ModelConfig, header: Header) -> ConfigValues:
-    """GGUF calls Mistral `llama` too; only the sliding window tells them apart."""
+    """GGUF calls Mistral and Mixtral `llama` too; only the experts and the sliding window tell them apart."""
+    if config.get("num_experts"):
+        return {"model_type": "mixtral"}
     return {"model_type": "mistral"} if config.get("sliding_window") else {}
 
 

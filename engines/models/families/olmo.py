@@ -40,7 +40,7 @@ OLMO2 = Family(
     describe=_olmo2,
     template="olmo",
     defaults={"rms_norm_eps": 1e-5},
-    gguf=GgufMapping("olmo2", _from_gguf),
+    gguf=GgufMapping("olmo2", _from_gguf, aliases=("olmo3",)),
 )
 OLMO3 = Family(
     model_type="olmo3",

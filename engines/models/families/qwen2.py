@@ -1,8 +1,10 @@
 """Qwen 2 and 2.5: Llama with biases on the queries, keys and values."""
 
+from msgspec.structs import replace
+
 from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families.common import attention, decoder, layer_types
-from chatui.engines.models.families.family import Family, GgufMapping
+from chatui.engines.models.families.family import Family, GgufMapping, Multimodal
 from chatui.engines.models.families.rope_settings import FULL
 from chatui.engines.models.specs import Architecture
 
@@ -34,4 +36,17 @@ QWEN2 = Family(
         "max_window_layers": 28,
     },
     gguf=GgufMapping("qwen2"),
+)
+QWEN2_5_VL = replace(
+    QWEN2,
+    model_type="qwen2_5_vl_text",
+    defaults={
+        **QWEN2.defaults,
+        "num_key_value_heads": 8,
+        "max_window_layers": 80,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+    },
+    gguf=GgufMapping("qwen2vl", aliases=("qwen25vl",)),
+    multimodal=Multimodal("qwen2_5_vl", "qwen2_5_vl_text", tied=False),
 )

@@ -39,6 +39,9 @@ def read_rope(config: ModelConfig, head_size: int, layer_type: str, options: Rop
     kind = str(settings.get("rope_type", settings.get("type", "default")))
     if kind in options.longrope_aliases:
         kind = "longrope"
+    if kind == "mrope":
+        kind = "default"
+    settings.allow_unused("type")  # Configs that transformers has saved again may have both.
     theta = settings.number("rope_theta", 10000.0)
     settings.require(theta > 1, "rope_theta", "more than 1")
     size = _rotary_size(settings, kind, head_size)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from chatui.engines.models.allocator import Allocator
 from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project
 from chatui.engines.models.specs import Architecture, AttentionSpec
-from chatui.kernels.cache_spec import CacheSpec
 from chatui.kernels.ops import Buffer, Ops
 
 
@@ -26,7 +25,10 @@ class Attention:
         self.query = projection("q_proj", "queries", width)
         self.key = projection("k_proj", "keys", kv_width) if fills_cache else None
         self.value = projection("v_proj", "values", kv_width) if fills_cache and not spec.values_from_keys else None
-        self.gate = projection("g_proj", "attention gate", width) if spec.output_gate else None
+        self.gate = projection("g_proj", "attention gate", width) if spec.output_gate == "element" else None
+        if spec.output_gate == "head":
+            self.gate = Projection(allocator, arch, f"{name}.g_proj", "attention gate", (spec.heads, arch.hidden))
+        self.sinks = allocator.constant(f"{name}.sinks", spec.heads) if spec.has_sinks else None
         self.output = Projection(allocator, arch, f"{name}.o_proj", "branch", (arch.hidden, width), spec.output_bias)
         self.query_norm = norm("q_norm", width)
         self.key_norm = norm("k_norm", kv_width) if fills_cache else None
@@ -35,7 +37,7 @@ class Attention:
         self.values, self.attended = allocator.scratch("values", kv_width), allocator.scratch("attention result", width)
         self.query_rope_table = allocator.rope_table(spec.rope) if spec.rope else None
         self.key_rope_table = allocator.rope_table(replace(spec.rope, query_scaling_beta=0.0)) if spec.rope else None
-        self.cache = allocator.kv_cache(CacheSpec(spec.kv_heads, spec.head_size, spec.window), spec.kv_source_layer)
+        self.cache = allocator.kv_cache(spec.cache, spec.kv_source_layer)
 
     def forward(self, ops: Ops, x: Buffer) -> Buffer:
         spec = self.spec
@@ -52,7 +54,7 @@ class Attention:
             if spec.rope:
                 ops.rotate(self.key.out, self.key_rope_table, spec.head_size)
             ops.store(self.cache, self.key.out, self.values)
-        ops.attend(self.attended, queries, self.cache, spec.scale)
+        ops.attend(self.attended, queries, self.cache, spec.scale, spec.softcap, self.sinks)
         if self.gate:
             ops.gate(self.attended, self.gate.out, self.attended, "sigmoid")
         if self.sub_norm:

@@ -9,10 +9,16 @@ from chatui.kernels.ops import Buffer, Ops
 
 class Norm:
     def __init__(
-        self, allocator: Allocator, arch: Architecture, name: str | None, size: int, offset: float | None = None
+        self,
+        allocator: Allocator,
+        arch: Architecture,
+        name: str | None,
+        size: int,
+        offset: float | None = None,
+        epsilon: float | None = None,
     ) -> None:
-        """Without a name, it has no weights. `offset` replaces `arch.norm_offset`."""
-        self.epsilon = arch.epsilon
+        """Without a name, it has no weights. `offset` and `epsilon` replace the architecture's."""
+        self.epsilon = epsilon or arch.epsilon
         shift = arch.norm_offset if offset is None else offset
         if name is None:
             self.weight = allocator.given(np.ones(size, np.float32))
@@ -43,8 +49,7 @@ class Projection:
         self.bias = allocator.constant(f"{name}.bias", rows) if has_bias else None
         self.input_norm: Norm | None = None
         if arch.bitnet and arch.bitnet.input_epsilon and arch.bitnet.converts(name):
-            self.input_norm = Norm(allocator, arch, f"{name}.rms_norm", columns, offset=0)
-            self.input_norm.epsilon = arch.bitnet.input_epsilon
+            self.input_norm = Norm(allocator, arch, f"{name}.rms_norm", columns, 0, arch.bitnet.input_epsilon)
             self.normed = allocator.scratch("projection input", columns)
 
 

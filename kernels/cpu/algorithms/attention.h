@@ -39,11 +39,14 @@ INLINE HeadPage page_of(const Attention *job, int64_t index, int64_t head) {
 }
 
 // Turns scores into weights in place; those outside `first` to `end` become 0, whatever the page holds there.
-INLINE void weigh(float *scores, int64_t size, int32_t first, int32_t end, float scale, Partial *partial,
+INLINE void weigh(float *scores, int64_t size, int32_t first, int32_t end, const Attend *op, Partial *partial,
                   const HeadPage *page, bool is_int8) {
+  const float scale = (float)op->scale, cap = (float)op->softcap;
   vf greatest = vf_splat(-INFINITY), total = {0};
   for (int32_t i = 0; i < size; i += LANES) {
     vf score = vf_load(scores + i) * (is_int8 ? vf_load(page->key_scales + i) * scale : vf_splat(scale));
+    if (cap > 0)
+      score = vf_softcap(score, cap);
     if (i < first || i + LANES > end) {
       vi slots = vi_lane_numbers() + i;
       score = vf_select((slots >= first) & (slots < end), score, vf_splat(-INFINITY));
@@ -83,9 +86,9 @@ KERNEL void attend_page(const Attention *job, int64_t head, int64_t index, int64
     int32_t from = (int32_t)MAX(0, earliest_seen(job, first + i) - start);
     int32_t to = (int32_t)MIN(PAGE_TOKENS, position_of(job, first + i) + 1 - start);
     if (is_int8)
-      weigh(scores[i], slots, from, to, (float)job->op->scale, partial, &page, true);
+      weigh(scores[i], slots, from, to, job->op, partial, &page, true);
     else
-      weigh(scores[i], slots, from, to, (float)job->op->scale, partial, &page, false);
+      weigh(scores[i], slots, from, to, job->op, partial, &page, false);
     pairs[i] = (Pair){scores[i], partial->weighted};
   }
   Panels values = {page.values, PAGE_TOKENS * line, size, used, next_keys};
@@ -110,7 +113,9 @@ INLINE void merge(Partial *into, const Partial *next, int64_t size) {
 
 INLINE void finish(const Attention *job, int64_t head, int64_t query, const Partial *partial) {
   const Cache *cache = &job->op->cache;
-  float *out = head_row(job, job->op->out, head, query), inverse = 1.0f / partial->total;
+  const float *sinks = job->op->sinks;
+  const float sunk = sinks ? expf(sinks[head * job->group + query % job->group] - partial->greatest) : 0;
+  float *out = head_row(job, job->op->out, head, query), inverse = 1.0f / (partial->total + sunk);
   for (int64_t i = 0, left = cache->head_size; left > 0; i += LANES, left -= LANES)
     vf_store_some(out + i, vf_load(partial->weighted + i) * inverse, left);
   if (cache->format == INT8)

@@ -3,34 +3,51 @@
 #include "linear.h"
 #include "rowwise.h"
 
-// The best experts come first; of two equal logits, the lower number.
-ROWWISE(route, Route) {
-  const int64_t experts = op->logits.width, chosen = op->choice.width / 2;
-  const float *logits = row_of(op->logits, token);
-  float *numbers = row_of(op->choice, token), *weights = numbers + chosen;
+// The best experts come first; of two equal scores, the lower number. `weights` gets their scores.
+INLINE void rank_experts(const Route *op, const float *logits, float *numbers, float *weights, int64_t chosen) {
   int64_t filled = 0;
-  for (int64_t expert = 0; expert < experts; expert++) {
-    if (filled == chosen && !(logits[expert] > weights[chosen - 1]))
+  for (int64_t expert = 0; expert < op->logits.width; expert++) {
+    const float score = op->sigmoid_bias ? sigmoid(logits[expert]) + op->sigmoid_bias[expert] : logits[expert];
+    if (filled == chosen && !(score > weights[chosen - 1]))
       continue;
     int64_t slot = filled < chosen ? filled++ : chosen - 1;
-    for (; slot > 0 && logits[expert] > weights[slot - 1]; slot--) {
+    for (; slot > 0 && score > weights[slot - 1]; slot--) {
       weights[slot] = weights[slot - 1];
       numbers[slot] = numbers[slot - 1];
     }
-    weights[slot] = logits[expert];
+    weights[slot] = score;
     numbers[slot] = (float)expert;
   }
-  const float top = weights[0], *candidates = op->normalize ? weights : logits;
+}
+
+ROWWISE(route, Route) {
+  const int64_t chosen = op->choice.width / 2;
+  const float *logits = row_of(op->logits, token);
+  float *numbers = row_of(op->choice, token), *weights = numbers + chosen;
+  rank_experts(op, logits, numbers, weights, chosen);
+  const float top = weights[0];
   float total = 0;
-  for (int64_t i = 0; i < (op->normalize ? chosen : experts); i++)
-    total += expf(candidates[i] - top);
+  for (int64_t slot = 0; slot < chosen; slot++) {
+    weights[slot] = op->sigmoid_bias ? sigmoid(logits[(int64_t)numbers[slot]]) : expf(weights[slot] - top);
+    total += weights[slot];
+  }
+  if (!op->normalize && op->sigmoid_bias)
+    return;
+  if (!op->normalize) {
+    total = 0;
+    for (int64_t expert = 0; expert < op->logits.width; expert++)
+      total += expf(logits[expert] - top);
+  }
   for (int64_t slot = 0; slot < chosen; slot++)
-    weights[slot] = expf(weights[slot] - top) / total;
+    weights[slot] /= total + 1e-20f;
+}
+
+INLINE int64_t expert_number(float number, int64_t experts) {
+  return number >= 0 && number < (float)experts ? (int64_t)number : 0;
 }
 
 INLINE int64_t chosen_expert(const ExpertLinear *op, int64_t token, int64_t slot) {
-  float number = row_of(op->choice, token)[slot];
-  return number >= 0 && number < (float)op->experts ? (int64_t)number : 0;
+  return expert_number(row_of(op->choice, token)[slot], op->experts);
 }
 
 // Sorts the tokens by expert, so that each expert's matrix is read once.
@@ -62,6 +79,16 @@ KERNEL bool expert_linear(Runtime *runtime, const void *record) {
       products[used++] = products[expert];
   multiply_all(runtime, products, used);
   return true;
+}
+
+ROWWISE(add_expert_bias, ExpertBias) {
+  const int64_t chosen = op->choice.width / 2, width = op->out.width / chosen;
+  for (int64_t slot = 0; slot < chosen; slot++) {
+    const float *bias = op->bias + expert_number(row_of(op->choice, token)[slot], op->experts) * width;
+    float *out = row_of(op->out, token) + slot * width;
+    for (int64_t i = 0; i < width; i += LANES)
+      vf_store_some(out + i, vf_load_some(out + i, width - i) + vf_load_some(bias + i, width - i), width - i);
+  }
 }
 
 ROWWISE(combine, Combine) {

@@ -15,12 +15,13 @@
 
 ROWWISE(norm, Norm) {
   const int64_t size = op->size;
-  for (int64_t start = 0; start < op->x.width; start += size) {
+  const float *weight = op->weight;
+  for (int64_t start = 0; start < op->x.width; start += size, weight += op->weight_stride) {
     const float *x = row_of(op->x, token) + start;
     float *out = row_of(op->out, token) + start;
     float inverse = 1.0f / sqrtf(sum_of_squares(x, size) / (float)size + (float)op->epsilon);
     for (int64_t i = 0; i < size; i += LANES)
-      vf_store_some(out + i, vf_load_some(x + i, size - i) * inverse * vf_load_some(op->weight + i, size - i), size - i);
+      vf_store_some(out + i, vf_load_some(x + i, size - i) * inverse * vf_load_some(weight + i, size - i), size - i);
   }
 }
 
@@ -38,12 +39,48 @@ ROWWISE(rotate, Rotate) {
   }
 }
 
+ROWWISE(activate, Activate) {
+  float *out = row_of(op->out, token), *x = row_of(op->x, token);
+  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+    vf_store_some(out + i, vf_activate(vf_load_some(x + i, left), op->activation), left);
+}
+
+INLINE void gate_runs(const Gate *op, const float *gates, const float *ups, float *out) {
+  const int64_t run = op->out.width / op->gate.width;
+  for (int64_t column = 0; column < op->gate.width; column++, ups += run, out += run) {
+    vf factor = vf_activate(vf_splat(gates[column]), op->activation);
+    for (int64_t i = 0; i < run; i += LANES)
+      vf_store_some(out + i, factor * vf_load_some(ups + i, run - i), run - i);
+  }
+}
+
 ROWWISE(gate, Gate) {
   const float *gates = row_of(op->gate, token), *ups = row_of(op->up, token);
   float *out = row_of(op->out, token);
   const Activation activation = op->activation;
+  if (op->gate.width < op->out.width) {
+    gate_runs(op, gates, ups, out);
+    return;
+  }
   for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
     vf_store_some(out + i, vf_activate(vf_load_some(gates + i, left), activation) * vf_load_some(ups + i, left), left);
+}
+
+ROWWISE(clamped_swiglu, ClampedSwiglu) {
+  const float *gates = row_of(op->gate, token), *ups = row_of(op->up, token), alpha = (float)op->alpha;
+  const vf limit = vf_splat((float)op->limit);
+  float *out = row_of(op->out, token);
+  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+    vf g = vf_min(limit, vf_load_some(gates + i, left)), u = vf_min(limit, vf_max(-limit, vf_load_some(ups + i, left)));
+    vf_store_some(out + i, g * vf_sigmoid(alpha * g) * (u + 1.0f), left);
+  }
+}
+
+ROWWISE(copy_heads, CopyHeads) {
+  const int64_t out_size = op->out.width / op->heads, x_size = op->x.width / op->heads;
+  float *out = row_of(op->out, token) + op->offset, *x = row_of(op->x, token);
+  for (int64_t head = 0; head < op->heads; head++)
+    copy_floats(out + head * out_size, x + head * x_size, MIN(out_size - op->offset, x_size));
 }
 
 ROWWISE(add, Elementwise) {
@@ -58,14 +95,10 @@ ROWWISE(scale, Elementwise) {
     vf_store_some(out + i, vf_load_some(x + i, left) * factor, left);
 }
 
-// tanh(z) = 2 sigmoid(2z) - 1 loses its precision near 0, where the series takes over.
 ROWWISE(softcap, Elementwise) {
   float *out = row_of(op->out, token), *x = row_of(op->x, token), cap = (float)op->factor;
-  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
-    vf z = vf_load_some(x + i, left) / cap, square = z * z;
-    vf series = z * (1.0f + square * (-1 / 3.0f + square * (2 / 15.0f)));
-    vf_store_some(out + i, cap * vf_select(square < 0.01f, series, 2.0f * vf_sigmoid(2.0f * z) - 1.0f), left);
-  }
+  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+    vf_store_some(out + i, vf_softcap(vf_load_some(x + i, left), cap), left);
 }
 
 KERNEL bool gather(Runtime *runtime, const void *record) {

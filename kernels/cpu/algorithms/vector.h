@@ -118,6 +118,16 @@ INLINE vf vf_exp(vf x) {
 
 INLINE vf vf_sigmoid(vf x) { return 1.0f / (1.0f + vf_exp(-x)); }
 
+// cap * tanh(x / cap). tanh(z) = 2 sigmoid(2z) - 1 loses its precision near 0, where the series takes over.
+INLINE vf vf_softcap(vf x, float cap) {
+  vf z = x / cap, square = z * z;
+  vf series = z * (1.0f + square * (-1 / 3.0f + square * (2 / 15.0f)));
+  return cap * vf_select(square < 0.01f, series, 2.0f * vf_sigmoid(2.0f * z) - 1.0f);
+}
+
+INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
 INLINE vf vf_activate(vf x, Activation activation) {
   switch (activation) {
   case SILU: return x / (1.0f + vf_exp(-x));

@@ -47,11 +47,20 @@ def test_the_check_passes_on_the_cpu(capfd):
 
 def test_the_check_names_a_wrong_kernel_and_one_that_raises(capfd, monkeypatch):
     real_attend = CpuOps.attend
-    monkeypatch.setattr(CpuOps, "attend", lambda ops, out, x, cache, scale: real_attend(ops, out, x, cache, 2 * scale))
+    monkeypatch.setattr(
+        CpuOps, "attend", lambda ops, out, x, kv, scale, *more: real_attend(ops, out, x, kv, 2 * scale, *more)
+    )
     monkeypatch.setattr(CpuOps, "convolve", lambda *arguments: 1 / 0)
     status, out, err = doctor(capfd, "--check", "--device", "cpu")
     failed = {line.split()[1].split("-")[0] for line in out.splitlines() if "FAILED" in line}
-    assert failed == {"attend", "attend_int8", "rotate_and_attend", "rotate_and_attend_int8", "convolve", "model"}
+    attending = {
+        "attend",
+        "attend_int8",
+        "attend_with_sinks_and_softcap",
+        "rotate_and_attend",
+        "rotate_and_attend_int8",
+    }
+    assert failed == {*attending, "convolve", "model"}
     assert "FAILED model-int4" in out and "division by zero" in out
     assert status == 1 and "Checks failed on cpu" in err
 

@@ -37,7 +37,7 @@ def test_every_family_gives_the_logits_of_transformers(case, tmp_path, monkeypat
     packed = open_checkpoint(files_at(write_gguf(tmp_path / "q.gguf", keys, tensors, Types.Q8_0)))
     for name, shape in floats.tensor_info.matrices.items():
         matrix = packed.matrix(name, *shape)
-        assert isinstance(matrix, Packed) or name.endswith("mlp.gate.weight")
+        assert isinstance(matrix, Packed) or name.endswith(("mlp.gate.weight", "shared_expert_gate.weight"))
         assert relative_error(matrix.expand(), floats.matrix(name, *shape).expand()) < 1 / 200
 
     in_c = logits_of(packed.path, quant="auto")
@@ -173,7 +173,7 @@ def test_a_file_stays_as_it_is_unless_asked_and_any_change_is_told(stored, asked
     ("changes", "extra", "reasons"),
     [
         ({"general.architecture": "mamba"}, None, ["unsupported architecture: mamba"]),
-        ({"llama.expert_count": 8, "llama.attn_logit_softcapping": 30.0}, None, ["experts", "softcapping"]),
+        ({"llama.attention.max_alibi_bias": 8.0, "llama.attn_logit_softcapping": 30.0}, None, ["alibi", "softcapping"]),
         ({"llama.rope.scaling.type": "novel"}, None, ["unsupported RoPE type: novel"]),
         ({"llama.attention.causal": False}, None, ["bidirectional"]),
         ({}, "blk.1.attn_sinks.weight", ["attn_sinks"]),

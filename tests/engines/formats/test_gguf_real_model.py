@@ -9,7 +9,8 @@ import transformers
 
 from chatui.engines.bench import quality
 from chatui.engines.core.progress import Monitor
-from support.gguf_files import Types, convert, need_llama_cpp, smollm_vocabulary_keys, write_gguf
+from support.gguf_conversion import convert
+from support.gguf_files import Types, need_llama_cpp, smollm_vocabulary_keys, write_gguf
 from support.loaded import loaded
 
 

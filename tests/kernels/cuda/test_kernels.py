@@ -157,7 +157,9 @@ def test_a_step_that_would_leave_its_memory_is_refused(token, chunks, fault):
     cache, history = ops.kv_cache(CacheSpec(1, 8)), ops.recurrent_state(1, 8)
     cache.grow(2)
     history.grow(2)
-    step = ops.record(lambda: (ops.embed(x, table), ops.store(cache, x, x), ops.convolve(x, x, taps, history, "silu")))
+    step = ops.record(
+        lambda: (ops.embed(x, table), ops.store(cache, x, x), ops.convolve(x, x, taps, taps[0], history, "silu"))
+    )
     ops.set_tokens([token])
     with pytest.raises(ValueError, match=fault):
         step.run(chunks)

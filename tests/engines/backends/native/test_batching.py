@@ -135,6 +135,10 @@ def record_what_happens(model, monkeypatch):
         ("gemma4", "none", "float", 3),
         ("lfm2", "none", "float", 4),
         ("mistral", "none", "float", 5),
+        ("gpt_oss", "int8", "float", 6),
+        ("glm4_moe_lite", "int8", "int8", 7),
+        ("nemotron_h-experts", "none", "float", 8),
+        ("lfm3", "none", "float", 9),
     ],
 )
 def test_a_reply_is_the_same_to_the_last_bit_in_any_company(open_model, monkeypatch, case, quant, kv_cache, seed):

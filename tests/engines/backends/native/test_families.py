@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
+from chatui.engines.models.architecture import inspect_config
 from chatui.engines.models.families import FAMILIES
 from support.families import (
     CASES,
+    QWEN_VISION,
+    WRAPPED_CASES,
     case_config,
     open_native,
     random_ids,
@@ -22,11 +26,11 @@ TOLERANCE = 1e-4
 
 
 def test_every_family_has_a_case():
-    assert {model_type for model_type, _ in CASES.values()} == set(FAMILIES)
+    assert {model_type for model_type, _ in (CASES | WRAPPED_CASES).values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("kernels", ["", "torch"], ids=["c", "torch"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | WRAPPED_CASES)
 def test_logits_are_those_of_transformers(case, kernels, tmp_path, monkeypatch):
     monkeypatch.setenv("CHATUI_KERNELS", kernels)
     module, ids = save_case(tmp_path, case), random_ids(60)
@@ -51,7 +55,13 @@ def test_logits_are_those_of_transformers(case, kernels, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("quant", ["int8", "int4"])
-@pytest.mark.parametrize("case", ["phi3", "qwen3_moe", "gemma4", "gemma4-experts", "qwen3_5", "lfm2"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("phi3", "qwen3_moe", "gemma4", "gemma4-experts", "qwen3_5", "lfm2"),
+        *("qwen3_next", "gpt_oss", "glm4_moe_lite", "nemotron_h-latent"),
+    ],
+)
 def test_quantizes_every_kind_of_layer(case, quant, tmp_path):
     module, ids = save_case(tmp_path, case), random_ids(40)
     with closing(open_native(tmp_path, quant=quant)) as engine, closing(open_native(tmp_path)) as plain:
@@ -84,8 +94,11 @@ def test_sharded_files_of_every_float_type(dtype, tmp_path):
     )
 
 
-def test_experts_that_are_stored_stacked(tmp_path):
-    module = save_case(tmp_path, "qwen3_moe")
+@pytest.mark.parametrize(
+    "case", ["qwen3_moe", "qwen3_5_moe", "glm4_moe", "granite_hybrid", "nemotron_h-experts", "lfm2_moe", "mixtral"]
+)
+def test_experts_that_are_stored_stacked(case, tmp_path):
+    module = save_case(tmp_path, case)
     module.save_pretrained(tmp_path, save_original_format=False)
     assert_matches(tmp_path, module)
 
@@ -120,6 +133,14 @@ OLDER_CONFIGS = {
     "bitnet": {},
     "olmo2": {},
     "granite": {},
+    "qwen3_next": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "gpt_oss": {"experts_per_token": 2},
+    "glm4_moe": {},
+    "glm4_moe_lite": {},
+    "granite_hybrid": {"layer_types": ["mamba", "attention", "mamba"]},
+    "nemotron_h-experts": {"hybrid_override_pattern": "ME*E", "layers_block_type": None},
+    "lfm3": {},
+    "mixtral": {},
 }
 
 
@@ -136,7 +157,12 @@ _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "
 MULTIMODAL = {
     "gemma3": ("gemma3", _VISION | {"image_size": 28, "patch_size": 14}),
     "gemma4": ("gemma4", _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
-    "qwen3_5": ("qwen3_5", {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}),
+    "qwen3_5": ("qwen3_5", QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN_VISION),
+    "qwen2_5_vl": ("qwen2_5_vl", QWEN_VISION),
+    "qwen3_vl": ("qwen3_vl", QWEN_VISION),
+    "qwen3_vl_moe": ("qwen3_vl_moe", QWEN_VISION),
+    "gemma4_unified": ("gemma4_unified", {"mm_embed_dim": 16, "mm_posemb_size": 16, "output_proj_dims": 16}),
     "mistral3": ("ministral3", _VISION | {"model_type": "pixtral", "head_dim": 8}),
 }
 
@@ -152,3 +178,36 @@ def test_text_part_of_a_multimodal_checkpoint(model_type, original_format, tmp_p
     module = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     module.save_pretrained(tmp_path, save_original_format=original_format)
     assert_matches(tmp_path, module)
+
+
+def test_qwen3_vl_as_published_with_transposed_experts(tmp_path):
+    module, path = save_case(tmp_path, "qwen3_vl_moe"), tmp_path / "model.safetensors"
+    save_file(
+        {name: (x.mT if ".experts." in name else x).clone().contiguous() for name, x in load_file(path).items()}, path
+    )
+    assert_matches(tmp_path, module)
+
+
+def test_qwen2_5_vl_as_published_with_a_flat_config(tmp_path):
+    module = save_case(tmp_path, "qwen2_5_vl")
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del text["model_type"], text["rope_parameters"], text["layer_types"]
+    older_rope = {"rope_theta": 700.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    edit_config(tmp_path, remove=["text_config"], **text, **older_rope)
+    assert_matches(tmp_path, module)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "reason"),
+    [
+        ("glm4_moe", {"n_group": 3, "topk_group": 2}, "routing: by groups of experts"),
+        ("glm4_moe_lite", {"kv_lora_rank": 1024}, "latent size: 1040"),
+        ("glm4_moe_lite", {"rope_scaling": {"type": "yarn", "factor": 4, "mscale_all_dim": 1}}, "mscale_all_dim"),
+        ("granite_hybrid", {"time_step_limit": [0.0, 0.5]}, "time_step_limit"),
+        ("nemotron_h", {"mamba_hidden_act": "gelu"}, "gelu in a Mamba layer"),
+        ("lfm3", {"use_sandwich_norm": False}, "use_sandwich_norm"),
+    ],
+)
+def test_an_option_that_would_change_the_logits_is_refused(case, changes, reason, tmp_path):
+    _, unsupported = inspect_config(case_config(case).to_dict() | changes, tmp_path)
+    assert len(unsupported) == 1 and reason in unsupported[0]

@@ -11,7 +11,8 @@ import pytest
 from chatui.engines import ChatuiError, Control, LoadOptions, Message, Request, Sampling, Text, load
 from chatui.engines.backends.remote.endpoints import add_endpoint
 from chatui.engines.core.events import Token
-from support.gguf_files import convert, smollm_vocabulary_keys, write_gguf
+from support.gguf_conversion import convert
+from support.gguf_files import smollm_vocabulary_keys, write_gguf
 from support.programs import require_programs
 
 KEY = "sk-loopback"
