@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from chatui.engines.core import model as protocol
 from chatui.engines.core.contract import BatchEngine, Engine, EngineInfo
 from chatui.engines.core.errors import ChatuiError
@@ -59,6 +61,8 @@ class LocalModel(protocol.Model):
         abilities = Ability.LOCAL | Ability.LIVE_SAMPLING | Ability.CONTINUE
         if self.template.can_switch_thinking:
             abilities |= Ability.THINKING_SWITCH
+        if self.template.takes_reasoning_effort:
+            abilities |= Ability.REASONING_EFFORT
         if self.info.parallel > 1:
             abilities |= Ability.BATCH
         return abilities
@@ -115,14 +119,19 @@ class LocalModel(protocol.Model):
         self._check_ids((*prompt.ids, *request.resume_ids))
         for text in prompt.notices:
             yield from self._replies.notice_once(text)
-        controls = self.tokenizer.controls
-        ends = [*(end for end in TURN_ENDS if end in template.source), *template.stops]
-        turn_ends = {controls[end] for end in ends if end in controls}
+        controls, output_format = self.tokenizer.controls, template.output_format
+        ends = [*(end for end in TURN_ENDS if end in template.source), *output_format.turn_ends, *template.stops]
+        end_ids = self.end_ids | {controls[end] for end in ends if end in controls}
+        end_ids -= {controls[tag] for tag in output_format.reasoning.values() if tag in controls}
         # A model without a token for the end of a turn spells it out, as byte models do.
         spelled = [end for end in ends if end not in controls and not request.ignore_eos]
-        stream = TokenStream(self.tokenizer, prompt, (*request.stop, *spelled), continues=template.is_plain)
+        if request.ignore_eos:
+            output_format = replace(output_format, answer_ends=())
+        stream = TokenStream(
+            self.tokenizer, prompt, (*request.stop, *spelled), output_format, continues=template.is_plain
+        )
         yield from GenerationLoop(
-            self._scheduler, self.tokenizer, stream, self.end_ids | turn_ends, prompt, submission, is_cancelled
+            self._scheduler, self.tokenizer, stream, end_ids, prompt, submission, is_cancelled
         ).run()
 
     def _template_for(self, request: Request) -> ChatTemplate:

@@ -16,7 +16,7 @@ from chatui.engines.core.paths import user_path
 # A request can name its own template, which spares the reload.
 RELOAD_KEYS = tuple(key for key in LOAD_OPTIONS if key != "template")
 PRESET_KEYS = (*SAMPLING_OPTIONS, "system")
-PROMPT_KEYS = ("stop", "template", "raw", "thinking")
+PROMPT_KEYS = ("stop", "template", "raw", "thinking", "reasoning_effort")
 REPLY_KEYS = (*SAMPLING_OPTIONS, *PROMPT_KEYS, "system")
 """The settings in which two replies of one loaded model can differ."""
 INSPECTOR_LOGPROBS = 8

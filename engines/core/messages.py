@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
 from chatui.engines.core.options import LoadOptions, Sampling
-from chatui.engines.core.validation import Number, Switch, TextList, expect, plain
+from chatui.engines.core.validation import Number, OneOf, Switch, TextList, expect, plain
 
 Role = Literal["system", "user", "assistant"]
 
@@ -75,6 +75,12 @@ class Request:
         Switch(negatable=True),
         "Switch reasoning on or off, where the template allows.",
         PanelRow("prompt", "Thinking", "Lets the model reason first, where its template allows.", order=2),
+    )
+    reasoning_effort: str = option(
+        "auto",
+        OneOf("auto", "low", "medium", "high"),
+        "How long the model reasons, where the template takes that. Default: the template's own.",
+        PanelRow("prompt", "Effort", "How long the model reasons, where its template takes that.", order=2),
     )
     raw: bool = option(
         False,

@@ -27,6 +27,8 @@ class Ability(Flag):
     """It goes on from `Request.resume_ids`."""
     THINKING_SWITCH = auto()
     """`Request.thinking` has an effect."""
+    REASONING_EFFORT = auto()
+    """`Request.reasoning_effort` has an effect."""
     BATCH = auto()
     """It generates several replies at once. Without this, requests queue."""
 

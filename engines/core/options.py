@@ -11,7 +11,20 @@ SMALLEST_CONTEXT = 1024
 """A context is shortened no further than this to fit the memory."""
 LONGEST_CONTEXT = 10_000_000
 DEFAULT_PARALLEL = 8
-TEMPLATES = ("chatml", "llama3", "mistral", "gemma", "gemma4", "phi3", "granite", "olmo", "bitnet", "plain")
+TEMPLATES = (
+    "chatml",
+    "llama3",
+    "mistral",
+    "gemma",
+    "gemma4",
+    "phi3",
+    "granite",
+    "olmo",
+    "harmony",
+    "glm",
+    "bitnet",
+    "plain",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

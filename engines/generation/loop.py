@@ -163,6 +163,8 @@ class GenerationLoop:
         The next prompt is tokenized from text, and only the same tokens reuse the cache.
         """
         encode = self._tokenizer.encode_markup
+        if starts := self._stream.output.format.answer_starts:
+            return encode(end_tag + starts[0].removeprefix(end_tag))
         tail = self._tokenizer.decode(self._ids[-4:])
         closing = f"{end_tag}\n\n" if tail.endswith("\n") else f"\n{end_tag}\n\n"
         self._closing_delay += 1

@@ -21,6 +21,8 @@ def reasoning_tag(template: ChatTemplate, control_tokens: Container[str]) -> str
 def with_reasoning_inline(message: Message, tag: str | None) -> Message:
     """The reply as the model wrote it, for a template that reads no reasoning field."""
     tags = message.reasoning_tags
+    if tags and not tags.closing.rstrip().endswith(tuple(REASONING_TAGS.values())):  # Another model's own markup.
+        tags = None
     if tag and not (tags and tag in tags.opening):  # Another model wrote it, or it is not known how.
         tags = default_tags(tag) if message.reasoning else None
     if not tags or message.role != "assistant":

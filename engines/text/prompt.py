@@ -22,6 +22,7 @@ from chatui.engines.text.truncation import first_kept, prompt_budget, split_syst
 _BYTES_PER_TOKEN = 4
 MAX_CHARACTERS_PER_TOKEN = 64
 SYSTEM_MOVED = "This model's template takes no system prompt, so it is sent as part of the first message."
+NO_REASONING_EFFORT = "This model's template takes no reasoning effort, so that setting has no effect."
 
 
 def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer, context: int, clock: Clock) -> Prompt:
@@ -71,7 +72,7 @@ def _keeps_reasoning(request: Request, template: ChatTemplate, tokenizer: Tokeni
     reasoning = "A thought to look for."
     probe = [Message("user", "question"), Message("assistant", "answer", reasoning), Message("user", "question")]
     try:
-        return reasoning in _render_with_reasoning(probe, template, tokenizer, request.thinking, Clock())[0]
+        return reasoning in _render_with_reasoning(probe, template, tokenizer, request, Clock())[0]
     except TemplateRefused:
         return False
 
@@ -87,19 +88,21 @@ def _encode(
         replace(message, content=mask(message, message.content), reasoning=mask(message, message.reasoning))
         for message in without_empty(messages)
     ]
-    text, notices = _render_with_reasoning(masked_messages, template, tokenizer, request.thinking, clock)
+    text, notices = _render_with_reasoning(masked_messages, template, tokenizer, request, clock)
     ids = tokenizer.encode_markup(text)
     # A model's own template decides about the start token; ours leave it to the tokenizer.
     start = tokenizer.start_ids if template.built_in else []
     if ids[: len(start)] != start:
         ids, text = start + ids, tokenizer.decode(start) + text
+    if request.reasoning_effort != "auto" and not template.takes_reasoning_effort:
+        notices = (*notices, NO_REASONING_EFFORT)
     reply_start = ""
     if request.thinking and template.can_switch_thinking and _keeps_reasoning(request, template, tokenizer):
         reply_start = forced_reply_start(text, masked_messages, reasoning_tag(template, tokenizer.controls))
     return Prompt(
         tokenizer.unmask(text),
         tuple(ids),
-        opened=open_block(text),
+        opened=open_block(text, template.output_format),
         reply_start=reply_start,
         notices=notices,
         time=clock.moment if clock.printed else None,
@@ -107,22 +110,24 @@ def _encode(
 
 
 def _render_with_reasoning(
-    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None, clock: Clock
+    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, request: Request, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
-    if any(message.reasoning or message.reasoning_tags for message in messages) and template.takes_reasoning_inline:
+    has_reasoning = any(message.reasoning or message.reasoning_tags for message in messages)
+    # Inline reasoning would be followed by the answer's markup, which a message does not keep.
+    if has_reasoning and template.takes_reasoning_inline and not template.output_format.answer_starts:
         tag = reasoning_tag(template, tokenizer.controls)
         inline = [with_reasoning_inline(message, tag) for message in messages]
-        text, notices = _render(inline, template, tokenizer, thinking, clock)
+        text, notices = _render(inline, template, tokenizer, request, clock)
         if kept_reasoning_once(text, [old for old, new in zip(messages, inline, strict=True) if new is not old]):
             return text, notices
-    return _render(messages, template, tokenizer, thinking, clock)
+    return _render(messages, template, tokenizer, request, clock)
 
 
 def _render(
-    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, thinking: bool | None, clock: Clock
+    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, request: Request, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
     def render(variant: Sequence[Message]) -> str:
-        return template.render(variant, tokenizer.named_tokens, thinking, clock)
+        return template.render(variant, tokenizer.named_tokens, request.thinking, clock, request.reasoning_effort)
 
     def drops_system(variant: list[Message], text: str) -> bool:
         if not variant or variant[0].role != "system" or variant[0].content.strip() in text:

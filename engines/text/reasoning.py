@@ -2,6 +2,7 @@
 
 from chatui.engines.core.events import Text
 from chatui.engines.core.messages import ReasoningTags
+from chatui.engines.text.output_formats import COMMON, OutputFormat
 from chatui.engines.text.special_tokens import REASONING_TAGS
 from chatui.engines.text.stops import partial_match
 
@@ -13,10 +14,10 @@ def default_tags(opening: str) -> ReasoningTags:
     return ReasoningTags(f"{opening}\n", f"\n{REASONING_TAGS[opening]}\n\n")
 
 
-def open_block(prompt: str) -> str:
+def open_block(prompt: str, output_format: OutputFormat = COMMON) -> str:
     """The opening tag that `prompt` ends with, and the whitespace after it."""
     bare = prompt.rstrip()
-    return next((tag + prompt[len(bare) :] for tag in REASONING_TAGS if bare.endswith(tag)), "")
+    return next((tag + prompt[len(bare) :] for tag in output_format.reasoning_tags if bare.endswith(tag)), "")
 
 
 class ReasoningSplitter:
@@ -25,8 +26,10 @@ class ReasoningSplitter:
     Its tags, and the whitespace beside them, are not part of either text. They are kept in `tags`.
     """
 
-    def __init__(self, opened: str = "", *, enabled: bool = True) -> None:
-        self.end_tag = REASONING_TAGS[opened.rstrip()] if opened and enabled else None
+    def __init__(self, opened: str = "", output_format: OutputFormat = COMMON, *, enabled: bool = True) -> None:
+        self._end_tags = output_format.reasoning_tags
+        self._answer_starts = output_format.answer_starts if enabled else ()  # Empty once the answer has begun.
+        self.end_tag = self._end_tags[opened.rstrip()] if opened and enabled else None
         """Set while inside a reasoning block."""
         self.tags: ReasoningTags | None = None
         """Set once the answer has begun after a block."""
@@ -35,14 +38,19 @@ class ReasoningSplitter:
         self._has_reasoning = False
         self._held = ""
 
+    @property
+    def expects_markup(self) -> bool:
+        """False once nothing but the answer can follow."""
+        return self._may_open or self.end_tag is not None or bool(self._answer_starts)
+
     def push(self, text: str) -> list[Text]:
         text, self._held = self._held + text, ""
         if self._may_open:
             start = text.lstrip()
-            if opening := next((tag for tag in REASONING_TAGS if start.startswith(tag)), None):
+            if opening := next((tag for tag in self._end_tags if start.startswith(tag)), None):
                 before, _, text = text.partition(opening)
-                self._opening, self.end_tag = self._opening + before + opening, REASONING_TAGS[opening]
-            elif any(tag.startswith(start) for tag in REASONING_TAGS):
+                self._opening, self.end_tag = self._opening + before + opening, self._end_tags[opening]
+            elif any(tag.startswith(start) for tag in self._end_tags):
                 self._held = text
                 return []
             self._may_open = False
@@ -66,10 +74,20 @@ class ReasoningSplitter:
     def finish(self) -> list[Text]:
         held, self._held = self._held, ""
         if self.end_tag is None:
-            return [Text(held)] if held else []
+            is_markup = held.strip() and any(start.startswith(held.lstrip()) for start in self._answer_starts)
+            return [Text(held)] if held and not (is_markup and self._closing) else []
         return [Text(held.rstrip(), is_reasoning=True)] if held.strip() else []
 
     def _answer(self, text: str) -> list[Text]:
+        if self._answer_starts:
+            whitespace, rest = _split_whitespace(text)
+            if start := next((start for start in self._answer_starts if rest.startswith(start)), None):
+                text = rest.removeprefix(start)
+                self._closing += whitespace + start if self._closing else ""
+            elif any(start.startswith(rest) for start in self._answer_starts):
+                self._held = text
+                return []
+            self._answer_starts = ()
         if self._closing and not self.tags:
             whitespace, text = _split_whitespace(text)
             self._closing += whitespace

@@ -8,6 +8,8 @@ TEMPLATE_MARKERS = {
     "chatml": ("<|im_start|>", "<|im_end|>"),
     "gemma": ("<start_of_turn>", "<end_of_turn>"),
     "gemma4": ("<|turn>", "<turn|>"),
+    "harmony": ("<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
+    "glm": ("[gMASK]", "<sop>", "<|user|>", "<|assistant|>"),
     "phi3": ("<|user|>", "<|assistant|>", "<|end|>"),
     "granite": ("<|start_of_role|>", "<|end_of_role|>"),
     "mistral": ("[INST]", "[/INST]"),

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from chatui.engines.core.events import Text
 from chatui.engines.core.messages import Prompt, ReasoningTags
 from chatui.engines.text.detokenizer import REPLACEMENT, Detokenizer
+from chatui.engines.text.output_formats import COMMON, OutputFormat
 from chatui.engines.text.reasoning import ReasoningSplitter
-from chatui.engines.text.special_tokens import REASONING_TAGS
 from chatui.engines.text.stops import StopMatcher
 from chatui.engines.text.tokenizer import Tokenizer
 
@@ -19,9 +19,12 @@ class TextStream:
     `opened` is as in `Prompt`. With `continues`, the reply continues the prompt's text, and has no reasoning block.
     """
 
-    def __init__(self, stops: Sequence[str], opened: str = "", *, continues: bool = False) -> None:
-        self._splitter = ReasoningSplitter(opened, enabled=not continues)
-        self._stops = StopMatcher(stops)
+    def __init__(
+        self, stops: Sequence[str], opened: str = "", output_format: OutputFormat = COMMON, *, continues: bool = False
+    ) -> None:
+        self.format = output_format
+        self._splitter = ReasoningSplitter(opened, output_format, enabled=not continues)
+        self._stops = StopMatcher((*stops, *output_format.answer_ends))
         self._answer: list[str] = []
         self._reasoning: list[str] = []
         self.reasoning_tags: ReasoningTags | None = None
@@ -34,6 +37,10 @@ class TextStream:
     def reasoning_end(self) -> str | None:
         """The tag that would close the open reasoning block, if there is one."""
         return self._splitter.end_tag
+
+    @property
+    def expects_markup(self) -> bool:
+        return self._splitter.expects_markup
 
     @property
     def text(self) -> str:
@@ -72,22 +79,34 @@ class TextStream:
 
 
 class TokenStream:
-    """Detokenizes a reply into `output`. Special tokens are left out of it, except the reasoning tags."""
+    """Detokenizes a reply into `output`. Special tokens are left out of it, except those that the parser needs."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stops: Sequence[str], *, continues: bool) -> None:
-        spellings = [tag for pair in REASONING_TAGS.items() for tag in pair]
-        tags = {token for text, token in tokenizer.controls.items() if any(tag.startswith(text) for tag in spellings)}
-        self._hidden = tokenizer.special_ids - tags
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        stops: Sequence[str],
+        output_format: OutputFormat,
+        *,
+        continues: bool,
+    ) -> None:
+        def hidden_beside(markup: Sequence[str]) -> frozenset[int]:
+            needed = {token for text, token in tokenizer.controls.items() if any(text in each for each in markup)}
+            return tokenizer.special_ids - needed
+
+        self._hidden_before_answer = hidden_beside(output_format.markup)
+        self._hidden_in_answer = hidden_beside((*COMMON.markup, *output_format.answer_ends))
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, _decodable_tail(prompt.ids, tokenizer) if continues else ())
-        self.output = TextStream(stops, prompt.opened, continues=continues)
+        self.output = TextStream(stops, prompt.opened, output_format, continues=continues)
 
     def resume(self, ids: Sequence[int]) -> list[Text | ReasoningTags]:
-        return self.output.resume("".join(self._detokenizer.push(token) for token in ids if token not in self._hidden))
+        shown = (token for token in ids if token not in self._hidden_before_answer)
+        return self.output.resume("".join(map(self._detokenizer.push, shown)))
 
     def push(self, token: int) -> tuple[str, list[Text | ReasoningTags]]:
         """The token's own text, as `Token.text` has it, and the events that it brings."""
-        if token in self._hidden:
+        if token in (self._hidden_before_answer if self.output.expects_markup else self._hidden_in_answer):
             return self._tokenizer.piece(token), []
         text = self._detokenizer.push(token)
         return text, self.output.push(text)

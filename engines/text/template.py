@@ -16,6 +16,7 @@ from chatui.engines.core.options import TEMPLATES
 from chatui.engines.core.paths import user_path
 from chatui.engines.core.progress import Monitor
 from chatui.engines.text.clock import Clock
+from chatui.engines.text.output_formats import COMMON, OutputFormat, detect_format
 from chatui.engines.text.sandbox import LimitExceeded, compile_template, render_template
 from chatui.engines.text.special_tokens import TEMPLATE_MARKERS
 from chatui.engines.text.tokenizer import Tokenizer
@@ -75,7 +76,19 @@ class ChatTemplate:
 
     @property
     def can_switch_thinking(self) -> bool:
-        return "enable_thinking" in self.source
+        return self.output_format.thinking_variable in self.source
+
+    @property
+    def takes_reasoning_effort(self) -> bool:
+        return "reasoning_effort" in self.source
+
+    @cached_property
+    def output_format(self) -> OutputFormat:
+        """Some templates put their markers together as they run, so what one renders counts too."""
+        if (found := detect_format(self.source)) is COMMON:
+            with suppress(ChatuiError):
+                return detect_format(self._run([*map(_as_variable, _PROBE[:2])], _PROBE_TOKENS, Clock()))
+        return found
 
     @cached_property
     def takes_reasoning_inline(self) -> bool:
@@ -83,9 +96,8 @@ class ChatTemplate:
         asked: set[object] = set()
         for length in (2, 3):  # Some templates read the field only in the last turn.
             with suppress(ChatuiError):
-                self._run(
-                    [_WatchedMessage(message, asked) for message in _PROBE[:length]], _PROBE_TOKENS, True, Clock()
-                )
+                watched = [_WatchedMessage(message, asked) for message in _PROBE[:length]]
+                self._run(watched, {**_PROBE_TOKENS, "enable_thinking": True}, Clock())
         return not self.built_in and asked.isdisjoint(_REASONING_KEYS)
 
     def render(
@@ -94,9 +106,16 @@ class ChatTemplate:
         named_tokens: Mapping[str, str],
         thinking: bool | None = None,
         clock: Clock | None = None,
+        reasoning_effort: str = "auto",
     ) -> str:
+        settings: dict[str, object] = dict(named_tokens)
+        if thinking is not None:
+            settings[self.output_format.thinking_variable] = thinking
+        if reasoning_effort != "auto":
+            settings["reasoning_effort"] = reasoning_effort
+
         def run(shape: Sequence[Message]) -> str:
-            return self._run([_as_variable(message) for message in shape], named_tokens, thinking, clock or Clock())
+            return self._run([_as_variable(message) for message in shape], settings, clock or Clock())
 
         lacks_system = bool(messages) and messages[0].role != "system"
         if self.system and lacks_system and not self.is_plain:
@@ -107,17 +126,14 @@ class ChatTemplate:
             messages = [replace(messages[0], content=f"{self.system}\n\n{messages[0].content}"), *messages[1:]]
         return run(messages)
 
-    def _run(
-        self, messages: Sequence[dict[str, str]], named_tokens: Mapping[str, str], thinking: bool | None, clock: Clock
-    ) -> str:
+    def _run(self, messages: Sequence[dict[str, str]], settings: Mapping[str, object], clock: Clock) -> str:
         variables = {
-            **named_tokens,
+            **settings,
             "messages": messages,
             "tools": None,
             "documents": None,
             "add_generation_prompt": True,
             "strftime_now": clock.strftime,
-            **({} if thinking is None else {"enable_thinking": thinking}),
         }
         given = sum(len(text) for message in messages for text in message.values())
         try:

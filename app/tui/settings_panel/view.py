@@ -153,6 +153,8 @@ class SettingsPanel(Canvas, can_focus=True):
             return field.show(value)
         if field.key == "thinking" and Ability.THINKING_SWITCH not in model.abilities:
             return "no switch"
+        if field.key == "reasoning_effort" and Ability.REASONING_EFFORT not in model.abilities:
+            return "not taken"
         if field not in LOADING:
             return field.show(value)
         if Ability.LOCAL not in model.abilities and field.key not in _APPLY_TO_SERVERS:

@@ -22,6 +22,7 @@ _USUAL_VALUES = {
     "min_p": "0 0.05 0.2",
     "repetition_penalty": "1 1.1 1.3",
     "thinking": "on off",
+    "reasoning_effort": "low medium high",
 }
 _SETTINGS = [*_USUAL_VALUES, *(key for key in FIELDS if key in REPLY_KEYS and key not in _USUAL_VALUES)]
 _KINDS = ["seeds", _SETTINGS[0], "presets", *_SETTINGS[1:]]
@@ -134,6 +135,8 @@ def _values_of(key: str, words: Sequence[str], session: Session) -> tuple[Varian
     model = session.slot.model
     if key == "thinking" and model and Ability.THINKING_SWITCH not in model.abilities:
         raise ChatuiError("This model's template has no switch for thinking. Sweep another setting.")
+    if key == "reasoning_effort" and model and Ability.REASONING_EFFORT not in model.abilities:
+        raise ChatuiError("This model's template takes no reasoning effort. Sweep another setting.")
     variants = [Variant({key: FIELDS[key].parse(word)}) for word in words]
     return _checked(variants, f"values of {key}", f"/sweep {key} {_USUAL_VALUES.get(key, 'VALUE VALUE')}")
 

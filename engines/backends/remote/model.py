@@ -62,7 +62,7 @@ class RemoteModel(Model):
 
     @property
     def abilities(self) -> Ability:
-        return Ability.THINKING_SWITCH
+        return Ability.THINKING_SWITCH | Ability.REASONING_EFFORT
 
     @property
     def tokenizer(self) -> ServerVocabulary:

@@ -77,6 +77,8 @@ def build_body(
         body |= {"logprobs": True, "top_logprobs": min(request.top_logprobs, MAX_TOP_LOGPROBS)}
     if request.thinking is not None and "chat_template_kwargs" in dialect.thinking:
         body["chat_template_kwargs"] = {"enable_thinking": request.thinking}
+    if request.reasoning_effort != "auto":
+        body["reasoning_effort"] = request.reasoning_effort
     if request.thinking is False and "reasoning_effort" in dialect.thinking:
         body["reasoning_effort"] = "none"
     return body

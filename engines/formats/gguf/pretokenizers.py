@@ -18,8 +18,9 @@ def _by_case(digits: int, contraction: str = "") -> str:
 
 LLAMA3_KINDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2")
 TEKKEN_KINDS = ("tekken", "pixtral")
+GLM_KINDS = ("glm4", "glm5")
 _RULES = {
-    (*LLAMA3_KINDS, "dbrx", "smaug-bpe"): (_by_words(3),),
+    (*LLAMA3_KINDS, *GLM_KINDS, "dbrx", "smaug-bpe"): (_by_words(3),),
     ("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "kormo"): (_by_words(1),),
     ("qwen35",): (_by_words(1, r"\p{L}\p{M}"),),
     TEKKEN_KINDS: (_by_case(1),),

@@ -9,7 +9,10 @@ from chatui.engines.core.errors import ChatuiError, summary
 from chatui.engines.core.files import damaged
 from chatui.engines.formats.gguf.chat_settings import CONTROL, UNKNOWN, USER_DEFINED, token_id, token_list, token_types
 from chatui.engines.formats.gguf.header import Header
-from chatui.engines.formats.gguf.pretokenizers import LLAMA3_KINDS, SPLITS, TEKKEN_KINDS
+from chatui.engines.formats.gguf.pretokenizers import GLM_KINDS, LLAMA3_KINDS, SPLITS, TEKKEN_KINDS
+
+# By architecture, the pre-tokenizer that Ollama's files mean when they name none.
+_IMPLIED = {"gptoss": "gpt-4o", "glm4moelite": "glm4", "mistral3": "tekken"}
 
 
 def build_tokenizer(header: Header) -> tokenizers.Tokenizer:
@@ -58,7 +61,14 @@ def split_notice(header: Header) -> str | None:
 
 def _kind_and_pretokenizer(header: Header) -> tuple[str, str]:
     metadata = header.metadata
-    return str(metadata.get("tokenizer.ggml.model", "default")), str(metadata.get("tokenizer.ggml.pre", "default"))
+    kind, pre = (str(metadata.get(f"tokenizer.ggml.{key}", "default")) for key in ("model", "pre"))
+    architecture = str(metadata.get("general.architecture"))
+    if kind == "llama" and architecture == "gemma4" and metadata.get("tokenizer.ggml.merges"):
+        return "gemma4", pre  # Ollama's, whose scores count up and so cannot rank the merges.
+    if kind == "gpt2" and pre == "default":
+        is_llama3 = architecture == "llama" and token_list(header).indices_of("<|start_header_id|>")
+        pre = "llama-bpe" if is_llama3 else _IMPLIED.get(architecture, pre)
+    return kind, pre
 
 
 def _adds_bos(metadata: dict[str, Any], kind: str, pre: str) -> bool:
@@ -69,7 +79,7 @@ def _adds_bos(metadata: dict[str, Any], kind: str, pre: str) -> bool:
 
 
 def _byte_level(metadata: dict[str, Any], ids: dict[str, int], pre: str) -> tokenizers.Tokenizer:
-    whole_words = pre in (*LLAMA3_KINDS, *TEKKEN_KINDS)
+    whole_words = pre in (*LLAMA3_KINDS, *TEKKEN_KINDS, *GLM_KINDS)
     backend = tokenizers.Tokenizer(models.BPE(ids, _merges(metadata, ids), ignore_merges=whole_words))
     splits = [pre_tokenizers.Split(tokenizers.Regex(rule), "isolated") for rule in SPLITS.get(pre, SPLITS["default"])]
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])

@@ -185,3 +185,49 @@ def test_what_cannot_run_exactly_is_refused_with_all_reasons(changes, extra, rea
     with pytest.raises(ChatuiError) as refusal:
         load(str(path))
     assert all(reason in str(refusal.value) for reason in (*reasons, "safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("case", "architecture", "key_changes", "tensor_changes"),
+    [
+        (
+            "gpt_oss",
+            "gptoss",
+            {"rope.scaling.type": None, "expert_feed_forward_length": None, "attention.sliding_window_pattern": None},
+            {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"},
+        ),
+        ("olmo3", "olmo3", {}, {}),
+        ("qwen2_5_vl", "qwen25vl", {"rope.dimension_sections": None, "rope.mrope_section": [2, 3, 3]}, {}),
+        ("qwen3_next", "qwen3next", {"attention.head_count_kv": [0, 0, 0, 2]}, {"ssm_dt.bias": "ssm_dt"}),
+        ("gemma4-experts", "gemma4", {}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
+        (
+            "ministral3",
+            "mistral3",
+            {"attention.temperature_scale": None, "rope.scaling_beta": 0.4}
+            | {"rope.scaling.yarn_log_multiplier": None, "rope.scaling.mscale_all_dim": 0.5},
+            {},
+        ),
+        (
+            "glm4_moe_lite",
+            "glm4moelite",
+            {"attention.key_length": 48, "attention.key_length_mla": None, "attention.value_length_mla": None}
+            | {"attention.head_count_kv": 4, "expert_gating_func": None},
+            {},
+        ),
+        (
+            "nemotron_h-latent",
+            "nemotron_h_moe",
+            {"moe_latent_size": None},
+            {"ffn_latent_down": "ffn_latent_in", "ffn_latent_up": "ffn_latent_out"},
+        ),
+    ],
+)
+def test_ollamas_own_names(case, architecture, key_changes, tensor_changes, tmp_path):
+    module, keys, tensors = convert_case(tmp_path, case)
+    keys = {key.replace(GGUF_CASES[case][0], architecture): value for key, value in keys.items()}
+    keys |= {f"{architecture}.{key}": value for key, value in key_changes.items()}
+    for old, new in tensor_changes.items():
+        assert any(old in name for name in tensors)
+        tensors = {name.replace(old, new): values for name, values in tensors.items()}
+    path = write_gguf(tmp_path / "m.gguf", keys | {"general.architecture": architecture}, tensors)
+    assert relative_error(logits_of(path), true_logits(module, IDS)[40:]) < 1e-4

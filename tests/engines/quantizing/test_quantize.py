@@ -81,7 +81,23 @@ def test_lut_checkpoints_are_written_in_the_published_format(bits, chatui, tmp_p
 
 
 @pytest.mark.parametrize("quant", ["int4", "int8"])
-@pytest.mark.parametrize("case", ["llama", "phi3", "qwen3_moe", "gemma4-experts", "qwen3_5", "lfm2"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "llama",
+        "phi3",
+        "qwen3_moe",
+        "gemma4-experts",
+        "qwen3_5",
+        "lfm2",
+        "qwen3_next",
+        "gpt_oss",
+        "glm4_moe_lite",
+        "granite_hybrid",
+        "nemotron_h-latent",
+        "lfm3",
+    ],
+)
 def test_our_formats_hold_what_a_load_would_quantize(case, quant, tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors, "SHARD_BYTES", 30_000)
     module = save_case(tmp_path / "model", case)

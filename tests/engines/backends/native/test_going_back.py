@@ -12,7 +12,7 @@ from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.loader import load
 from support.families import open_native, random_ids, save_case
 
-HYBRIDS = ["qwen3_5", "lfm2"]
+HYBRIDS = ["qwen3_5", "lfm2", "granite_hybrid"]
 
 
 def reply(model, *texts):
@@ -53,7 +53,7 @@ def test_old_copies_are_thinned_out_and_recent_ones_kept(case, tmp_path):
         assert np.array_equal(engine.feed(ids[engine.length :], "last"), logits)
 
 
-@pytest.mark.parametrize("case", [*HYBRIDS, "phi3-longrope", "gemma4"])
+@pytest.mark.parametrize("case", [*HYBRIDS, "phi3-longrope", "gemma4", "lfm3", "glm4_moe_lite"])
 def test_a_saved_state_goes_on_and_goes_back(case, tmp_path):
     save_case(tmp_path, case)
     ids = random_ids(70)

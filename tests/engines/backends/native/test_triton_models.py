@@ -20,6 +20,9 @@ pytestmark = quiet_interpreter
 interpreter_only = pytest.mark.skipif(not INTERPRETING, reason="stands in for a GPU, and one is here")
 # Between them they use every operation. Fewer layers keep the interpreter quick.
 QUICK_CASES = {
+    "gpt_oss": {},
+    "glm4_moe_lite": {},
+    "granite_hybrid-dense": {},
     "qwen3_moe": {"num_hidden_layers": 1},
     "qwen3_5": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "gemma3": {"num_hidden_layers": 1},
@@ -101,7 +104,9 @@ class TorchCalls(TorchDispatchMode):
 
 
 @interpreter_only
-@pytest.mark.parametrize("case", ["gemma4-experts", "gemma4", "qwen3_5", "lfm2", "bitnet"])
+@pytest.mark.parametrize(
+    "case", ["gemma4-experts", "gemma4", "qwen3_5", "lfm2", "bitnet", "gpt_oss", "glm4_moe_lite", "nemotron_h-latent"]
+)
 def test_a_decode_step_reads_nothing_back_and_is_the_same_for_every_token(case, tmp_path, monkeypatch):
     save_case(tmp_path, case)
     engine = open_native(tmp_path, quant="int8")

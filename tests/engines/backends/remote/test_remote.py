@@ -44,6 +44,13 @@ def test_reasoning_is_told_from_the_answer_in_every_dialect(stream):
     assert "".join(event.text for event in events if isinstance(event, Text) and not event.is_reasoning) == "4"
 
 
+def test_the_reasoning_effort_is_sent_only_if_it_is_set():
+    with MockServer(says("a"), says("b")) as server:
+        for effort in ("high", "auto"):
+            list(ask(server, reasoning_effort=effort))
+    assert [body.get("reasoning_effort") for body in server.bodies] == ["high", None]
+
+
 def test_several_requests_take_turns_and_one_fails_alone():
     with MockServer(says("one"), (429, {"error": "slow down"}), says("three")) as server, load(server.url) as model:
         events = list(model.generate_many([Request(messages=HI)] * 3))
@@ -240,7 +247,7 @@ def test_a_remote_model_has_the_released_members_and_declares_what_it_lacks():
     with MockServer() as server, load(server.url) as model:
         assert isinstance(model, Model)
         assert set(promises) <= set(interface.python_names(model))
-        assert model.abilities == Ability.THINKING_SWITCH
+        assert model.abilities == Ability.THINKING_SWITCH | Ability.REASONING_EFFORT
         prompt = model.prompt(Request(messages=HI))
         assert json.loads(prompt.text) == [{"role": "user", "content": "hi"}]
         assert len(prompt.ids) == 6
