@@ -26,6 +26,8 @@ class LazyTensor:
     """Why it cannot be used. That is an error only if the model needs this tensor."""
     read_rows: Callable[[slice], Dense] | None = None
     """Reads some rows without the rest, if the format allows that."""
+    layout: str = ""
+    """Quantized matrices that name the same layout can be stacked."""
 
 
 def flattened(shape: Shape) -> Shape:

@@ -1,12 +1,13 @@
-"""Lazy tensors made from others. Packed ones stay packed, unless they are transposed."""
+"""Lazy tensors made from others. Packed ones stay packed, as int8 if they are transposed."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
-from chatui.kernels.layouts import PANEL, Array, Dense, Matrix, stack
+from chatui.engines.formats.lazy_tensor import LazyTensor, Shape, packed_size
+from chatui.engines.formats.rounding import round_to_int8
+from chatui.kernels.layouts import BLOCK, PANEL, Array, Dense, Matrix, stack
 
 
 def changed(entry: LazyTensor, change: Callable[[Matrix], Matrix]) -> LazyTensor:
@@ -35,21 +36,26 @@ def reshaped(entry: LazyTensor, shape: Shape) -> LazyTensor:
 def each_transposed(matrices: LazyTensor, count: int) -> LazyTensor:
     """Of a stack of `count` matrices."""
     rows, columns = matrices.shape[0] // count, matrices.shape[-1]
+    shape = count * columns, rows
 
     def read() -> Matrix:
         matrix = matrices.read()
         values = matrix.values if isinstance(matrix, Dense) else matrix.expand()
-        return Dense(np.ascontiguousarray(values.reshape(count, rows, columns).swapaxes(1, 2)).reshape(-1, rows))
+        flipped = Dense(np.ascontiguousarray(values.reshape(count, rows, columns).swapaxes(1, 2)).reshape(shape))
+        return flipped if isinstance(matrix, Dense) else round_to_int8(flipped)
 
-    return LazyTensor((count * columns, rows), read, fault=matrices.fault)
+    return LazyTensor(shape, read, packed_size(shape, 8, BLOCK, 1) if matrices.packed_bytes else 0, matrices.fault)
 
 
 def stacked(pieces: list[LazyTensor]) -> LazyTensor:
     first = pieces[0]
-    fault = "is quantized expert by expert" if any(piece.packed_bytes for piece in pieces) else None
+    share_a_layout = bool(first.layout) and all(piece.layout == first.layout for piece in pieces)
+    is_packed = any(piece.packed_bytes for piece in pieces)
+    fault = "is quantized expert by expert, in different ways" if is_packed and not share_a_layout else None
     return LazyTensor(
         (first.shape[0] * len(pieces), *first.shape[1:]),
         lambda: stack([piece.read() for piece in pieces]),
+        sum(piece.packed_bytes for piece in pieces),
         fault=next((piece.fault for piece in pieces if piece.fault), fault),
     )
 

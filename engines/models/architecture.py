@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.bitnet import read_bitnet
-from chatui.engines.formats.prequantized import quantization_method, quantization_settings
+from chatui.engines.formats.prequantized import quantization_method, quantization_settings, unsupported_quantization
 from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families import FAMILIES, MULTIMODAL
 from chatui.engines.models.families.family import Family
@@ -47,8 +47,8 @@ def inspect_config(values: dict[str, Any], origin: Path) -> tuple[Architecture |
     if method == "bitnet":
         if arch:
             arch = _with_bitnet(arch, settings, config)
-    elif method or settings or values.get("quantization"):
-        config.refuse("quantization", "MLX" if method == "mlx" else method or "an unnamed method")
+    elif unreadable := unsupported_quantization(values):
+        config.refuse("quantization", unreadable)
 
     if values.get("auto_map") and not (family and family.ignores_auto_map):
         config.unsupported.append("the model needs its own code (auto_map)")

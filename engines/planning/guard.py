@@ -24,15 +24,13 @@ _SHARE_AFTER_FAILURE = 0.85  # A plan that seemed to fit and did not must shrink
 
 
 def check_download(machine: Machine, options: LoadOptions, monitor: Monitor, model: HubName, repo: "Repo") -> None:
-    if options.ignore_memory:
-        return
     from chatui.engines.planning.hub_profile import inspect_hub_model  # Slow to import, and rarely needed.
 
-    profile = inspect_hub_model(model, repo, monitor).profile
-    if profile.reason and not profile.engine:
-        raise ChatuiError(f"{model} was not downloaded. {profile.reason}")
-    plan = expected_plan(profile, machine, options)
-    if plan and not plan.fits:
+    found = inspect_hub_model(model, repo, monitor)
+    if reason := found.refusal(options):
+        raise ChatuiError(f"{model} was not downloaded. {reason}")
+    plan = expected_plan(found.profile, machine, options)
+    if plan and not plan.fits and not options.ignore_memory:
         raise _refusal(str(model), plan, options, " Nothing was downloaded.")
 
 

@@ -1,20 +1,20 @@
-"""The profile of a model that is not downloaded, for a few kilobytes of traffic."""
+"""The profile of a model that is not downloaded, from its config and its list of files."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import damaged
+from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf.metadata import leading_keys
-from chatui.engines.planning import profile_reader
+from chatui.engines.planning import profile_reader, transformers_support
 from chatui.engines.planning.profile import ADAPTER_PROFILE, Profile
-from chatui.engines.sources.hub.file_selection import needed_files
+from chatui.engines.sources.folder import TOKENIZER_FILES
 from chatui.engines.sources.hub.names import HubName
-from chatui.engines.sources.hub.repos import Repo, read_start, with_sizes
+from chatui.engines.sources.hub.repos import Repo, plan_download, read_json, read_start
 from chatui.engines.text.template import TEMPLATE_FILES
 
 _GGUF_KEY_BYTES = 1 << 17
@@ -30,11 +30,29 @@ class HubModel:
     format: str
     profile: Profile
     fault: str = ""
+    config: dict[str, Any] = field(default_factory=dict)
+
+    def refusal(self, options: LoadOptions) -> str | None:
+        """Why a load with these options would fail, as far as that shows before the download."""
+        profile, config = self.profile, self.config
+        if options.code or options.engine == "checkpoint":
+            return None
+        if profile.reason and (not profile.engine or options.engine == "native"):
+            return profile.reason
+        if not config:
+            return None
+        needs_transformers = "transformers" in (profile.engine, options.engine)
+        if needs_transformers and (refused := transformers_support.refusal(config, options.trust_remote_code)):
+            return f"It {refused}"
+        has_base = options.base or config.get("_name_or_path") or config.get("base_model_name_or_path")
+        has_tokenizer = any(name in self.repo.files for name in (*TOKENIZER_FILES, "tokenizer_config.json"))
+        if not (has_tokenizer or has_base or options.tokenizer):
+            return "It has no tokenizer. Name one with --tokenizer, or the original model with --base."
+        return None
 
 
 def inspect_hub_model(model: HubName, repo: Repo, monitor: Monitor) -> HubModel:
-    names = needed_files(model, repo.files, with_code=True)
-    repo = with_sizes(repo, names, monitor)
+    repo, names = plan_download(model, repo, True, monitor)
     suffix = Path(names[-1]).suffix.lower()
     kind = {".gguf": "GGUF", ".safetensors": "safetensors"}.get(suffix, "PyTorch")
     size = sum(repo.files[name] for name in names)
@@ -48,19 +66,11 @@ def inspect_hub_model(model: HubName, repo: Repo, monitor: Monitor) -> HubModel:
             keys = leading_keys(read_start(repo.id, names[0], _GGUF_KEY_BYTES, monitor), Path(names[0]))
             profile = profile_reader.from_gguf_keys(keys, names[0], weights, repo.parameters)
             return HubModel(repo, size, kind, replace(profile, has_template=repo.has_gguf_template))
-        profile = _from_config(repo, weights, kind == "safetensors", monitor)
-        return HubModel(repo, size, kind, replace(profile, has_template=_has_template(repo, monitor)))
+        config, origin = read_json(repo.id, "config.json", monitor), Path(repo.id, "config.json")
+        profile = profile_reader.from_config(config, origin, weights, kind == "safetensors", repo.parameters)
+        return HubModel(repo, size, kind, replace(profile, has_template=_has_template(repo, monitor)), config=config)
     except ChatuiError as error:
         return HubModel(repo, size, kind, Profile(parameters=repo.parameters), str(error))
-
-
-def _from_config(repo: Repo, weights: int, in_safetensors: bool, monitor: Monitor) -> Profile:
-    origin = Path(repo.id, "config.json")
-    try:
-        config = dict(json.loads(read_start(repo.id, origin.name, _JSON_BYTES, monitor)))
-    except (ValueError, TypeError, RecursionError):
-        raise damaged(origin, "it is not a JSON object") from None
-    return profile_reader.from_config(config, origin, weights, in_safetensors, repo.parameters)
 
 
 def _has_template(repo: Repo, monitor: Monitor) -> bool:

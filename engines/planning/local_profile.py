@@ -56,6 +56,8 @@ def _cached(path: Path, cache_dir: str | None, read: Callable[[], Profile]) -> P
         if saved_key == key:
             return profile
     profile = read()
+    if not profile.engine and path.is_dir():  # Installing a package may change that.
+        return profile
     with suppress(ValueError):  # A reason may quote text that is not valid Unicode.
         cache.write(name, msgspec.json.encode((key, profile)))
     return profile

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.gguf.files import tag_of
-from chatui.engines.formats.prequantized import quantization_method
+from chatui.engines.formats.prequantized import quantization_method, quantization_settings
 from chatui.engines.models.allocator import ShapeRecorder
 from chatui.engines.models.architecture import Architecture, Unsupported, inspect_config
 from chatui.engines.models.checkpoints import open_checkpoint
@@ -18,6 +18,7 @@ from chatui.engines.models.decoder import record_shapes
 from chatui.engines.models.specs import AttentionSpec, LatentAttentionSpec
 from chatui.engines.planning.planner import QUANTS
 from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, float_sizes, packed_sizes
+from chatui.engines.planning.transformers_support import refusal
 from chatui.engines.planning.weight_sizes import weight_bytes
 from chatui.engines.quantization.packing import BITS_PER_WEIGHT
 from chatui.engines.sources.model_files import GgufFiles, ModelFiles
@@ -25,6 +26,7 @@ from chatui.kernels.cache_spec import CacheSpec
 
 _FLOAT_TAGS = ("F16", "FP16", "BF16", "F32", "FP32")
 _PACKED_BELOW_BYTES = 1.6  # For each parameter. Files of floats take at least 2.
+_EXPANSION = {"fp8": 2.0, "mxfp4": 16 / 4.25}  # transformers turns these into bfloat16, unless the GPU has kernels.
 _ASSUMED_VOCABULARY = 100_000
 _MOST_LAYERS = 10_000  # A config that claims more is damaged.
 
@@ -54,6 +56,8 @@ def from_config(
     profile = native_profile(arch, record_shapes(arch))
     if file_bytes and arch.bitnet:
         return _quantized(profile, "ternary", min(file_bytes, profile.sizes["int4"].float16.total))
+    if file_bytes and (method := quantization_method(config)):
+        return _quantized(profile, method.upper(), file_bytes * _layout_growth(config))
     if file_bytes and file_bytes < _PACKED_BELOW_BYTES * profile.parameters:
         return _quantized(profile, "packed", file_bytes)
     return profile
@@ -113,6 +117,14 @@ def custom_code_profile(parameters: int) -> Profile:
     return Profile(engine="checkpoint", parameters=parameters, sizes=_sizes_by_count(parameters))
 
 
+def _layout_growth(config: dict[str, Any]) -> float:
+    """At most: NVFP4's 4.5 bits become 6, act-order's 4.25 become 8.5, and other groups get more scales."""
+    settings = str(quantization_settings(config) or config.get("quantization")).lower()
+    if "'desc_act': true" in settings or "'actorder': 'group'" in settings:
+        return 2
+    return 6 / 4.5 if "nvfp4" in settings else K_QUANT_GROWTH
+
+
 def _layers_that_fill_a_cache(arch: Architecture) -> list[int]:
     plain = [index for index, spec in arch.modules(AttentionSpec) if spec.kv_source_layer in (None, index)]
     return sorted([*plain, *(index for index, _ in arch.modules(LatentAttentionSpec))])
@@ -146,14 +158,16 @@ def _from_usual_keys(config: dict[str, Any], unsupported: Sequence[str], file_by
             caches = dict.fromkeys(range(layers), CacheSpec(kv_heads, head_size))
     method = quantization_method(config)
     if method:
-        parameters, sizes = 0, {"none": packed_sizes(file_bytes, file_bytes)}
+        size = file_bytes * _EXPANSION.get(method, 1)
+        parameters, sizes = 0, {"none": packed_sizes(size, size)}
     else:
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
         parameters = parameters or file_bytes // (4 if dtype == "float32" else 2)
         sizes = _sizes_by_count(parameters)
+    reason, refused = str(Unsupported(list(unsupported))), refusal(config, trust_remote_code=True)
     return Profile(
-        engine="" if method == "mlx" else "transformers",
-        reason=str(Unsupported(list(unsupported))),
+        engine="" if refused else "transformers",
+        reason=f"{reason} It {refused}" if refused else reason,
         parameters=parameters,
         context=_first_count(text, "max_position_embeddings", "n_positions"),
         sizes=sizes,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.lazy_tensor import Shape, pack_in_pieces
+from chatui.engines.formats.rounding import round_to_int8
 from chatui.engines.models.checkpoints import Checkpoint
 from chatui.engines.models.weights import Expanded
-from chatui.engines.quantization.rounding import round_to_int8
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Affine, Dense, Table
 

@@ -1,11 +1,13 @@
 """The files of a model folder as transformers saves it."""
 
+import fnmatch
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from chatui.engines.core.files import damaged, read_json_object
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -15,11 +17,20 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         index = folder / f"{name}.index.json"
         if index.exists():
-            shards = read_json_object(index).get("weight_map")
-            if not isinstance(shards, dict) or not shards:
-                raise damaged(index, "it has no weight_map")
-            return [folder / shard for shard in sorted({str(shard) for shard in shards.values()})]
+            names = [path.name for path in folder.iterdir()]
+            return [folder / shard for shard in indexed_shards(read_json_object(index), index, names)]
     return sorted(folder.glob("*.safetensors")) or [folder / WEIGHT_FILES[0]]
+
+
+def indexed_shards(index: Mapping[str, object], origin: Path, names: Collection[str]) -> list[str]:
+    """`names` are the files beside the index. A converter may copy an index along, and shard the weights anew."""
+    shards = index.get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise damaged(origin, "it has no weight_map")
+    named = sorted({str(shard) for shard in shards.values()})
+    others = sorted(fnmatch.filter(names, "model-*-of-*.safetensors"))
+    are_whole = others and all(name.endswith(f"-of-{len(others):05}.safetensors") for name in others)
+    return others if are_whole and set(named).isdisjoint(names) else named
 
 
 def missing_files(folder: Path) -> list[str]:

@@ -59,13 +59,10 @@ def full_name(model: HubName, path: Path) -> str:
 
 def _download(model: HubName, monitor: Monitor, with_code: bool, check: DownloadCheck | None) -> Path:
     from chatui.engines.sources.hub.download import download
-    from chatui.engines.sources.hub.file_selection import needed_files
-    from chatui.engines.sources.hub.repos import look_up, with_sizes
+    from chatui.engines.sources.hub.repos import look_up, plan_download
 
     monitor.report(Progress(f"Looking up {model.repo}"))
-    repo = look_up(model.repo, monitor)
-    names = needed_files(model, repo.files, with_code)
-    repo = with_sizes(repo, names, monitor)
+    repo, names = plan_download(model, look_up(model.repo, monitor), with_code, monitor)
     if check:
         check(model, repo)
     return download(repo, names, monitor)

@@ -26,6 +26,8 @@ from chatui.engines.text.tokenizer import FastTokenizer, Tokenizer
 BYTES = "bytes"
 CACHE_VERSION = 1
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_TEKKEN = "tekken.json"
+_TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # Mistral's library knows these without a config.
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CALL = re.compile(r"(?:(?P<code>[^(]+):)?(?P<call>[^\W\d][\w.]*(?P<arguments>\(.*\))?)", re.DOTALL)
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)(?<!\.model)(?<!\.py)", re.ASCII)
@@ -34,6 +36,8 @@ _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)(?<!\.model)(?
 def folder_tokenizer(folder: Path, options: LoadOptions) -> Tokenizer:
     """Prefers tokenizer.json, which the model was trained with: AutoTokenizer can split text differently."""
     settings = {key: value for name in _SETTINGS_FILES for key, value in read_json_object(folder / name).items()}
+    if (folder / _TEKKEN).exists():
+        settings = _TEKKEN_TOKENS | settings
     path = folder / "tokenizer.json"
     backend = _parse(path) if path.exists() else _converted(folder, options)
     _add_declared_tokens(backend, settings.get("added_tokens_decoder"))
@@ -148,11 +152,16 @@ def _cached(
 
 def _convert_with_transformers(folder: Path, options: LoadOptions) -> tokenizers.Tokenizer:
     from transformers import AutoTokenizer
+    from transformers.integrations.mistral import convert_tekken_tokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=options.trust_remote_code
-        )
+        if (folder / _TEKKEN).exists():
+            loaded = convert_tekken_tokenizer(str(folder / _TEKKEN))
+            loaded.add_bos_token = True
+        else:
+            loaded = AutoTokenizer.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=options.trust_remote_code
+            )
         backend = loaded.backend_tokenizer
     except Exception as error:
         reason = summary(error)

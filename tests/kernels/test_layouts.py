@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from chatui.engines.formats.rounding import round_to_int8
 from chatui.engines.quantization.gptq import fit_int4, hessian_blocks
-from chatui.engines.quantization.rounding import round_to_int8
 from chatui.kernels.layouts import AFFINE_BITS, Affine, Dense, Table, stack, to_bfloat16, widen
 from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest.fixtures import FORMATS, normal, random_matrix

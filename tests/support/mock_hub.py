@@ -16,6 +16,7 @@ class MockHub(ThreadingHTTPServer):
     """`repos` maps an id to {file name: bytes}, and `cards` to more fields of its description.
 
     Ids in `gated` refuse downloads. Files in `cut` break off, and those in `held` stop half way until `release` is set.
+    `limits` has the headers of one 429 for a file, or under "" for a look-up.
     A `silent` hub takes connections and never answers.
     """
 
@@ -26,6 +27,7 @@ class MockHub(ThreadingHTTPServer):
         self.gated, self.cut, self.held = set(), set(), set()
         self.lists_sizes = self.searches = True
         self.silent = False
+        self.honours_ranges, self.drops_after, self.longest_reply, self.limits, self.sent = True, None, 10**9, {}, 0
         self.release = threading.Event()
         self.requests, self.downloads, self.queries = [], [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -56,6 +58,7 @@ def serving_hub(folder, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     hasty = SimpleNamespace(**vars(file_download.time) | {"sleep": lambda _: None})
     monkeypatch.setattr(file_download, "time", hasty)  # The client waits between its retries.
+    monkeypatch.setattr("chatui.engines.sources.hub.blobs.RETRY_S", 0)
     monkeypatch.setattr(ollama, "SERVICE_FOLDER", folder / "service")
     monkeypatch.setenv("HF_HUB_CACHE", str(folder / "hub"))
     monkeypatch.setenv("HOME", str(folder))
@@ -86,6 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._search(parse_qs(address.query)["search"][0])
         elif repo not in hub.repos:
             self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif name in hub.limits and self.command == "GET":
+            self._send(429, b"", hub.limits.pop(name))
         elif not name:
             files = [
                 {"rfilename": name, "size": hub.claimed_sizes.get(name, len(data)) if hub.lists_sizes else None}
@@ -109,12 +114,19 @@ class _Handler(BaseHTTPRequestHandler):
     def _file(self, name, data):
         hub = self.server
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(name.encode() + data).hexdigest()}"'}
-        if start := re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or ""):
-            self._send(206, data[: int(start[1]) + 1], headers)
+        span = hub.honours_ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        if span:
+            data = data[int(span[1]) : int(span[2] or len(data)) + 1]
+        if self.command == "GET" and len(data) > hub.longest_reply:
+            self._send(400, b"")
+            return
+        if span and span[1] == "0":
+            self._send(206, data, headers)
             return
         hub.downloads += [name] * (self.command == "GET")
+        hub.sent += len(data) * (self.command == "GET")
         half = len(data) // 2 if name in hub.held else None
-        self._send(200, data, headers, sent=0 if name in hub.cut else half)
+        self._send(206 if span else 200, data, headers, sent=0 if name in hub.cut else half or hub.drops_after)
         if half and self.command == "GET":
             hub.release.wait()
             self._write(data[half:])

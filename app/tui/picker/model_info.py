@@ -97,7 +97,7 @@ class ModelInfo:
 
 def _unfinished(model: CatalogueEntry) -> str:
     if model.place == HUGGING_FACE:
-        return "Its download did not finish. Enter fetches the rest, and keeps the files that are here."
+        return "Its download did not finish. Enter goes on where it stopped."
     return "Some of its files are missing. Finish the download in the program that began it."
 
 

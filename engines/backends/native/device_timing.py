@@ -11,10 +11,10 @@ from chatui.engines.backends.native.builder import EngineConfig, build_engine
 from chatui.engines.core.errors import Cancelled, summary
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.formats.rounding import round_to_int8
 from chatui.engines.hardware import Device, apple, cpu_device
 from chatui.engines.models.architecture import read_architecture
 from chatui.engines.planning.machine import Machine
-from chatui.engines.quantization.rounding import round_to_int8
 from chatui.kernels.layouts import ROW_MULTIPLE, Dense, Floats, Matrix, stack
 
 PROMPT_TOKENS, REPLY_TOKENS = 64, 32

@@ -11,20 +11,22 @@ from chatui.engines.backends.transformers.engine import TransformersEngine
 from chatui.engines.backends.transformers.forward import Forward
 from chatui.engines.backends.transformers.module_loader import STAGE, ModuleLoader
 from chatui.engines.backends.transformers.placement import Placement, limit_context, place
-from chatui.engines.backends.transformers.prequantized import check_method
 from chatui.engines.core.contract import Engine, EngineInfo
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.prequantized import quantization_method
 from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.transformers_support import auto_class, refusal
 from chatui.engines.sources.model_files import ModelFiles
 
 
 def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Monitor) -> Engine:
     """`files` is a folder, or a file of weights beside a config."""
     monitor.report(Progress(STAGE))
-    method = _check_config(files, options)
+    if refused := refusal(files.config, options.trust_remote_code):
+        raise ChatuiError(f"{files.name} {refused}")
+    method, kind = quantization_method(files.config), auto_class(files.config, options.trust_remote_code)
     tensors = files.tensors  # Also finds a damaged file, whose name transformers would not tell.
     placement = place(plan, files.parameters, options, monitor)
     if method:
@@ -33,7 +35,8 @@ def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Mo
         # Only its own library knows its size in memory, so accelerate may use every GPU.
         spreads = placement.compute_device.backend.has_own_memory and ":" not in options.device
         placement = replace(placement, quant="none", spreads=spreads)
-    loader = ModuleLoader(files.name, files.folder, placement, options.trust_remote_code, monitor)
+    factory = getattr(transformers, str(kind))
+    loader = ModuleLoader(files.name, files.folder, factory, placement, options.trust_remote_code, monitor)
     is_plain = files.is_safetensors and not files.adapter and tensors.keys() == files.stored_tensors.keys()
     module = (
         loader.from_folder() if method or (is_plain and placement.quant == "none") else loader.from_tensors(tensors)
@@ -63,22 +66,6 @@ def load_engine(files: ModelFiles, plan: Plan, options: LoadOptions, monitor: Mo
     if options.compile:
         forward.compile(engine, monitor, steps_only=True)
     return engine
-
-
-def _check_config(files: ModelFiles, options: LoadOptions) -> str | None:
-    """Refuses what cannot run here. Returns the tool that quantized the weights, if one did."""
-    name, config = files.name, files.config
-    if method := quantization_method(config):
-        check_method(method, name)
-    kind = str(config.get("model_type"))
-    if kind in transformers.CONFIG_MAPPING or ("auto_map" in config and options.trust_remote_code):
-        return method
-    if "auto_map" in config:
-        raise ChatuiError(f"{name} needs its own Python code to run. If you trust it, use --trust-remote-code.")
-    raise ChatuiError(
-        f"transformers {transformers.__version__} does not know the model type {kind!r} of {name}. "
-        "Check its config.json, upgrade transformers, or name the model's code with --code."
-    )
 
 
 def _run(module: Any, device: str, rows: list[list[int]]) -> None:

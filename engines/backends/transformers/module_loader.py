@@ -31,6 +31,7 @@ STAGE = "Loading weights"
 class ModuleLoader:
     name: str
     folder: Path
+    auto_class: Any
     placement: Placement
     trust_remote_code: bool
     monitor: Monitor
@@ -39,16 +40,14 @@ class ModuleLoader:
 
     def from_folder(self) -> Any:
         with self._reporting():
-            return self._load(transformers.AutoModelForCausalLM, self.folder, self._config(), self._device_map())
+            return self._load(self.auto_class, self.folder, self._config(), self._device_map())
 
     def from_tensors(self, tensors: dict[str, StoredTensor]) -> Any:
         """For weights that are not in the folder as transformers expects them, or that are to be packed."""
         with self._reporting():
             config = self._config()
             with init_empty_weights():
-                skeleton = transformers.AutoModelForCausalLM.from_config(
-                    config, trust_remote_code=self.trust_remote_code
-                )
+                skeleton = self.auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
             expected = skeleton.state_dict().keys()
             tensors = dict(without_outer_prefix(tensors, expected))
             by_inner_name = {inner_name(name): name for name in tensors}

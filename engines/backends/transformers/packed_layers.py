@@ -14,9 +14,9 @@ from chatui.engines.backends.transformers.lazy_linear import LazyLinear, calibra
 from chatui.engines.backends.transformers.placement import Placement
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.formats.rounding import round_to_int8
 from chatui.engines.quantization.calibration import calibration_tokens
 from chatui.engines.quantization.packed_cache import PackedCache, source_key
-from chatui.engines.quantization.rounding import round_to_int8
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import BLOCK, Affine, Dense, Matrix
 from chatui.kernels.torch_layers import Workspace

@@ -22,7 +22,7 @@ PREFERRED = (
 )
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z\d]+)*|BF16|FP?16|FP?32|MXFP4\w*|NVFP4)(?![A-Z\d])")
-_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\._|mtp-)|imatrix[^-]*\.gguf", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\._|(mtp|eagle3|dflash|dspark)-)|imatrix[^-]*\.gguf", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:

@@ -9,28 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from chatui.engines.formats.gguf.blocks import COMMON_TYPES, BlockType, Decoded, float16_at, unpack_bits
+from chatui.engines.formats.small_floats import E4M3, E8M0, FP4_LEVELS
 from chatui.kernels.layouts import Array, Codes
-
-# FP4 (E2M1) times two, which makes every level a whole number. The two tables of scales are halved to match.
-_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-
-
-def _e8m0_halves() -> Array:
-    """MXFP4's scale for each byte, which is an exponent with a bias of 127."""
-    halves: Array = np.ldexp(0.5, np.arange(256) - 127)
-    return halves
-
-
-def _e4m3_halves() -> Array:
-    """NVFP4's scale for each byte: an unused sign, four bits of exponent with a bias of 7, and three of mantissa."""
-    byte = np.arange(256)
-    exponent, mantissa = (byte >> 3) & 0b1111, byte & 0b111
-    significand = np.where(exponent > 0, 1 + mantissa / 8, mantissa / 8)  # Subnormals have no leading 1.
-    halves: Array = np.ldexp(significand / 2, np.maximum(exponent, 1) - 7)
-    return halves
-
-
-_E8M0, _E4M3 = _e8m0_halves(), _e4m3_halves()
 
 
 def _q2_k(blocks: Codes) -> Decoded:
@@ -52,7 +32,7 @@ def _q1_0(blocks: Codes) -> Decoded:
 
 
 def _mxfp4(blocks: Codes) -> Decoded:
-    return unpack_bits(blocks[:, 1:], 4, 16), _E8M0[blocks[:, 0]]
+    return unpack_bits(blocks[:, 1:], 4, 16), E8M0[blocks[:, 0]] / 2
 
 
 def _iq1_s(blocks: Codes) -> Decoded:
@@ -138,8 +118,8 @@ RARE_TYPES = {
     34: _stepped("TQ1_0", 256, 54, lambda blocks: float16_at(blocks, 52), bits=2, group=64),
     # Its codes reach from -1 to 2. With the step negated they are -2 to 1, which fit two bits.
     35: _stepped("TQ2_0", 256, 66, lambda blocks: -float16_at(blocks, 64), bits=2, group=64),
-    39: BlockType("MXFP4", 32, 17, _mxfp4, bits=4, levels=_FP4_LEVELS),
-    40: _stepped("NVFP4", 64, 36, lambda blocks: _E4M3[blocks[:, :4]], bits=5, group=16),
+    39: BlockType("MXFP4", 32, 17, _mxfp4, bits=4, levels=FP4_LEVELS),
+    40: _stepped("NVFP4", 64, 36, lambda blocks: np.abs(E4M3[blocks[:, :4]]) / 2, bits=5, group=16),
     41: BlockType("Q1_0", 128, 18, _q1_0, bits=1, group=64, levels=(-1, 1)),
 }
 ALL_TYPES = COMMON_TYPES | RARE_TYPES

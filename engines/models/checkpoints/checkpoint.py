@@ -6,11 +6,12 @@ from pathlib import Path
 
 from chatui.engines.core.files import damaged
 from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
+from chatui.engines.formats.tensor_views import changed
 from chatui.engines.models.architecture import Architecture, Unsupported
 from chatui.engines.models.checkpoints.regrouping import regroup
 from chatui.engines.models.decoder import record_shapes
 from chatui.engines.models.specs import AttentionSpec
-from chatui.kernels.layouts import Floats, Matrix
+from chatui.kernels.layouts import Dense, Floats, Matrix
 
 _FAULTS_SHOWN = 5
 _LAYER_TENSOR = re.compile(r"model\.layers\.(\d{1,9})\.(.*)")
@@ -65,6 +66,13 @@ class Checkpoint:
                 unused.add(found[2])
         if unused:
             raise Unsupported([f"unsupported tensors in its layers: {', '.join(sorted(unused)[:_FAULTS_SHOWN])}"])
+
+
+def remove_norm_offset(entries: dict[str, LazyTensor], arch: Architecture) -> None:
+    """For a format whose converter has added `norm_offset` to the norms' weights."""
+    for name, entry in entries.items():
+        if arch.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
+            entries[name] = changed(entry, lambda weight: Dense(weight.expand() - arch.norm_offset))
 
 
 def _fault(entry: LazyTensor | None, shape: Shape) -> str | None:

@@ -1,16 +1,19 @@
-"""A folder of safetensors files as a checkpoint: plain, BitNet, LUT or quantized by chatui."""
+"""A folder of safetensors files as a checkpoint: plain, BitNet, LUT, or quantized by chatui or another tool."""
 
 import re
+from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from chatui.engines.formats.bitnet import take_ternary_entries
-from chatui.engines.formats.lazy_tensor import float_entry
+from chatui.engines.formats.lazy_tensor import LazyTensor, float_entry
 from chatui.engines.formats.packed import PACKED, take_packed_entries
+from chatui.engines.formats.prequantized import quantization_method
 from chatui.engines.formats.safetensors import StoredTensor
-from chatui.engines.models.architecture import Unsupported, inspect_config
-from chatui.engines.models.checkpoints.checkpoint import Checkpoint
+from chatui.engines.models.architecture import Architecture, Unsupported, inspect_config
+from chatui.engines.models.checkpoints.checkpoint import Checkpoint, remove_norm_offset
 from chatui.engines.models.decoder import EMBEDDING, HEAD
 from chatui.engines.models.families import FAMILIES
 from chatui.engines.sources.model_files import ModelFiles
@@ -22,7 +25,14 @@ _RENAMES = {
     r"^(?=embed_tokens|layers\.|norm\.)": "model.",
     r"(?<=_proj)$": ".weight",  # Stacked experts are bare parameters.
     r"mlp\.shared_experts?\.": "mlp.",
+    # The rest are MLX's.
+    r"(experts\.)?switch_(mlp|glu)\.": "experts.",
+    r"experts\.fc1": "experts.up_proj",
+    r"experts\.fc2": "experts.down_proj",
+    "embed_q": "k_b_proj",
+    "unembed_out": "v_b_proj",
 }
+T = TypeVar("T")
 
 
 def open_folder(files: ModelFiles) -> Checkpoint:
@@ -32,23 +42,46 @@ def open_folder(files: ModelFiles) -> Checkpoint:
         unsupported.append("the weights are not in safetensors files")
     if arch is None or unsupported:
         raise Unsupported(unsupported)
-    renames = [(re.compile(old), new) for old, new in {**FAMILIES[arch.family].renames, **_RENAMES}.items()]
-    tensors = {}
-    for name, tensor in files.tensors.items():
-        for pattern, replacement in renames:
-            name = pattern.sub(replacement, name)
-        tensors[name] = tensor
+    stored, entries, notices = dict(files.tensors), dict[str, LazyTensor](), tuple[str, ...]()
+    quant: str | None = None
+    if not arch.bitnet and _has_foreign_codes(files):
+        from chatui.engines.formats.quantized import take_quantized  # Most loads do not pay for it.
+
+        if found := take_quantized(stored, files.config):
+            quant, entries, notices = found.name, _renamed(found.entries, arch), found.notices
+    tensors = _renamed(stored, arch)
     if arch.tied and _has_own_head(tensors):
         arch = replace(arch, tied=False)
-    quant: str | None
     if arch.bitnet:
         quant, entries = "ternary", take_ternary_entries(tensors, arch.bitnet)
-    else:
+    elif not quant:
         quant, entries = take_packed_entries(folder, tensors)
     entries |= {name: float_entry(tensor) for name, tensor in tensors.items()}
     if (quant or files.adapter) and EMBEDDING in entries:  # The config leaves their added tokens out.
         arch = replace(arch, vocabulary=entries[EMBEDDING].shape[0] or arch.vocabulary)
-    return Checkpoint(folder, files.weight_sources, arch, entries, quant=quant)
+    restore = remove_norm_offset if _is_mlx_delta_net(tensors) else None
+    return Checkpoint(folder, files.weight_sources, arch, entries, quant=quant, notices=notices, restore=restore)
+
+
+def _renamed(by_name: Mapping[str, T], arch: Architecture) -> dict[str, T]:
+    renames = [(re.compile(old), new) for old, new in {**FAMILIES[arch.family].renames, **_RENAMES}.items()]
+    renamed = {}
+    for name, value in by_name.items():
+        for pattern, replacement in renames:
+            name = pattern.sub(replacement, name)
+        renamed[name] = value
+    return renamed
+
+
+def _has_foreign_codes(files: ModelFiles) -> bool:
+    """ModelOpt may keep its settings in a file of its own."""
+    return bool(quantization_method(files.config)) or (files.folder / "hf_quant_config.json").exists()
+
+
+def _is_mlx_delta_net(tensors: dict[str, StoredTensor]) -> bool:
+    """MLX's converter moves the convolutions' last axis, and that is the only sign that it has changed the norms."""
+    shapes = (tensor.shape for name, tensor in tensors.items() if name.endswith("linear_attn.conv1d.weight"))
+    return any(len(shape) == 3 and shape[1] > 1 for shape in shapes)
 
 
 def _has_own_head(tensors: dict[str, StoredTensor]) -> bool:

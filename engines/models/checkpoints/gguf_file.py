@@ -11,7 +11,7 @@ from chatui.engines.formats.gguf.header import Header, Tensor
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
 from chatui.engines.formats.lazy_tensor import LazyTensor, flattened, float_entry, pack_in_pieces
 from chatui.engines.formats.tensor_views import changed, some_rows
-from chatui.engines.models.checkpoints.checkpoint import Checkpoint
+from chatui.engines.models.checkpoints.checkpoint import Checkpoint, remove_norm_offset
 from chatui.engines.models.checkpoints.gguf_config import ROPE_TENSORS, gguf_architecture
 from chatui.engines.models.checkpoints.gguf_names import hf_name
 from chatui.engines.models.families import FAMILIES
@@ -82,8 +82,7 @@ def _restore_values(entries: dict[str, LazyTensor], arch: Architecture) -> None:
     for name, entry in entries.items():
         if name.endswith(".A_log"):
             entries[name] = changed(entry, lambda rates: Dense(logarithm(rates.expand())))
-        elif arch.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
-            entries[name] = changed(entry, lambda weight: Dense(weight.expand() - np.float32(arch.norm_offset)))
+    remove_norm_offset(entries, arch)
 
 
 def _reorder_rows(entries: dict[str, LazyTensor], name: str, rows: int, order: Callable[[], Array]) -> None:

@@ -55,10 +55,12 @@ class _Tensors:
                     start += size
 
     def reshape_vectors(self) -> None:
-        """Formats differ in whether they store a vector as a row, as a column or in groups."""
+        """Formats store a vector as a row, as a column or in groups, and MLX a convolution's taps as one column."""
         for name, shape in self.shapes.items():
-            entry = self.entries.get(name)
-            if entry and len(entry.shape) != len(shape) and math.prod(entry.shape) == math.prod(shape):
+            if (entry := self.entries.get(name)) is None or entry.shape == shape:
+                continue
+            has_vector = len(shape) == 1 or len(entry.shape) == 1 or entry.shape[1] == 1
+            if has_vector and math.prod(entry.shape) == math.prod(shape):
                 self.entries[name] = views.reshaped(entry, shape)
 
 

@@ -49,7 +49,7 @@ GPT_OSS = Family(
     renames={
         r"mlp\.router": "mlp.gate",
         r"(?<=experts\.)(gate_up|down)_proj$": r"\1_proj.transposed",
-        r"(?<=_proj)_(bias|blocks|scales)$": r".\1",
+        "_proj_bias": "_proj.bias",
         "gate_up_proj": "gate_up_pairs",  # Its rows alternate between the two.
     },
     gguf=GgufMapping(

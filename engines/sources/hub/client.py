@@ -1,7 +1,6 @@
 """Cancellable calls to the Hub, with its errors turned into messages for the user."""
 
 import math
-import os
 from collections.abc import Callable
 from concurrent.futures import wait
 from typing import TypeVar
@@ -14,6 +13,7 @@ from chatui.engines.sources.hub.cache import hub_cache_folder
 T = TypeVar("T")
 ANSWER_TIMEOUT_S = 10.0
 _CLEAN_UP_S = 1.0
+_USUAL_WAIT_S = 60.0
 
 
 class HubUnreachable(ChatuiError):
@@ -26,7 +26,6 @@ class HubUnreachable(ChatuiError):
 
 def call_hub(repo_id: str, work: Callable[[], T], monitor: Monitor, *, wait_forever: bool = False) -> T:
     """huggingface_hub's calls cannot be interrupted, so `work` runs on another thread. A search has no `repo_id`."""
-    os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # A Xet download cannot be cancelled through a public call.
     from huggingface_hub import HfApi  # noqa: F401  Imported here, so that its time does not count in the timeout.
 
     future = run_in_background(work, "chatui-hub")
@@ -35,13 +34,26 @@ def call_hub(repo_id: str, work: Callable[[], T], monitor: Monitor, *, wait_fore
     except (KeyboardInterrupt, Cancelled):
         monitor.cancel()
         if wait_forever:
-            wait([future], _CLEAN_UP_S)  # A download removes its partial file as it ends.
+            wait([future], _CLEAN_UP_S)  # A download closes its partial file as it ends.
         raise
     except ChatuiError:
         raise
     except Exception as error:
         monitor.check()
         raise _explained(repo_id, error) from error
+
+
+def wait_asked(error: BaseException) -> float | None:
+    """The seconds to wait, if the Hub refused for too many requests."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    if not isinstance(error, errors.HfHubHTTPError) or error.response.status_code != 429:
+        return None
+    if limit := parse_ratelimit_headers(error.response.headers):
+        return limit.reset_in_seconds
+    seconds = error.response.headers.get("Retry-After", "")
+    return float(seconds) if seconds.isdecimal() and len(seconds) < 7 else _USUAL_WAIT_S
 
 
 def _explained(repo_id: str, error: BaseException) -> ChatuiError:
@@ -63,6 +75,9 @@ def _explained(repo_id: str, error: BaseException) -> ChatuiError:
             f"There is no model named {repo_id} on the Hugging Face Hub, and no such folder. "
             "Check the name; for a private model, log in with `hf auth login`."
         )
+    if (seconds := wait_asked(error)) is not None:
+        text = f"The Hub has had too many requests from here. Try again in {seconds:.0f} s"
+        return HubUnreachable(f"{text}; a login with `hf auth login` raises the limit.", "it has had too many requests")
     if status:
         advice = "Check the name, and your login with `hf auth whoami`" if status in (401, 403) else "Try again later"
         return HubUnreachable(f"The Hub answered HTTP {status} for {repo_id}. {advice}.", f"it answered HTTP {status}")
@@ -79,13 +94,13 @@ def _explained(repo_id: str, error: BaseException) -> ChatuiError:
         advice = "It must start with http://, https://, socks5:// or socks5h://" if is_unknown else "Check that proxy"
         return HubUnreachable(
             f"{repo_id} is not wholly on this machine, and the Hub is out of reach through the proxy in {proxy}. "
-            f"{advice}; finished files are kept.",
+            f"{advice}; what has arrived is kept.",
             f"the proxy in {proxy} does not lead there",
         )
     cause = "it does not answer" if "Timeout" in type(error).__name__ else "the connection failed"
     return HubUnreachable(
         f"{repo_id} is not wholly on this machine, and the Hub is out of reach: {cause}. "
-        "Check the network and try again; finished files are kept.",
+        "Check the network and try again; what has arrived is kept.",
         cause,
     )
 

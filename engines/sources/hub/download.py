@@ -1,13 +1,9 @@
 """Fetching the files that a model needs from the Hugging Face Hub, into its shared cache."""
 
-import io
 import shutil
-import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor, Progress
@@ -17,12 +13,11 @@ from chatui.engines.sources.hub.client import call_hub
 from chatui.engines.sources.hub.file_selection import small_files
 from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
 
-_CHUNK_BYTES = 1 << 20
 _ABANDONED_AFTER_S = 600
 
 
 def download(repo: Repo, names: list[str], monitor: Monitor) -> Path:
-    """The model's folder or its first GGUF file. Finished files survive a cancel or an error."""
+    """The model's folder or its first GGUF file. What has arrived survives a cancel or an error."""
     folder = _fetch(repo, names, monitor)
     return folder / names[0] if names[0].lower().endswith(".gguf") else folder
 
@@ -43,7 +38,7 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
     sizes = {name: listed[name] for name in missing}
     finished, total = 0, sum(sizes.values())
     _remove_abandoned(repo.id)
-    _check_space(repo.id, total)
+    _check_space(repo.id, total - sum(part.stat().st_size for part in _partial_files(repo.id)))
 
     def report(received: int) -> None:
         done = finished + received
@@ -52,12 +47,15 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
 
     def fetch_all() -> Path:
         nonlocal finished
-        from huggingface_hub import constants, hf_hub_download
+        from huggingface_hub import hf_hub_download
 
-        constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES  # Progress and cancelling happen between chunks.
+        from chatui.engines.sources.hub.blobs import fetch_blob
+
         for name in names:
             report(0)
-            path = hf_hub_download(repo.id, name, cache_dir=hub_cache_folder(), tqdm_class=_reporting_bar(report))
+            if name in sizes:
+                fetch_blob(repo.id, name, report, monitor)
+            path = hf_hub_download(repo.id, name, cache_dir=hub_cache_folder())  # It only links the blob.
             finished += sizes.get(name, 0)
         report(0)
         return Path(path).parents[name.count("/")]
@@ -65,26 +63,13 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
     return call_hub(repo.id, fetch_all, monitor, wait_forever=True)
 
 
-def _reporting_bar(report: Callable[[int], None]) -> Any:
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[misc]
-        def __init__(self, *_: object, initial: int = 0, **__: object) -> None:
-            super().__init__(file=io.StringIO(), disable=True)
-            self._received = initial
-
-        def update(self, n: float | None = 1) -> None:
-            self._received += int(n or 0)
-            report(self._received)
-
-    Bar.monitor_interval = 0
-    Bar.set_lock(threading.RLock())  # The default lock starts a process, which fails under redirected streams.
-    return Bar
+def _partial_files(repo_id: str) -> list[Path]:
+    return [path for path in repo_folder(repo_id).glob("blobs/*.incomplete") if "." not in path.stem]
 
 
 def _remove_abandoned(repo_id: str) -> None:
-    """A killed download leaves its partial file behind, and the client never resumes it."""
-    for partial in repo_folder(repo_id).glob("blobs/*.incomplete"):
+    """huggingface_hub's own partial files have a random part in their names, and nothing resumes them."""
+    for partial in repo_folder(repo_id).glob("blobs/*.*.incomplete"):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
                 partial.unlink()

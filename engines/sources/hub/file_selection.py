@@ -1,7 +1,7 @@
 """Which of a repository's files make up one model."""
 
 import fnmatch
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.gguf.files import choose_gguf, gguf_models, shard_names, tag_of
@@ -18,13 +18,18 @@ _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.*",
 )
-_OLDER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken")
+_OLDER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 
 
-def needed_files(model: HubName, names: Collection[str], with_code: bool = False) -> list[str]:
-    """One format of the weights, and what describes them. Weights come last, so a model with them all is whole."""
+def needed_files(
+    model: HubName, names: Collection[str], shards_in: Callable[[str], list[str]], with_code: bool = False
+) -> list[str]:
+    """One format of the weights, and what describes them. Weights come last, so a model with them all is whole.
+
+    `shards_in` gives the files that an index names.
+    """
     if not model.tag:
-        if "config.json" in names and (weights := _plain_weights(names)):
+        if "config.json" in names and (weights := _plain_weights(model, names, shards_in)):
             code = _matching(names, "*.py") if with_code else []
             return [*small_files(names), *code, *weights]
         adapter = [name for name in adapters.WEIGHT_FILES if name in names]
@@ -62,11 +67,13 @@ def _matching(names: Collection[str], *patterns: str) -> list[str]:
     return sorted(name for name in names if "/" not in name and any(fnmatch.fnmatchcase(name, one) for one in patterns))
 
 
-def _plain_weights(names: Collection[str]) -> list[str]:
+def _plain_weights(model: HubName, names: Collection[str], shards_in: Callable[[str], list[str]]) -> list[str]:
     for single in WEIGHT_FILES:
         if single in names:
             return [single]
         if (index := f"{single}.index.json") in names:
-            stem, suffix = single.split(".")
-            return [index, *_matching(names, f"{stem}*-of-*.{suffix}")]
+            shards = shards_in(index)
+            if missing := [name for name in shards if name not in names]:
+                raise ChatuiError(f"{model.repo} lacks {missing[0]}, a part of that model. Try another.")
+            return [index, *shards]
     return []

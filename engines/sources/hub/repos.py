@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from chatui.engines.core.files import damaged
 from chatui.engines.core.progress import Monitor
+from chatui.engines.sources.folder import indexed_shards
 from chatui.engines.sources.hub import client
 from chatui.engines.sources.hub.client import call_hub
+from chatui.engines.sources.hub.file_selection import needed_files
+from chatui.engines.sources.hub.names import HubName
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
 
 MAX_RESULTS = 20
+_JSON_BYTES = 1 << 26  # The index of a large mixture of experts has megabytes.
 # GGUF repositories often name no task, and many chat models also read images.
 _CHAT_TASKS = ("text-generation", "image-text-to-text", "any-to-any")
 
@@ -79,6 +86,23 @@ def with_sizes(repo: Repo, names: list[str], monitor: Monitor) -> Repo:
     return replace(repo, files=repo.files | sizes)
 
 
+def plan_download(model: HubName, repo: Repo, with_code: bool, monitor: Monitor) -> tuple[Repo, list[str]]:
+    """The files that the model needs, and the repository with their sizes."""
+
+    def shards_in(index: str) -> list[str]:
+        return indexed_shards(read_json(repo.id, index, monitor), Path(repo.id, index), repo.files)
+
+    names = needed_files(model, repo.files, shards_in, with_code)
+    return with_sizes(repo, names, monitor), names
+
+
+def read_json(repo_id: str, name: str, monitor: Monitor) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_start(repo_id, name, _JSON_BYTES, monitor)))
+    except (ValueError, TypeError, RecursionError):
+        raise damaged(Path(repo_id, name), "it is not a JSON object") from None
+
+
 def read_start(repo_id: str, name: str, size: int, monitor: Monitor) -> bytes:
     """The first bytes of a file. Nothing enters the cache, where it would look like an unfinished download."""
 
@@ -86,7 +110,7 @@ def read_start(repo_id: str, name: str, size: int, monitor: Monitor) -> bytes:
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-        headers, data = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}, b""
+        headers, data = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}, bytearray()
         with get_session().stream(
             "GET", hf_hub_url(repo_id, name), headers=headers, follow_redirects=True, timeout=client.ANSWER_TIMEOUT_S
         ) as response:
@@ -94,18 +118,18 @@ def read_start(repo_id: str, name: str, size: int, monitor: Monitor) -> bytes:
                 response.read()
             hf_raise_for_status(response)
             for chunk in response.iter_bytes():
-                if len(data := data + chunk) >= size:  # A mirror may ignore the range.
+                data += chunk
+                if len(data) >= size:  # A mirror may ignore the range.
                     break
-        return data[:size]
+        return bytes(data[:size])
 
-    return call_hub(repo_id, ask, monitor)
+    is_large = name.endswith(".index.json")  # The time limit for an answer is too short for it.
+    return call_hub(repo_id, ask, monitor, wait_forever=is_large)
 
 
 def _can_chat(info: ModelInfo) -> bool:
     tags = info.tags or ()
     is_gguf = "gguf" in tags
-    if "mlx" in tags and not is_gguf:
-        return False
     return info.pipeline_tag in _CHAT_TASKS if info.pipeline_tag else is_gguf
 
 

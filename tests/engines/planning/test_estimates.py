@@ -184,7 +184,7 @@ def test_the_starter_s_figures_are_those_of_the_real_model():
         for bf16 in (False, True):
             ours, theirs = typed.sizes[quant].at(bf16), real.sizes[quant].at(bf16)
             assert (ours.total, ours.per_token) == pytest.approx((theirs.total, theirs.per_token), rel=0.005)
-    needed = needed_files(HubName(STARTER.name), [path.name for path in folder.iterdir()])
+    needed = needed_files(HubName(STARTER.name), [path.name for path in folder.iterdir()], lambda index: [])
     assert STARTER.size == pytest.approx(sum((folder / name).stat().st_size for name in needed), rel=0.01)
 
 

@@ -1,10 +1,11 @@
+import json
 import os
 import shutil
 from types import SimpleNamespace
 
 import pytest
 
-from chatui.engines import load
+from chatui.engines import LoadOptions, load
 from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.progress import Monitor
 from chatui.engines.sources.catalogue import models_on_disk
@@ -65,7 +66,7 @@ def test_without_the_hub_a_downloaded_model_loads_and_another_gets_a_short_messa
 def test_a_broken_download_is_never_loaded_and_a_retry_fetches_the_rest(hub):
     hub.cut.add(SHARDS[1])
     for _ in range(2):
-        with pytest.raises(ChatuiError, match="finished files are kept"):
+        with pytest.raises(ChatuiError, match="what has arrived is kept"):
             load("org/tiny")
         assert listed() == [("org/tiny", False)]
     hub.cut.clear()
@@ -96,11 +97,110 @@ def test_a_wait_for_a_silent_hub_can_be_cancelled(hub):
 def test_what_a_killed_download_left_is_removed_but_not_a_running_one(tmp_path):
     blobs = tmp_path / "hub/models--org--tiny/blobs"
     blobs.mkdir(parents=True)
-    for name in ("old.incomplete", "running.incomplete"):
+    for name in ("old.1f.incomplete", "resumable.incomplete"):
         (blobs / name).touch()
-    os.utime(blobs / "old.incomplete", (0, 0))
+        os.utime(blobs / name, (0, 0))
+    (blobs / "running.2e.incomplete").touch()
     locate("org/tiny")
-    assert [path.name for path in blobs.glob("*.incomplete")] == ["running.incomplete"]
+    assert sorted(path.stem for path in blobs.glob("*.incomplete")) == ["resumable", "running.2e"]
+
+
+def cancel_in_the_first_shard():
+    monitor = Monitor(lambda event: event.done > 2_000_000 and monitor.cancel())
+    with pytest.raises(Cancelled):
+        locate("org/tiny", monitor)
+
+
+def downloaded_files():
+    return {path.name: path.read_bytes() for path in locate("org/tiny").path.iterdir()}
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_cancelled_file_goes_on_where_it_stopped(hub, honours_ranges):
+    cancel_in_the_first_shard()
+    hub.honours_ranges, hub.sent = honours_ranges, 0
+    assert downloaded_files() == NEEDED
+    assert (hub.sent < sum(len(NEEDED[name]) for name in SHARDS) - 1_500_000) == honours_ranges
+
+
+def test_a_file_that_changed_meanwhile_is_not_continued(hub):
+    cancel_in_the_first_shard()
+    hub.repos["org/tiny"][SHARDS[0]] = changed = NEEDED[SHARDS[0]][::-1]
+    assert downloaded_files()[SHARDS[0]] == changed
+
+
+def test_a_connection_that_keeps_dropping_still_gets_there(hub):
+    hub.drops_after = 300_000
+    assert downloaded_files() == NEEDED
+
+
+def test_a_file_that_is_too_large_for_one_request_comes_in_ranges(hub, monkeypatch):
+    hub.longest_reply = 1_000_000
+    monkeypatch.setattr("chatui.engines.sources.hub.blobs.LONGEST_RANGE", 1_000_000)
+    assert downloaded_files() == NEEDED
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "42"}, {"RateLimit": '"resolvers";r=0;t=42'}])
+def test_too_many_requests_wait_as_told(hub, monkeypatch, header):
+    waits, events = [], []
+    monkeypatch.setattr("chatui.engines.sources.hub.blobs._wait", lambda seconds, _: waits.append(seconds))
+    hub.limits[SHARDS[1]] = hub.limits[""] = header
+    with pytest.raises(ChatuiError, match="Try again in 42 s"):
+        locate("org/tiny")
+    locate("org/tiny", Monitor(events.append))
+    assert waits == [42]
+    assert "Waiting 42 s, as the Hub asks" in [event.stage for event in events]
+
+
+def test_the_index_names_the_shards(hub):
+    index = "model.safetensors.index.json"
+    files = {name.replace("model-", "layers-"): data for name, data in NEEDED.items()}
+    hub.repos["org/tiny"] = files | {index: NEEDED[index].replace(b'"model-', b'"layers-')}
+    with load("org/tiny") as model:
+        assert model.info.engine == "native"
+    hub.repos["org/short"] = {name: data for name, data in NEEDED.items() if name != SHARDS[1]}
+    with pytest.raises(ChatuiError, match=f"org/short lacks {SHARDS[1]}"):
+        locate("org/short")
+
+
+def test_an_index_from_before_a_conversion_gives_way_to_a_whole_set_of_shards(hub):
+    index = "model.safetensors.index.json"
+    hub.repos["org/tiny"][index] = NEEDED[index].replace(b"-of-0", b"-of-1")
+    with load("org/tiny") as model:
+        assert model.info.engine == "native"
+
+
+@pytest.mark.parametrize("drafter", ["dflash", "eagle3", "dspark", "mtp"])
+def test_a_drafter_is_never_taken_for_the_model(hub, drafter):
+    hub.repos["org/m-GGUF"] = dict.fromkeys([f"{drafter}-m-Q8_0.gguf", "m-MXFP4.gguf"], gguf_start())
+    assert locate("org/m-GGUF").path.name == "m-MXFP4.gguf"
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "reason"),
+    [
+        ({"model_type": "novel"}, {}, "'novel', which transformers .* does not know"),
+        ({"model_type": "novel"}, {"ignore_memory": True}, "does not know"),
+        ({"model_type": "t5"}, {}, "not as one that continues a text"),
+        ({"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "model.Model"}}, {}, "--trust-remote-code"),
+        ({"model_type": "gpt2", "quantization": {"bits": 4, "group_size": 64}}, {}, "gpt2.*quantized for MLX"),
+        ({"quantization_config": {"quant_method": "novel"}}, {}, "quantized with novel"),
+        ({"model_type": "gpt2"}, {"engine": "native"}, "gpt2"),
+    ],
+    ids=str,
+)
+def test_what_would_not_load_is_refused_before_the_download(hub, changes, options, reason):
+    hub.repos["org/tiny"]["config.json"] = json.dumps(json.loads(NEEDED["config.json"]) | changes).encode()
+    with pytest.raises(ChatuiError, match=f"was not downloaded.*{reason}"):
+        load("org/tiny", LoadOptions(**options))
+    assert hub.downloads == []
+
+
+def test_a_model_without_a_tokenizer_is_refused_before_the_download(hub):
+    hub.repos["org/tiny"] = {name: data for name, data in NEEDED.items() if "tokenizer" not in name}
+    with pytest.raises(ChatuiError, match=r"was not downloaded\. It has no tokenizer"):
+        load("org/tiny")
+    assert hub.downloads == []
 
 
 def test_disk_space_is_checked_first(hub, monkeypatch):
@@ -130,7 +230,7 @@ def test_a_repository_without_usable_weights_is_not_downloaded(hub):
 
 def test_each_kind_of_repository_has_its_own_needed_files():
     def needed(*names, with_code=False):
-        return needed_files(HubName("a/b"), names, with_code)
+        return needed_files(HubName("a/b"), names, lambda index: [], with_code)
 
     old = ["config.json", "vocab.json", "model.py", "pytorch_model.bin"]
     assert needed(*old) == ["config.json", "vocab.json", "pytorch_model.bin"]

@@ -22,13 +22,13 @@ def test_all_reasons_are_listed_at_once(tmp_path):
         "attn_logit_softcapping": 50.0,
         "clip_qkv": 8,
         "partial_rotary_factor": 0.5,
-        "quantization_config": {"quant_method": "gptq"},
+        "quantization_config": {"quant_method": "hqq"},
         "auto_map": {"AutoModelForCausalLM": "model.Model"},
         "is_causal": False,
     }
     with pytest.raises(Unsupported) as refusal:
         read("llama", tmp_path, **changes)
-    reasons = ("mish", "dynamic", "attn_logit_softcapping", "clip_qkv", "partial", "gptq", "own code", "bidirectional")
+    reasons = ("mish", "dynamic", "attn_logit_softcapping", "clip_qkv", "partial", "hqq", "own code", "bidirectional")
     assert sorted(sum(reason in text for text in refusal.value.unsupported) for reason in reasons) == [1] * 8
 
 
@@ -42,7 +42,8 @@ def test_an_unknown_option_that_changes_the_maths_is_never_ignored(case, tmp_pat
     ("case", "changes", "reason"),
     [
         ("llama", {"rope_parameters": {"rope_type": "default", "interleaved": True}}, "RoPE option: interleaved"),
-        ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ("llama", {"quantization": {"bits": 4, "group_size": 64, "mode": "novel"}}, "mlx as novel"),
+        ("llama", {"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "awq as gemv"),
         ("llama", {"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("qwen3_moe", {"moe_intermediate_size": 24}, "multiples of 32"),

@@ -1,5 +1,6 @@
 import copy
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from chatui.engines.backends.transformers import forward, module_loader
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
+from chatui.engines.formats.rounding import round_to_int8
 from chatui.engines.hardware import cpu_device
-from chatui.engines.quantization.rounding import round_to_int8
 from chatui.kernels.layouts import Dense
 from chatui.kernels.torch_layers import PackedLinear, Workspace
 from support.loaded import IDS, error_from, loaded
@@ -155,8 +156,11 @@ def test_a_failed_compile_falls_back_with_a_notice(tmp_path, monkeypatch):
     ids=str,
 )
 def test_other_tools_checkpoints_name_what_they_need(tmp_path, monkeypatch, settings, message):
-    monkeypatch.setattr("chatui.engines.backends.transformers.prequantized.find_spec", lambda package: None)
+    def only_transformers(package):
+        return find_spec(package) if package == "transformers" else None
+
+    monkeypatch.setattr("chatui.engines.planning.transformers_support.find_spec", only_transformers)
     save_tiny_model(tmp_path)
     write_json(tmp_path / "config.json", json.loads((tmp_path / "config.json").read_text()) | settings)
     with pytest.raises(ChatuiError, match=message):
-        loaded(tmp_path)
+        loaded(tmp_path, engine="transformers")
