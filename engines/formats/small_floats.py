@@ -19,7 +19,8 @@ def _e4m3() -> Floats:
     exponent, mantissa = (byte >> 3) & 0b1111, byte & 0b111
     significand = np.where(exponent > 0, 1 + mantissa / 8, mantissa / 8)  # Subnormals have no leading 1.
     sizes = np.ldexp(significand, np.maximum(exponent, 1) - 7)
-    return np.where(byte & 0x80, -sizes, sizes).astype(np.float32)
+    values: Floats = np.where(byte & 0x80, -sizes, sizes).astype(np.float32)
+    return values
 
 
 E8M0, E4M3 = _e8m0(), _e4m3()

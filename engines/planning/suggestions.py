@@ -28,12 +28,14 @@ class Suggestion:
     profile: Profile
 
 
-def _gguf(repo: str, why: str, licence: str, shape: Profile, *, size: float, share_read: float = 1) -> Suggestion:
+def _gguf(
+    repo: str, why: str, licence: str, shape: Profile, *, size: float, share_read: float = 1, tag: str = "Q4_K_M"
+) -> Suggestion:
     """`share_read` is the part of the weights that one token needs."""
     weights = K_QUANT_GROWTH * size
-    sizes = {"Q4_K_M": packed_sizes(weights, weights * share_read)}
-    profile = replace(shape, engine="native", has_template=True, stored_quant="Q4_K_M", sizes=sizes)
-    return Suggestion(f"{repo}:Q4_K_M", why, int(size), "GGUF Q4_K_M", licence, profile)
+    sizes = {tag: packed_sizes(weights, weights * share_read)}
+    profile = replace(shape, engine="native", has_template=True, stored_quant=tag, sizes=sizes)
+    return Suggestion(f"{repo}:{tag}", why, int(size), f"GGUF {tag}", licence, profile)
 
 
 def _caches(layers: Iterable[int], heads: int, head_size: int) -> dict[int, CacheSpec]:
@@ -96,6 +98,21 @@ LARGER = (
         size=1.11e9,
     ),
     _gguf(
+        "LiquidAI/LFM2-8B-A1B-GGUF",
+        "experts: runs like a 1.5B",
+        "lfm1.0",
+        Profile(
+            parameters=8_340_000_000,
+            context=128000,
+            layers=24,
+            hidden=2048,
+            vocabulary=65536,
+            caches=_caches((2, 6, 10, 14, 18, 21), 8, 64),
+        ),
+        size=5.04e9,
+        share_read=0.19,
+    ),
+    _gguf(
         "unsloth/Qwen3.5-4B-GGUF",
         "a good all-rounder that reasons",
         "apache-2.0",
@@ -111,6 +128,22 @@ LARGER = (
         share_read=0.9,
     ),
     _gguf(
+        "ggml-org/gpt-oss-20b-GGUF",
+        "reasons well, runs like a 4B",
+        "apache-2.0",
+        Profile(
+            parameters=20_900_000_000,
+            context=131072,
+            layers=24,
+            hidden=2880,
+            vocabulary=201088,
+            caches={layer: CacheSpec(8, 64, window=0 if layer % 2 else 128) for layer in range(24)},
+        ),
+        size=12.1e9,
+        share_read=0.21,
+        tag="MXFP4",
+    ),
+    _gguf(
         "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF",
         "knows much, runs like a 3B",
         "apache-2.0",
@@ -123,6 +156,21 @@ LARGER = (
             caches=_caches(range(48), 4, 128),
         ),
         size=18.6e9,
+        share_read=0.11,
+    ),
+    _gguf(
+        "unsloth/Qwen3.5-35B-A3B-GGUF",
+        "the ablest, runs like a 3B",
+        "apache-2.0",
+        replace(
+            _QWEN_3_5,
+            parameters=34_700_000_000,
+            layers=40,
+            hidden=2048,
+            caches=_caches(range(3, 40, 4), 2, 256),
+            state_values=16_500_000,
+        ),
+        size=22.0e9,
         share_read=0.11,
     ),
 )

@@ -44,7 +44,8 @@ def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], bf16: bool, 
             weights += size * experts.router.top_k / experts.count
         elif name not in lookup_tables:
             weights += size
-    caches = [spec.cache for kind in (AttentionSpec, LatentAttentionSpec) for _, spec in arch.modules(kind)]
+    caches = [spec.cache for _, spec in arch.modules(AttentionSpec)]
+    caches += [spec.cache for _, spec in arch.modules(LatentAttentionSpec)]
     cached = sum(spec._replace(int8=int8).token_bytes(bf16) * min(length, spec.window or length) for spec in caches)
     return int(weights) + cached
 

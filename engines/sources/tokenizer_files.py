@@ -24,7 +24,7 @@ from chatui.engines.text.custom_tokenizer import Bytes, CustomTokenizer
 from chatui.engines.text.tokenizer import FastTokenizer, Tokenizer
 
 BYTES = "bytes"
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _TEKKEN = "tekken.json"
 _TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # Mistral's library knows these without a config.

@@ -259,7 +259,8 @@ class TorchOps:
         heads = len(rate)
 
         def by_head(x: Tensor) -> Tensor:
-            return x[: self.count].float().unflatten(1, (groups, -1, 1)).repeat_interleave(heads // groups, dim=1)
+            by_group: Tensor = x[: self.count].float().unflatten(1, (groups, -1, 1))
+            return by_group.repeat_interleave(heads // groups, dim=1)
 
         x, b, c = xbc[0][: self.count].float().unflatten(1, (heads, -1)), by_head(xbc[1]), by_head(xbc[2])
         steps = functional.softplus(time_step[: self.count].float() + step_bias)

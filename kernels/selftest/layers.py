@@ -126,7 +126,7 @@ def route_by_sigmoid_and_add_biases(builder: CaseBuilder) -> None:
     chosen = builder.size(1, min(experts, 8))
     logits, out, bias = builder.buffer(experts, 2), builder.buffer(chosen * width), builder.constant(experts, width)
     choices = [builder.float_buffer(np.zeros((ops.capacity, 2 * chosen))) for _ in range(2)]
-    sigmoid_bias = ops.constant(normal(builder.rng, experts) / 4)
+    sigmoid_bias = ops.constant(normal(builder.rng, experts) / np.float32(4))
 
     def step() -> None:
         for choice, normalize in zip(choices, (True, False), strict=True):

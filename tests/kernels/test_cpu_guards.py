@@ -45,6 +45,22 @@ WRONG_RECORDS = {
     "gather in place": lambda ops: ops.gather(*[ops.buffer(8)] * 2),
     "narrow gather": lambda ops: ops.gather(ops.buffer(7), ops.buffer(8)),
     "too many choices": lambda ops: ops.route(ops.buffer(6), ops.buffer(2), True),
+    "short router bias": lambda ops: ops.route(ops.buffer(2), ops.buffer(8), True, ops.constant(np.ones(7))),
+    "few sinks": lambda ops: ops.attend(
+        ops.buffer(16), ops.buffer(16), ops.kv_cache(CacheSpec(2, 8)), 1.0, sinks=ops.constant(np.ones(1))
+    ),
+    "groups of a norm": lambda ops: ops.norm(ops.buffer(12), ops.buffer(12), ops.constant(np.ones((2, 4))), 1e-5),
+    "uneven gate": lambda ops: ops.gate(ops.buffer(8), ops.buffer(3), ops.buffer(8), "silu"),
+    "offset past a head": lambda ops: ops.copy_heads(ops.buffer(8), ops.buffer(4), 2, offset=4),
+    "expert bias": lambda ops: ops.add_expert_bias(ops.buffer(63), ONES, ops.buffer(2)),
+    "small scan state": lambda ops: ops.selective_scan(
+        ops.buffer(16),
+        (ops.buffer(16), ops.buffer(4), ops.buffer(4)),
+        ops.buffer(2),
+        head_constants=(ONES[0, :2],) * 3,
+        state=ops.recurrent_state(7, 8),
+        groups=1,
+    ),
     "expert rows": lambda ops: ops.expert_linear(
         ops.buffer(16), ops.buffer(64), ops.matrix(Dense(ONES)), ops.buffer(2), 2
     ),

@@ -92,6 +92,6 @@ def nvfp4_entry(shape: Shape, codes: StoredTensor, read_scales: Callable[[], Flo
     five_bits, read_codes = (np.array(FP4_LEVELS) + 16).astype(np.uint8), packed_rows(codes, 4)
 
     def read() -> IntegerGroups:
-        return IntegerGroups(lambda rows: five_bits[read_codes(rows)], read_scales() / 2)
+        return IntegerGroups(lambda rows: five_bits[read_codes(rows)], read_scales() / np.float32(2))
 
     return affine_entry(shape, 5, NVFP4_GROUP, False, read)

@@ -30,8 +30,10 @@ _MAMBA_KEYS = {
     "time_step_limit": "mamba_dt_limit",
 }
 # A model without experts still has their keys. The rest are about training, or have no effect in transformers.
-_UNUSED = ("n_routed_experts", "num_experts_per_tok", "moe_shared_expert_intermediate_size", "routed_scaling_factor")
-_UNUSED += ("n_shared_experts", "moe_shared_expert_overlap", "rescale_prenorm_residual", "mlp_bias")
+_UNUSED = (
+    *("n_routed_experts", "num_experts_per_tok", "moe_shared_expert_intermediate_size", "routed_scaling_factor"),
+    *("n_shared_experts", "moe_shared_expert_overlap", "rescale_prenorm_residual", "mlp_bias"),
+)
 
 
 def _describe(config: ModelConfig) -> Architecture:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
@@ -93,7 +93,7 @@ def _fill(
         raise httpx2.ReadError("The server sent more than the file holds.")
 
 
-def _locked(path: Path, monitor: Monitor) -> filelock.AcquireReturnProxy:
+def _locked(path: Path, monitor: Monitor) -> AbstractContextManager[object]:
     """This is huggingface_hub's own lock for the blob, so that no two programs write it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path)

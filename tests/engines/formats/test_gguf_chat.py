@@ -56,6 +56,30 @@ def test_a_sentencepiece_vocabulary_merges_by_score(tmp_path):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+def with_vocabulary(path, architecture, **keys):
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return files_at(write_gguf(path, {"general.architecture": architecture} | keys, {})).tokenizer
+
+
+def test_ollamas_gemma4_ranks_by_its_merges_and_starts_with_bos(tmp_path):
+    tokens = ["<bos>", "a", "b", "c", "ab", "bc"]
+    keys = {"tokens": tokens, "token_type": [3, 1, 1, 1, 1, 1], "merges": ["a b", "b c"], "bos_token_id": 0}
+    keys |= {"model": "llama", "pre": "gemma4", "scores": [0.0, 1.0, 2.0, 3.0, 4.0, 5.0], "add_bos_token": False}
+    tokenizer = with_vocabulary(tmp_path / "m.gguf", "gemma4", **keys)
+    assert tokenizer.start_ids + tokenizer.encode("abc") == [0, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "pieces"),
+    [("mistral3", "default", ["(a", "1", "2"]), ("llama", None, ["(a", "12"]), ("gptoss", "default", ["(a", "12"])],
+)
+def test_ollamas_files_imply_their_pre_tokenizer(architecture, pre, pieces, tmp_path):
+    tokens = ["<|start_header_id|>", "(", "a", "1", "2", "(a", "12"]
+    keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "token_type": [3] + [1] * 6, "merges": ["( a", "1 2"]}
+    tokenizer = with_vocabulary(tmp_path / "m.gguf", architecture, **keys)
+    assert [tokens[index] for index in tokenizer.encode("(a12")] == pieces
+
+
 def test_template_end_tokens_and_sampling_come_from_the_file(llama, tmp_path):
     settings = {
         "tokenizer.chat_template": "{{ bos_token }}{{ messages[0].content }}!",

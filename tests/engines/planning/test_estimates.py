@@ -172,6 +172,13 @@ def test_suggestions_grow_with_memory_and_speed():
     assert best(12, 1e10) < best(12, 1e11)
 
 
+@pytest.mark.parametrize("free_gigabytes", [10, 13, 15, 22, 30, 60])
+def test_a_machine_of_16_gb_or_more_is_offered_a_mixture_of_experts(free_gigabytes):
+    found = suggestions(Machine(free_gigabytes * GB, bandwidth=5e10), CPU)
+    weights = [sizes.float16 for one in found for sizes in one.profile.sizes.values()]
+    assert any(each.per_token < each.total / 4 for each in weights)
+
+
 def test_the_starter_s_figures_are_those_of_the_real_model():
     from huggingface_hub import snapshot_download
 
