@@ -44,7 +44,7 @@ class PackedCache:
         """The matrices under `key`, which `pack` makes on a miss; they take about `size` bytes."""
         path = self.folder / f"{key}.packed"
         with suppress(OSError, DamagedEntry):
-            return self._open(path)
+            return self._open(path, monitor)
 
         def report_waiting() -> None:
             monitor.report(Progress("Waiting for another chatui to quantize this model"))
@@ -52,7 +52,7 @@ class PackedCache:
         try:
             with self._cache.locked(path.name, report_waiting):
                 try:
-                    return self._open(path)  # Another process may have built it while this one waited.
+                    return self._open(path, monitor)  # Another process may have built it while this one waited.
                 except DamagedEntry:
                     monitor.notice("The cached copy of this model was damaged, so it is being rebuilt.")
                     path.unlink(missing_ok=True)
@@ -61,7 +61,7 @@ class PackedCache:
                 self._make_room(size)
                 with self._cache.writing(path.name) as file:
                     write_packed(file, about, pack())
-                return self._open(path)
+                return self._open(path, monitor)
         except (OSError, DamagedEntry) as error:
             cause = getattr(error, "strerror", None) or "what was written did not read back"
             monitor.notice(f"Cannot cache the model in {self.folder} ({cause}), so each load will quantize it again.")
@@ -83,8 +83,8 @@ class PackedCache:
     def remove_leftovers(self) -> None:
         self._cache.remove_leftovers()
 
-    def _open(self, path: Path) -> dict[str, Matrix]:
-        matrices = read_packed(path)
+    def _open(self, path: Path, monitor: Monitor) -> dict[str, Matrix]:
+        matrices = read_packed(path, monitor)
         self._cache.mark_used(path)
         return matrices
 

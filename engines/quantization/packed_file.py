@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from chatui.engines.core.progress import Monitor, Progress
 from chatui.kernels.cpu.memory import ALIGNMENT, map_file
 from chatui.kernels.layouts import Affine, Array, Matrix, Table
 
@@ -51,7 +52,8 @@ def read_about(path: Path) -> dict[str, str]:
     return about
 
 
-def read_packed(path: Path) -> dict[str, Matrix]:
+def read_packed(path: Path, monitor: Monitor) -> dict[str, Matrix]:
+    """The checksums read the whole file, which for a large model on a cold disk takes a while."""
     with path.open("rb") as file:
         index = _read_index(file)
         data = map_file(file)
@@ -68,7 +70,11 @@ def read_packed(path: Path) -> dict[str, Matrix]:
         centroids = record.get("centroids")
         return Table(centroids=np.array(centroids, np.float32), **fields) if centroids else Affine(**fields)
 
-    return {name: read_matrix(record) for name, record in index["matrices"].items()}
+    matrices: dict[str, Matrix] = {}
+    for name, record in index["matrices"].items():
+        monitor.report(Progress("Reading the weights", len(matrices), len(index["matrices"])))
+        matrices[name] = read_matrix(record)
+    return matrices
 
 
 def _read_index(file: BinaryIO) -> dict[str, Any]:

@@ -36,7 +36,7 @@ WRONG_RECORDS = {
     "negative window": lambda ops: ops.kv_cache(CacheSpec(2, 8, window=-1)),
     "keys": lambda ops: ops.store(ops.kv_cache(CacheSpec(2, 8)), ops.buffer(8), ops.buffer(16)),
     "query heads": lambda ops: ops.attend(ops.buffer(24), ops.buffer(24), ops.kv_cache(CacheSpec(2, 8)), 1.0),
-    "huge head": lambda ops: ops.kv_cache(CacheSpec(1, 514)),
+    "huge head": lambda ops: ops.kv_cache(CacheSpec(1, MAX_HEAD_SIZE + 2)),
     "no heads": lambda ops: ops.kv_cache(CacheSpec(0, 8)),
     "state for a cache": lambda ops: ops.store(ops.recurrent_state(2, 8), ops.buffer(16), ops.buffer(16)),
     "buffer for a state": lambda ops: ops.convolve(
