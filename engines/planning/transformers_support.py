@@ -37,7 +37,9 @@ def auto_class(config: Mapping[str, Any], trust_remote_code: bool) -> str | None
     if trust_remote_code and isinstance(own, dict) and (name := next(filter(own.__contains__, AUTO_CLASSES), None)):
         return name
     kind = str(config.get("model_type"))
-    return next((name for name, table in AUTO_CLASSES.items() if kind in _auto_tables()[table]), None)
+    if known := next((name for name, table in AUTO_CLASSES.items() if kind in _auto_tables()[table]), None):
+        return known
+    return "AutoModelForCausalLM" if trust_remote_code and own else None  # Its code may register itself.
 
 
 def refusal(config: Mapping[str, Any], trust_remote_code: bool) -> str | None:
