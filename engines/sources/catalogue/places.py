@@ -14,7 +14,7 @@ from chatui.engines.core.paths import user_path
 from chatui.engines.formats.gguf.files import gguf_models
 from chatui.engines.sources import ollama as ollama_files
 from chatui.engines.sources.catalogue.entries import CatalogueEntry, holds_model, inspect_entry
-from chatui.engines.sources.hub.cache import REPO_PREFIX, hub_cache_folder, repo_id_of, snapshots_in
+from chatui.engines.sources.hub.cache import REPO_PREFIX, hub_cache_folder, partial_files, repo_id_of, snapshots_in
 from chatui.engines.sources.hub.file_selection import tag_for
 
 HUGGING_FACE, OLLAMA, LM_STUDIO, LLAMA_CPP, OWN = "Hugging Face", "Ollama", "LM Studio", "llama.cpp", "Your folders"
@@ -87,7 +87,7 @@ def _in_revision(repo_id: str, revision: Path, place: str) -> Iterator[Catalogue
     folders, files = _listing(revision)
     names = [*files, *(f"{folder}/{name}" for folder in folders for name in _listing(revision / folder)[1])]
     found = [inspect_entry(CatalogueEntry(repo_id, repo_id, revision, place), files)] if holds_model(files) else []
-    ggufs = gguf_models(names)
+    ggufs = gguf_models(dict.fromkeys([*names, *partial_files(revision.parents[1])]))
     has_weights = any(entry and entry.size for entry in found)
     if ggufs and not has_weights:
         found = []  # A config beside GGUF files is not an unfinished download.

@@ -1,11 +1,12 @@
 """Downloads one file's content into the Hub cache. huggingface_hub's own download starts anew after every break."""
 
 import math
+import re
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeGuard
 from urllib.parse import urlsplit
 
 import filelock
@@ -16,7 +17,14 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.sources.hub import client
-from chatui.engines.sources.hub.cache import hub_cache_folder, repo_folder
+from chatui.engines.sources.hub.cache import (
+    NAME_SUFFIX,
+    PARTIAL_SUFFIX,
+    hub_cache_folder,
+    partial_files,
+    remove_partial,
+    repo_folder,
+)
 
 LONGEST_RANGE = 10 * 10**9  # The Hub's servers refuse to send more than 50 GB at once.
 RETRY_S = 1.0
@@ -52,20 +60,32 @@ def fetch_blob(repo_id: str, name: str, report: Callable[[int], None], monitor: 
 def _attempt(repo_id: str, name: str, report: Callable[[int], None], monitor: Monitor) -> None:
     url = hf_hub_url(repo_id, name)
     file = get_hf_file_metadata(url, timeout=client.ANSWER_TIMEOUT_S)
-    if not file.etag or file.etag.startswith(".") or "/" in file.etag or file.size is None:
+    if not (_is_plain(file.etag) and _is_plain(file.commit_hash)) or file.size is None:
         raise ChatuiError(f"The server does not describe {name} as the Hub does. Check HF_ENDPOINT.")
     # A blob is named after its content, so a partial one never continues with another version of the file.
-    blob = repo_folder(repo_id) / "blobs" / file.etag
-    partial = blob.with_name(f"{blob.name}.incomplete")
-    with _locked(hub_cache_folder() / ".locks" / repo_folder(repo_id).name / f"{file.etag}.lock", monitor):
+    repo = repo_folder(repo_id)
+    blob = repo / "blobs" / file.etag
+    partial = blob.with_suffix(PARTIAL_SUFFIX)
+    with _locked(hub_cache_folder() / ".locks" / repo.name / f"{file.etag}.lock", monitor):
         if blob.exists():
             return
-        blob.parent.mkdir(parents=True, exist_ok=True)
+        if (earlier := partial_files(repo).get(name, partial)) != partial:
+            remove_partial(earlier)
+        # With these, the picker lists the unfinished file, and so can go on with it or delete it.
+        for folder in (blob.parent, repo / "snapshots" / file.commit_hash):
+            folder.mkdir(parents=True, exist_ok=True)
+        blob.with_suffix(NAME_SUFFIX).write_text(name, encoding="utf-8")
         # The Hub may send us on to a signed address, which must not see the user's token.
         headers = build_hf_headers(token=None if urlsplit(file.location).netloc == urlsplit(url).netloc else False)
         with partial.open("ab") as output:
             _fill(output, file, file.size, headers, report)
         partial.replace(blob)
+        remove_partial(partial)
+
+
+def _is_plain(name: str | None) -> TypeGuard[str]:
+    """The server's word becomes the name of a file here."""
+    return bool(re.fullmatch(r"[\w-]+", name or ""))
 
 
 def _fill(

@@ -1,11 +1,13 @@
 """The layout of the Hugging Face cache, read directly: importing huggingface_hub would double the start-up time."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from chatui.engines.core.paths import user_path
 
 REPO_PREFIX = "models--"
+PARTIAL_SUFFIX, NAME_SUFFIX = ".incomplete", ".name"
 
 
 def hub_cache_folder() -> Path:
@@ -21,6 +23,21 @@ def repo_id_of(repo_folder: Path) -> str:
 
 def repo_folder(repo_id: str) -> Path:
     return hub_cache_folder() / (REPO_PREFIX + repo_id.replace("/", "--"))
+
+
+def partial_files(repo: Path) -> dict[str, Path]:
+    """What has arrived of each unfinished file, by its name in the repository, which a note beside it holds."""
+    found = {}
+    for note in repo.glob(f"blobs/*{NAME_SUFFIX}"):
+        with suppress(OSError):
+            if (partial := note.with_suffix(PARTIAL_SUFFIX)).exists():
+                found[note.read_text(encoding="utf-8", errors="replace")] = partial
+    return found
+
+
+def remove_partial(partial: Path) -> None:
+    partial.unlink(missing_ok=True)
+    partial.with_suffix(NAME_SUFFIX).unlink(missing_ok=True)
 
 
 def snapshots(repo_id: str) -> list[Path]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.gguf.files import shards
-from chatui.engines.sources.hub.cache import hub_cache_folder, repo_folder, snapshots
+from chatui.engines.sources.hub.cache import hub_cache_folder, partial_files, remove_partial, repo_folder, snapshots
 from chatui.engines.sources.hub.names import HubName
 
 _WEIGHTS = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
@@ -14,7 +14,9 @@ _WEIGHTS = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
 def delete_download(model: HubName, path: Path) -> None:
     """`path` is the model's folder or GGUF file. The repository's other models stay."""
     folder, revisions = repo_folder(model.repo), snapshots(model.repo)
-    weights = {file for revision in revisions for file in revision.rglob("*") if file.suffix.lower() in _WEIGHTS}
+    begun = {revision / name: partial for revision in revisions for name, partial in partial_files(folder).items()}
+    files = [*begun, *(file for revision in revisions for file in revision.rglob("*"))]
+    weights = {file for file in files if file.suffix.lower() in _WEIGHTS}
     if model.tag:
         own = _shards_in_every_revision(path, revisions)
     else:
@@ -28,7 +30,10 @@ def delete_download(model: HubName, path: Path) -> None:
         if not model.tag:  # A config left behind would look like an unfinished download.
             own |= {revision / "config.json" for revision in revisions}
         for file in own:
-            file.unlink(missing_ok=True)
+            if file in begun:
+                remove_partial(begun[file])
+            else:
+                file.unlink(missing_ok=True)
     except OSError as error:
         raise ChatuiError(f"Cannot delete {folder}: {error.strerror}. Check its permissions.") from error
 

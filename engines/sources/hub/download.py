@@ -8,7 +8,7 @@ from pathlib import Path
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.core.units import sizes_apart
-from chatui.engines.sources.hub.cache import hub_cache_folder, repo_folder, snapshots
+from chatui.engines.sources.hub.cache import hub_cache_folder, partial_files, repo_folder, snapshots
 from chatui.engines.sources.hub.client import call_hub
 from chatui.engines.sources.hub.file_selection import small_files
 from chatui.engines.sources.hub.repos import Repo, look_up, with_sizes
@@ -38,7 +38,8 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
     sizes = {name: listed[name] for name in missing}
     finished, total = 0, sum(sizes.values())
     _remove_abandoned(repo.id)
-    _check_space(repo.id, total - sum(part.stat().st_size for part in _partial_files(repo.id)))
+    begun = partial_files(repo_folder(repo.id))
+    _check_space(repo.id, total - sum(begun[name].stat().st_size for name in missing if name in begun))
 
     def report(received: int) -> None:
         done = finished + received
@@ -61,10 +62,6 @@ def _fetch(repo: Repo, names: list[str], monitor: Monitor) -> Path:
         return Path(path).parents[name.count("/")]
 
     return call_hub(repo.id, fetch_all, monitor, wait_forever=True)
-
-
-def _partial_files(repo_id: str) -> list[Path]:
-    return [path for path in repo_folder(repo_id).glob("blobs/*.incomplete") if "." not in path.stem]
 
 
 def _remove_abandoned(repo_id: str) -> None:

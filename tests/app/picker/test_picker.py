@@ -133,7 +133,7 @@ async def test_the_chat_goes_on_during_a_download_which_can_be_cancelled_and_tak
     async with picker("old") as app:
         await app.paste("org/new")
         await app.press("enter")
-        await app.see("4 MB of 9 MB")
+        await app.see("5 MB of 9 MB")
         await app.say("hi")
         assert app.contents == ["hi", "Still here."]
         await app.click("✕")

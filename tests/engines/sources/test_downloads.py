@@ -10,6 +10,7 @@ from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.progress import Monitor
 from chatui.engines.sources.catalogue import models_on_disk
 from chatui.engines.sources.hub import client
+from chatui.engines.sources.hub.cache import hub_cache_folder
 from chatui.engines.sources.hub.delete import delete_download
 from chatui.engines.sources.hub.download import download_tokenizer
 from chatui.engines.sources.hub.file_selection import needed_files
@@ -127,6 +128,22 @@ def test_a_file_that_changed_meanwhile_is_not_continued(hub):
     cancel_in_the_first_shard()
     hub.repos["org/tiny"][SHARDS[0]] = changed = NEEDED[SHARDS[0]][::-1]
     assert downloaded_files()[SHARDS[0]] == changed
+    assert not list(hub_cache_folder().glob("*/blobs/*.*"))
+
+
+@pytest.mark.parametrize("others", [[], ["org/m-GGUF:Q2_K"]])
+def test_a_cancelled_gguf_file_is_listed_and_can_be_deleted(hub, others):
+    hub.repos["org/m-GGUF"] = GGUFS | {"m-Q4_K_M.gguf": gguf_start() + bytes(3_000_000)}
+    for name in others:
+        locate(name)
+    monitor = Monitor(lambda event: event.done > 1_000_000 and monitor.cancel())
+    with pytest.raises(Cancelled):
+        locate("org/m-GGUF:Q4_K_M", monitor)
+    (unfinished,) = [model for model in models_on_disk() if not model.complete]
+    assert unfinished.name == "org/m-GGUF:Q4_K_M"
+    delete_download(HubName("org/m-GGUF", "Q4_K_M"), unfinished.path)
+    assert listed() == [(name, True) for name in others]
+    assert not list(hub_cache_folder().glob("*/blobs/*.*"))
 
 
 def test_a_connection_that_keeps_dropping_still_gets_there(hub):
