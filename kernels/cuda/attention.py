@@ -72,7 +72,7 @@ def attend_kernel(
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         if CACHE.int8:
             scores *= tl.load(scales + key_at + offset, visible, 0)[None, :]
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = softcapped(scores, SOFTCAP)
         scores = tl.where(visible[None, :], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
