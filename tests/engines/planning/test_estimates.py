@@ -162,6 +162,12 @@ def test_a_load_that_cannot_fit_is_stopped_unless_the_user_insists(tmp_path, mon
         assert model.info.engine == "native"
 
 
+def test_fp8_counts_at_16_bits_on_the_transformers_engine_which_expands_it():
+    config = {"model_type": "cohere", "quantization_config": {"quant_method": "fp8"}}
+    profile = from_config(config, Path("config.json"), 10 * GB, True, 0)
+    assert (profile.engine, profile.sizes["none"].float16.total) == ("transformers", 20 * GB)
+
+
 def test_suggestions_grow_with_memory_and_speed():
     def best(gigabytes, bandwidth):
         found = suggestions(Machine(int(gigabytes * GB), bandwidth=bandwidth), CPU)
