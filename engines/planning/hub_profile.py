@@ -12,7 +12,7 @@ from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf.metadata import leading_keys
 from chatui.engines.planning import profile_reader, transformers_support
 from chatui.engines.planning.profile import ADAPTER_PROFILE, Profile
-from chatui.engines.sources.folder import TOKENIZER_FILES
+from chatui.engines.sources.folder import TOKENIZER_OR_CONFIG
 from chatui.engines.sources.hub.names import HubName
 from chatui.engines.sources.hub.repos import Repo, plan_download, read_json, read_start
 from chatui.engines.text.template import TEMPLATE_FILES
@@ -45,7 +45,7 @@ class HubModel:
         if needs_transformers and (refused := transformers_support.refusal(config, options.trust_remote_code)):
             return f"It {refused}"
         has_base = options.base or config.get("_name_or_path") or config.get("base_model_name_or_path")
-        has_tokenizer = any(name in self.repo.files for name in (*TOKENIZER_FILES, "tokenizer_config.json"))
+        has_tokenizer = any(name in self.repo.files for name in TOKENIZER_OR_CONFIG)
         if not (has_tokenizer or has_base or options.tokenizer):
             return "It has no tokenizer. Name one with --tokenizer, or the original model with --base."
         return None

@@ -8,6 +8,7 @@ from chatui.engines.core.files import damaged, read_json_object
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+TOKENIZER_OR_CONFIG = (*TOKENIZER_FILES, "tokenizer_config.json")  # A tokenizer that is all code has only its config.
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -42,8 +43,7 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """A tokenizer that is all code has only its config."""
-    return has_vocabulary(folder) or (folder / "tokenizer_config.json").exists()
+    return any((folder / name).exists() for name in TOKENIZER_OR_CONFIG)
 
 
 def is_complete(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from chatui.engines.formats.gguf.files import shards, tag_of
 from chatui.engines.formats.gguf.metadata import leading_keys
 from chatui.engines.formats.prequantized import quantization_method
 from chatui.engines.sources import adapters
-from chatui.engines.sources.folder import TOKENIZER_FILES, weight_files
+from chatui.engines.sources.folder import TOKENIZER_OR_CONFIG, weight_files
 
 KEY_BYTES = (1 << 13, 1 << 20)
 """How much of a GGUF file nearly always holds its leading keys, and how much is read if that does not."""
@@ -60,7 +60,7 @@ def _folder(model: CatalogueEntry, names: Collection[str]) -> CatalogueEntry | N
         return None
     files = weight_files(folder)
     sizes = _sizes(files)
-    has_tokenizer = any(name in names for name in (*TOKENIZER_FILES, "tokenizer_config.json"))
+    has_tokenizer = any(name in names for name in TOKENIZER_OR_CONFIG)
     # Outside the Hub's cache, a tokenizer may come from the model's base.
     complete = all(sizes) and (has_tokenizer or model.name == str(folder))
     if quantization_method(config) == "mlx":

@@ -48,7 +48,7 @@ def fetch_blob(repo_id: str, name: str, report: Callable[[int], None], monitor: 
             return _attempt(repo_id, name, count, monitor)
         except (httpx2.TransportError, errors.HfHubHTTPError) as error:
             tries += 1
-            asked = client.wait_asked(error)
+            asked = client.retry_after(error)
             is_final = isinstance(error, errors.HfHubHTTPError) and error.response.status_code < 500 and asked is None
             if is_final or tries == _TRIES_WITHOUT_PROGRESS:
                 raise
@@ -60,10 +60,10 @@ def fetch_blob(repo_id: str, name: str, report: Callable[[int], None], monitor: 
 def _attempt(repo_id: str, name: str, report: Callable[[int], None], monitor: Monitor) -> None:
     url = hf_hub_url(repo_id, name)
     file = get_hf_file_metadata(url, timeout=client.ANSWER_TIMEOUT_S)
-    if not (_is_plain(file.etag) and _is_plain(file.commit_hash)) or file.size is None:
+    if not (_is_safe_name(file.etag) and _is_safe_name(file.commit_hash)) or file.size is None:
         raise ChatuiError(f"The server does not describe {name} as the Hub does. Check HF_ENDPOINT.")
-    # A blob is named after its content, so a partial one never continues with another version of the file.
     repo = repo_folder(repo_id)
+    # A blob is named after its ETag, so a partial one never continues with another version of the file.
     blob = repo / "blobs" / file.etag
     partial = blob.with_suffix(PARTIAL_SUFFIX)
     with _locked(hub_cache_folder() / ".locks" / repo.name / f"{file.etag}.lock", monitor):
@@ -83,8 +83,8 @@ def _attempt(repo_id: str, name: str, report: Callable[[int], None], monitor: Mo
         remove_partial(partial)
 
 
-def _is_plain(name: str | None) -> TypeGuard[str]:
-    """The server's word becomes the name of a file here."""
+def _is_safe_name(name: str | None) -> TypeGuard[str]:
+    """The ETag and the commit hash become file names, so they must not hold a path."""
     return bool(re.fullmatch(r"[\w-]+", name or ""))
 
 

@@ -13,7 +13,7 @@ from chatui.engines.sources.hub.cache import hub_cache_folder
 T = TypeVar("T")
 ANSWER_TIMEOUT_S = 10.0
 _CLEAN_UP_S = 1.0
-_USUAL_WAIT_S = 60.0
+_DEFAULT_RETRY_AFTER_S = 60.0
 
 
 class HubUnreachable(ChatuiError):
@@ -43,7 +43,7 @@ def call_hub(repo_id: str, work: Callable[[], T], monitor: Monitor, *, wait_fore
         raise _explained(repo_id, error) from error
 
 
-def wait_asked(error: BaseException) -> float | None:
+def retry_after(error: BaseException) -> float | None:
     """The seconds to wait, if the Hub refused for too many requests."""
     from huggingface_hub import errors
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
@@ -53,7 +53,7 @@ def wait_asked(error: BaseException) -> float | None:
     if limit := parse_ratelimit_headers(error.response.headers):
         return limit.reset_in_seconds
     seconds = error.response.headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdecimal() and len(seconds) < 7 else _USUAL_WAIT_S
+    return float(seconds) if seconds.isdecimal() and len(seconds) < 7 else _DEFAULT_RETRY_AFTER_S
 
 
 def _explained(repo_id: str, error: BaseException) -> ChatuiError:
@@ -75,7 +75,7 @@ def _explained(repo_id: str, error: BaseException) -> ChatuiError:
             f"There is no model named {repo_id} on the Hugging Face Hub, and no such folder. "
             "Check the name; for a private model, log in with `hf auth login`."
         )
-    if (seconds := wait_asked(error)) is not None:
+    if (seconds := retry_after(error)) is not None:
         text = f"The Hub has had too many requests from here. Try again in {seconds:.0f} s"
         return HubUnreachable(f"{text}; a login with `hf auth login` raises the limit.", "it has had too many requests")
     if status:
