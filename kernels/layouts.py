@@ -2,8 +2,8 @@
 
 Packed codes are stored in panels of 16 rows and blocks of 32 columns. A block of a panel is `bits` planes of 64 bytes:
 four bytes for each row. The block's eight quads of four columns share those bytes, the first quad in the low bits of
-the first plane. 5- and 6-bit codes are four planes of low bits, then the planes of the high bits. So one vector load
-and a mask give four neighbouring weights of 16 rows, which is what the CPUs' dot-product instructions take.
+the first plane. Codes of 3, 5 or 6 bits have the planes of their low 2 or 4 bits, then those of the rest. So one vector
+load and a mask give four neighbouring weights of 16 rows, which is what the CPUs' dot-product instructions take.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ PANEL = 16
 BLOCK = 32
 QUADS = BLOCK // 4
 ROW_MULTIPLE = 2 * PANEL
-AFFINE_BITS = (2, 4, 5, 6, 8)
+AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 TABLE_BITS = (1, 2, 4, 8)
 GROUPS = (16, 32, 64)
 
@@ -85,6 +85,8 @@ class Packed:
     factors: NDArray[np.float16]  # [panels, groups, n, PANEL]: n is 0, 1 (scales) or 2 (scales, offsets)
     multiplier: float = 1.0
     rounds_per_token: bool = False  # BitNet: the activations are int8 with one scale for each token, on every device
+    column_order: NDArray[np.int32] | None = None
+    """For GPTQ's act-order: the input that each stored column multiplies. It has a row for each matrix of a stack."""
 
     def __post_init__(self) -> None:
         panels = round_up(self.rows, ROW_MULTIPLE) // PANEL
@@ -95,6 +97,8 @@ class Packed:
         shapes = [(panels, self.width // self.group, count, PANEL) for count in range(3)]
         if self.factors.dtype != np.float16 or self.factors.shape not in shapes:
             raise ValueError(f"scales {self.factors.shape} do not fit {self.rows}×{self.columns} weights")
+        if self.column_order is not None:
+            _check_order(self.column_order, self.rows, self.columns)
 
     @classmethod
     def pack(
@@ -118,7 +122,7 @@ class Packed:
 
     @property
     def nbytes(self) -> int:
-        return self.planes.nbytes + self.factors.nbytes
+        return self.planes.nbytes + self.factors.nbytes + (0 if self.column_order is None else self.column_order.nbytes)
 
     @property
     def levels(self) -> Floats:
@@ -140,10 +144,15 @@ class Packed:
             weights *= np.repeat(scales, self.group, axis=1)[:, : self.columns]
         if (offsets := self.offsets()) is not None:
             weights += np.repeat(offsets, self.group, axis=1)[:, : self.columns]
+        if self.column_order is not None:
+            for part, order in zip(np.split(weights, len(self.column_order)), self.column_order, strict=True):
+                part[:, order] = part.copy()
         return weights * np.float32(self.multiplier)
 
     def take_rows(self, rows: slice | Array) -> Self:
         """Whole rows, moved without touching their codes."""
+        if self.column_order is not None and len(self.column_order) > 1:
+            raise ValueError("the rows of a stack with several column orders cannot be moved")
         chosen = np.arange(self.rows)[rows]
         order = np.resize(chosen, round_up(len(chosen), ROW_MULTIPLE))
 
@@ -185,8 +194,10 @@ class Table(Packed):
         super().__post_init__()
         if self.bits not in TABLE_BITS or self.centroids.shape != (1 << self.bits,):
             raise ValueError(f"no table layout has {self.bits} bits and {self.centroids.size} centroids")
-        if self.group < BLOCK or self.factors.shape[2] > 1:
-            raise ValueError("a table layout has no offsets, and groups of at least 32")
+        if self.factors.shape[2] > 1:
+            raise ValueError("a table layout has no offsets")
+        if self.group < BLOCK and self.bits != 4:
+            raise ValueError(f"a table layout of {self.bits} bits has groups of at least {BLOCK}")
 
     @property
     def levels(self) -> Floats:
@@ -220,6 +231,7 @@ def stack(matrices: list[Matrix]) -> Matrix:
         rows=sum(matrix.rows for matrix in matrices),
         planes=np.concatenate([matrix.planes for matrix in packed]),
         factors=np.concatenate([matrix.factors for matrix in packed]),
+        column_order=_stacked_orders(packed),
     )
 
 
@@ -230,11 +242,31 @@ def largest_centroid(bits: int) -> int:
 
 def bit_fields(bits: int) -> list[tuple[int, int]]:
     """(first bit, width) of each part of a code. A part's planes start at the plane of that number."""
-    return [(0, 4), (4, bits - 4)] if bits in (5, 6) else [(0, bits)]
+    low = low_bits(bits)
+    return [(0, bits)] if low == bits else [(0, low), (low, bits - low)]
+
+
+def low_bits(bits: int) -> int:
+    """The width of a code's first part: the largest power of two within it."""
+    return 1 << bits.bit_length() - 1
 
 
 def byte_mask(width: int) -> int:
     return 0x01010101 * ((1 << width) - 1)
+
+
+def _check_order(order: Array, rows: int, columns: int) -> None:
+    if order.dtype != np.int32 or order.shape[1:] != (columns,) or rows % len(order):
+        raise ValueError(f"a column order of shape {order.shape} does not fit {rows}×{columns} weights")
+    if order.min() < 0 or order.max() >= columns:
+        raise ValueError(f"a column order names a column beyond {columns}")
+
+
+def _stacked_orders(matrices: list[Packed]) -> NDArray[np.int32] | None:
+    if all(matrix.column_order is None for matrix in matrices):
+        return None
+    unchanged = np.arange(matrices[0].columns, dtype=np.int32)[None]
+    return np.concatenate([unchanged if each.column_order is None else each.column_order for each in matrices])
 
 
 def _padded(values: Array, height: int, width: int) -> Array:

@@ -7,7 +7,7 @@ from chatui.kernels.cache_spec import CacheSpec
 SHORT_CHAT_TOKENS = 256
 """The length at which speeds are estimated."""
 K_QUANT_GROWTH = 1.1
-"""Repacking widens the scales of llama.cpp's K-quant blocks."""
+"""Repacking widens the scales of llama.cpp's K-quant blocks, and of other tools' formats by about as much."""
 
 
 class WeightBytes(Struct, frozen=True, array_like=True):

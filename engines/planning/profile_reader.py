@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.gguf.files import tag_of
-from chatui.engines.formats.prequantized import quantization_method, quantization_settings
+from chatui.engines.formats.prequantized import quantization_method
 from chatui.engines.models.allocator import ShapeRecorder
 from chatui.engines.models.architecture import Architecture, Unsupported, inspect_config
 from chatui.engines.models.checkpoints import open_checkpoint
@@ -57,7 +57,7 @@ def from_config(
     if file_bytes and arch.bitnet:
         return _quantized(profile, "ternary", min(file_bytes, profile.sizes["int4"].float16.total))
     if file_bytes and (method := quantization_method(config)):
-        return _quantized(profile, method.upper(), file_bytes * _layout_growth(config))
+        return _quantized(profile, method.upper(), file_bytes * K_QUANT_GROWTH)
     if file_bytes and file_bytes < _PACKED_BELOW_BYTES * profile.parameters:
         return _quantized(profile, "packed", file_bytes)
     return profile
@@ -115,14 +115,6 @@ def transformers_profile(files: ModelFiles, unsupported: Sequence[str], paramete
 def custom_code_profile(parameters: int) -> Profile:
     """Only the built module knows its shape."""
     return Profile(engine="checkpoint", parameters=parameters, sizes=_sizes_by_count(parameters))
-
-
-def _layout_growth(config: dict[str, Any]) -> float:
-    """At most: NVFP4's 4.5 bits become 6, act-order's 4.25 become 8.5, and other groups get more scales."""
-    settings = str(quantization_settings(config) or config.get("quantization")).lower()
-    if "'desc_act': true" in settings or "'actorder': 'group'" in settings:
-        return 2
-    return 6 / 4.5 if "nvfp4" in settings else K_QUANT_GROWTH
 
 
 def _layers_that_fill_a_cache(arch: Architecture) -> list[int]:

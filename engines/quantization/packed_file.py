@@ -14,7 +14,7 @@ from chatui.engines.core.progress import Monitor, Progress
 from chatui.kernels.cpu.memory import ALIGNMENT, map_file
 from chatui.kernels.layouts import Affine, Array, Matrix, Table
 
-VERSION = 1
+VERSION = 2
 TRAILER = struct.Struct("<QI")
 LAYOUT_FIELDS = ("rows", "columns", "bits", "group", "multiplier", "rounds_per_token")
 
@@ -39,6 +39,7 @@ def write_packed(file: BinaryIO, about: dict[str, str], matrices: Iterable[tuple
             "centroids": matrix.centroids.tolist() if isinstance(matrix, Table) else None,
             "planes": write_array(matrix.planes),
             "factors": write_array(matrix.factors),
+            "column_order": None if matrix.column_order is None else write_array(matrix.column_order),
         }
         for name, matrix in matrices
     }
@@ -67,6 +68,8 @@ def read_packed(path: Path, monitor: Monitor) -> dict[str, Matrix]:
     def read_matrix(record: dict[str, Any]) -> Matrix:
         planes, factors = read_array(record["planes"], np.uint32), read_array(record["factors"], np.float16)
         fields = {"planes": planes, "factors": factors, **record["layout"]}
+        if order := record["column_order"]:
+            fields["column_order"] = read_array(order, np.int32)
         centroids = record.get("centroids")
         return Table(centroids=np.array(centroids, np.float32), **fields) if centroids else Affine(**fields)
 

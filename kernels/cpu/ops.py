@@ -89,6 +89,7 @@ class CpuOps:
         buffer[: len(values)] = values
 
     def embed(self, out: Floats, table: CpuMatrix) -> None:
+        require(not table.column_orders, "an embedding whose columns are in order")
         self._program.vocabulary = min(self._program.vocabulary, table.rows)
         self._program.max_count = min(self._program.max_count, self.capacity)
         self._program.add("embed", *self._rows(out, table.columns), self._ids, *table.fields)
@@ -107,6 +108,7 @@ class CpuOps:
         for kind in dict.fromkeys(matrix.kind for _, matrix in projections):
             alike = [(out, matrix) for out, matrix in projections if matrix.kind == kind]
             require(all(matrix.columns == x.shape[1] for _, matrix in alike), "matrices as wide as their input")
+            require(alike[0][1].column_orders <= 1, "one column order for a matrix")
             fields = [field for out, matrix in alike for field in (*self._rows(out, matrix.rows), *matrix.fields)]
             self._program.add("linear", *self._rows(x), len(alike), tail=fields)
 
@@ -178,6 +180,7 @@ class CpuOps:
         require(experts > 0, "at least one expert")
         require(matrix.rows % (experts * ROW_MULTIPLE) == 0, f"experts in {ROW_MULTIPLE}s of rows")
         require(x.shape[1] in (matrix.columns, chosen * matrix.columns), "one input, or one for each expert")
+        require(matrix.column_orders in (0, experts), "a column order for each expert")
         rows = *self._rows(out, chosen * matrix.rows // experts), *self._rows(x), *self._rows(choice)
         self._program.add("expert_linear", *rows, *matrix.fields, experts)
 

@@ -60,6 +60,7 @@ typedef struct {
   int64_t has_offsets, rounds_per_token;
   // For each code in a nibble, 16 bytes that give its rounded centroid, plus `zero_level`, by the nibble's value.
   const uint8_t *centroids;
+  const int32_t *column_order; // The input that each column multiplies, for each expert. NULL if they are in order.
   double multiplier;
 } Matrix;
 

@@ -19,6 +19,7 @@ class CpuMatrix:
     columns: int
     kind: tuple[object, ...]  # Matrices of one kind can share their rounded activations.
     fields: tuple[Field, ...]
+    column_orders: int = 0
 
 
 def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
@@ -36,12 +37,15 @@ def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
             centroids = _shuffle_tables(centroids, matrix.bits)
     form = AFFINE_FORMAT if centroids is None else TABLE_FORMAT
     factor_count = matrix.factors.shape[2]
+    order = None if matrix.column_order is None else np.ascontiguousarray(matrix.column_order)
     fields = (
         *(form, matrix.rows, matrix.columns, arena.hold(matrix.planes)),
         *(matrix.bits, matrix.group, matrix.width // BLOCK, arena.hold(matrix.factors) if factor_count else None),
-        *(factor_count == 2, matrix.rounds_per_token, centroids, float(matrix.multiplier)),
+        *(factor_count == 2, matrix.rounds_per_token, centroids, order, float(matrix.multiplier)),
     )
-    return CpuMatrix(matrix.rows, matrix.columns, (form, matrix.bits, matrix.group, matrix.rounds_per_token), fields)
+    order_key = None if order is None else order.tobytes()
+    kind = form, matrix.bits, matrix.group, matrix.rounds_per_token, order_key
+    return CpuMatrix(matrix.rows, matrix.columns, kind, fields, 0 if order is None else len(order))
 
 
 def _shuffle_tables(centroids: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
@@ -58,5 +62,5 @@ def _place_dense(matrix: Dense, arena: Arena) -> CpuMatrix:
     panels[:whole] = values[: whole * PANEL].reshape(whole, PANEL, matrix.columns).transpose(0, 2, 1)
     if rest:
         panels[whole, :, :rest] = values[whole * PANEL :].T
-    fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, None, False, False, None, 1.0)
+    fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, None, False, False, None, None, 1.0)
     return CpuMatrix(matrix.rows, matrix.columns, (form,), fields)

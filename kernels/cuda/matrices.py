@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chatui.kernels.layouts import Dense, Floats, Matrix, Table
-from chatui.kernels.reference.matrices import to_tensor
+from chatui.kernels.layouts import Dense, Floats, Matrix, Table, low_bits
+from chatui.kernels.reference.matrices import column_order_of, to_tensor
 
 WARP = 32
 
@@ -23,6 +23,7 @@ class Format:
     factors: int = 0
     has_table: bool = False
     rounds_per_token: bool = False
+    low_bits: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class CudaMatrix:
     rows: int
     # The weights, factors, centroids and multiplier. What a format lacks points at the weights, and is never read.
     parts: tuple[Tensor, Tensor, Tensor, float]
+    column_order: Tensor | None = None
 
 
 def place_matrix(matrix: Matrix, device: str, dtype: torch.dtype) -> CudaMatrix:
@@ -42,8 +44,9 @@ def place_matrix(matrix: Matrix, device: str, dtype: torch.dtype) -> CudaMatrix:
     has_table = isinstance(matrix, Table)
     centroids = _place_table(matrix.levels, device) if has_table else planes
     count = matrix.factors.shape[2]
-    form = Format(matrix.columns, matrix.width, matrix.bits, matrix.group, count, has_table, matrix.rounds_per_token)
-    return CudaMatrix(form, matrix.rows, (planes, factors, centroids, float(matrix.multiplier)))
+    layout = matrix.bits, matrix.group, count, has_table, matrix.rounds_per_token, low_bits(matrix.bits)
+    form, parts = Format(matrix.columns, matrix.width, *layout), (planes, factors, centroids, float(matrix.multiplier))
+    return CudaMatrix(form, matrix.rows, parts, column_order_of(matrix, device))
 
 
 def _place_table(centroids: Floats, device: str) -> Tensor:

@@ -50,14 +50,16 @@ def _activation(
 
 
 @jit
-def _quad(planes: tl.tensor, inside: tl.tensor, QUAD: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """A word with a code in each byte. Only 5- and 6-bit codes are moved to the bytes' low ends."""
-    if BITS == 5 or BITS == 6:
-        low = tl.load(planes + QUAD // 2 * 16, inside, 0) >> QUAD % 2 * 4
-        high = tl.load(planes + (4 + QUAD * (BITS - 4) // 8) * 16, inside, 0) >> QUAD * (BITS - 4) % 8
-        word = low & 0x0F0F0F0F | high << 4 & 0x30303030
+def _quad(planes: tl.tensor, inside: tl.tensor, QUAD: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """A word with a code in each byte. Only codes that are stored in two parts are moved to the bytes' low ends."""
+    LOW: tl.constexpr = FORMAT.low_bits
+    HIGH: tl.constexpr = FORMAT.bits - LOW
+    if HIGH > 0:
+        low = tl.load(planes + QUAD * LOW // 8 * 16, inside, 0) >> QUAD * LOW % 8
+        high = tl.load(planes + (LOW + QUAD * HIGH // 8) * 16, inside, 0) >> QUAD * HIGH % 8
+        word = low & 0x01010101 * ((1 << LOW) - 1) | high << LOW & 0x03030303 << LOW
     else:
-        word = tl.load(planes + QUAD * BITS // 8 * 16, inside, 0)
+        word = tl.load(planes + QUAD * LOW // 8 * 16, inside, 0)
     return word
 
 
@@ -66,7 +68,7 @@ def _term(
     word: tl.tensor, value: tl.tensor, centroids: tl.tensor, COLUMN: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """value * centroid, or value * code * 2^(LIFT - 149)."""
-    BIT: tl.constexpr = COLUMN % 4 * 8 + (0 if FORMAT.bits > 4 else COLUMN // 4 * FORMAT.bits % 8)
+    BIT: tl.constexpr = COLUMN % 4 * 8 + (0 if FORMAT.bits > FORMAT.low_bits else COLUMN // 4 * FORMAT.bits % 8)
     MASK: tl.constexpr = (1 << FORMAT.bits) - 1
     if FORMAT.has_table and FORMAT.bits > 1:
         term = look_up(centroids, word >> BIT, FORMAT.bits) * value
@@ -101,7 +103,7 @@ def _packed_rows(
             total = tl.zeros((BLOCKS, 16), tl.float32)
             x_total = tl.zeros((BLOCKS, 1), tl.float32)
             for quad in tl.static_range(run // 4, (run + RUN) // 4):
-                word = _quad(planes, inside, quad, FORMAT.bits)
+                word = _quad(planes, inside, quad, FORMAT)
                 for column in tl.static_range(quad * 4, quad * 4 + 4):
                     value = _activation(x, block, column, FORMAT, TILING)
                     total += _term(word, value, centroids, column, FORMAT)

@@ -18,6 +18,7 @@ from chatui.kernels.cuda import (
     prefill_attention,
     products,
     recurrent,
+    reorder,
     rotary,
     rowwise,
     unpack,
@@ -136,9 +137,11 @@ class TritonOps:
         self._add_stage(rowwise.norm, out, x, weight, epsilon, addend, factor)
 
     def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]]) -> None:
-        for kind in dict.fromkeys((matrix.format, out.dtype) for out, matrix in projections):
-            alike = [(out, matrix) for out, matrix in projections if (matrix.format, out.dtype) == kind]
-            needs_slab = kind[0].bits and self.capacity >= products.slabs_from(x)
+        by_kind: dict[object, list[tuple[Tensor, CudaMatrix]]] = {}
+        for out, matrix in projections:
+            by_kind.setdefault((matrix.format, out.dtype, id(matrix.column_order)), []).append((out, matrix))
+        for alike in by_kind.values():
+            needs_slab = alike[0][1].format.bits and self.capacity >= products.slabs_from(x)
             slab = self._shared("slab", (products.SLAB_WEIGHTS if needs_slab else 0,), self.dtype)
             self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.sm_count)
 
@@ -209,7 +212,8 @@ class TritonOps:
         if matrix.format.bits and matrix.rows % (experts * PANEL):
             raise ValueError(f"the kernels need packed experts in {PANEL}s of rows")
         queues = self._shared("queues", (experts, 1 + self.capacity), torch.int32)
-        self._add_stage(products.expert_linear, out, self._input(x, matrix), matrix, choice, queues, self.sm_count)
+        inputs = self._input(x, matrix, choice)
+        self._add_stage(products.expert_linear, out, inputs, matrix, choice, queues, self.sm_count)
 
     def add_expert_bias(self, out: Tensor, bias: Tensor, choice: Tensor) -> None:
         self._add_stage(experts.add_bias, out, bias, choice)
@@ -275,7 +279,12 @@ class TritonOps:
             self._scratch[purpose, shape, dtype] = torch.empty(shape, dtype=dtype, device=self.device)
         return self._scratch[purpose, shape, dtype]
 
-    def _input(self, x: Tensor, matrix: CudaMatrix) -> Tensor:
+    def _input(self, x: Tensor, matrix: CudaMatrix, choice: Tensor | None = None) -> Tensor:
+        if matrix.column_order is not None:
+            pieces = 1 if choice is None else choice.shape[1] // 2
+            reordered = self._shared("reordered", (self.capacity, pieces * matrix.format.columns), self.dtype)
+            self._add_stage(reorder.reorder, reordered, x, matrix.column_order, choice)
+            x = reordered
         if not matrix.format.rounds_per_token:
             return x
         rounded = self._shared("rounded", (self.capacity, x.shape[1]), self.dtype)

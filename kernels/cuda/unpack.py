@@ -33,14 +33,14 @@ def look_up(centroids: tl.tensor, code: tl.tensor, BITS: tl.constexpr) -> tl.ten
 @jit
 def _weight(loaded: tl.tuple, centroids: tl.tensor, COLUMN: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """That column of each word."""
-    LOW: tl.constexpr = 4 if FORMAT.bits == 5 or FORMAT.bits == 6 else FORMAT.bits
+    LOW: tl.constexpr = FORMAT.low_bits
     HIGH: tl.constexpr = FORMAT.bits - LOW
     words, high_words, scales, offsets = loaded
     BIT: tl.constexpr = COLUMN % 4 * 8 + COLUMN // 4 * LOW
     AT: tl.constexpr = 0 if HIGH > 0 or FORMAT.has_table else BIT % 16  # Where the code stays, to save its shift.
     code = words >> BIT - AT & (1 << LOW) - 1 << AT
     if HIGH > 0:
-        code |= (high_words >> COLUMN % 4 * 8 + COLUMN // 4 * HIGH & (1 << HIGH) - 1) << 4
+        code |= (high_words >> COLUMN % 4 * 8 + COLUMN // 4 * HIGH & (1 << HIGH) - 1) << LOW
     if not FORMAT.has_table:
         # The code as the mantissa of a power of two: a conversion runs at an eighth of the speed on many GPUs.
         weight = (code | 150 - AT << 23).to(tl.float32, bitcast=True) - (2.0 ** (23 - AT) + (1 << FORMAT.bits - 1))
@@ -78,7 +78,7 @@ def _packed_tile(
     matrix: tl.tuple, row: tl.tensor, start: tl.tensor, FORMAT: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
     """Factors are loaded for each word, so that no thread needs another's."""
-    LOW: tl.constexpr = 4 if FORMAT.bits == 5 or FORMAT.bits == 6 else FORMAT.bits
+    LOW: tl.constexpr = FORMAT.low_bits
     HIGH: tl.constexpr = FORMAT.bits - LOW
     weights, factors, centroids, _ = matrix
     panel, lane = (row // 16).to(tl.int64)[:, None], (row % 16)[:, None]
@@ -89,7 +89,8 @@ def _packed_tile(
     words = tl.load(block + word % LOW * 16, inside, 0)
     high_words, scales, offsets = words, words, words  # Never used unless they are loaded.
     if HIGH > 0:
-        high_words = tl.load(block + (4 + word % 4 * HIGH // 4) * 16, inside, 0) >> word * 2 * HIGH % 8
+        first_bit = word % LOW * (8 // LOW * HIGH)  # Of this word's quads, along the high planes.
+        high_words = tl.load(block + (LOW + first_bit // 8) * 16, inside, 0) >> first_bit % 8
     if FORMAT.factors >= 1:
         scales = tl.load(factors + group * (FORMAT.factors * 16) + lane, inside, 0).to(tl.float32)
     if FORMAT.factors == 2:

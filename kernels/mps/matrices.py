@@ -4,7 +4,7 @@ torch has two packed products there. That for int8 takes one scale for a whole r
 for int4 takes groups, so it serves for 8 bits too: a code is two nibbles, and the two products add up to the same.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from chatui.kernels.layouts import BLOCK, ROW_MULTIPLE, Affine, Codes, Dense, Floats, Matrix, Packed, round_up
-from chatui.kernels.reference.matrices import round_to_int8, to_tensor
+from chatui.kernels.reference.matrices import column_order_of, round_to_int8, to_tensor
 
 TILE_ROWS = 8  # The first axis of a packed tensor counts these.
 EXPANDED_WEIGHTS = 1 << 24
@@ -66,6 +66,9 @@ class MpsMatrix:
     def __init__(self, matrix: Matrix, device: str, dtype: torch.dtype) -> None:
         self.rows, self.columns, self._device = matrix.rows, matrix.columns, device
         self._rounds_per_token = isinstance(matrix, Packed) and matrix.rounds_per_token
+        self._column_order = column_order_of(matrix, device)
+        if isinstance(matrix, Packed):  # The terms keep the columns as they are stored.
+            matrix = replace(matrix, column_order=None)
         self._terms: list[DenseTerm] | list[Int4Term]
         self._table: Tensor | Matrix = matrix  # Mapped from its file, so only the rows that are looked up take memory.
         if isinstance(matrix, Affine) and stays_packed(matrix):
@@ -81,12 +84,16 @@ class MpsMatrix:
         return to_tensor(self._table.take_rows(ids.numpy()).expand()).to(self._device)
 
     def multiply(self, x: Tensor, first: int, end: int) -> Tensor:
+        if self._column_order is not None:
+            x = x[:, self._column_order[first * len(self._column_order) // self.rows]]
         is_whole = end - first == self.rows
         terms = self._terms if is_whole else [term.take(first, end) for term in self._terms]
         return self._product(x, *terms)[:, : end - first]
 
     def multiply_expert(self, x: Tensor, number: Tensor, experts: int) -> Tensor:
         """Copies that expert's rows, as they are stored, so that the host need not learn its number."""
+        if self._column_order is not None:
+            x = x[:, self._column_order.index_select(0, number)[0]]
         return self._product(x, *(term.pick(number, experts) for term in self._terms))
 
     def _product(self, x: Tensor, first: DenseTerm | Int4Term, second: DenseTerm | Int4Term | None = None) -> Tensor:

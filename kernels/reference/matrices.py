@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from chatui.kernels.layouts import BLOCK, PANEL, QUADS, Array, Dense, Packed, Table, bit_fields, round_up
+from chatui.kernels.layouts import BLOCK, PANEL, QUADS, Array, Dense, Matrix, Packed, Table, bit_fields, round_up
 
 EXPANDED_WEIGHTS = 1 << 20
 
@@ -29,6 +29,12 @@ def round_to_int8(x: Tensor, per_token: bool) -> Tensor:
     largest = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-5 if per_token else 1e-20)
     rounded: Tensor = (blocks * torch.full_like(largest, 127).div(largest)).round() * (largest / 127)
     return rounded.flatten(-2)[..., :columns].to(x.dtype)
+
+
+def column_order_of(matrix: Matrix, device: torch.device | str) -> Tensor | None:
+    if isinstance(matrix, Dense) or matrix.column_order is None:
+        return None
+    return to_tensor(matrix.column_order).to(device).contiguous()
 
 
 class TorchMatrix(Protocol):
@@ -61,12 +67,18 @@ class PackedMatrix:
         self.planes = to_tensor(matrix.planes.view(np.uint8)).unflatten(-1, (PANEL, 4)).to(device)
         self.factors = to_tensor(matrix.factors).to(device)
         self.centroids = to_tensor(matrix.centroids).to(device) if isinstance(matrix, Table) else None
+        self.column_order = column_order_of(matrix, device)
 
     def look_up(self, ids: Tensor) -> Tensor:
         panels, lanes = ids // PANEL, ids % PANEL
-        return self._expand(self.planes[panels, :, :, lanes], self.factors[panels, :, :, lanes])
+        rows = self._expand(self.planes[panels, :, :, lanes], self.factors[panels, :, :, lanes])
+        if self.column_order is None:
+            return rows
+        return rows.gather(1, self.column_order.argsort()[ids * len(self.column_order) // self.rows])
 
     def multiply(self, x: Tensor, first: int, end: int) -> Tensor:
+        if self.column_order is not None:
+            x = x[:, self.column_order[first * len(self.column_order) // self.rows]]
         if self.rounds_activations:
             x = round_to_int8(x, self.rounds_per_token)
         step = round_up(-(-EXPANDED_WEIGHTS // self.columns), PANEL)

@@ -1,7 +1,8 @@
 """What a case is built from: random sizes, buffers and matrices."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -27,6 +28,7 @@ FORMATS = [
     *("float32", "float16", "bfloat16", "ternary"),
     *(f"affine{bits}-{group}{offset}" for bits in AFFINE_BITS for group in GROUPS for offset in ("", "-offset")),
     *(f"table{bits}-{group}" for bits in TABLE_BITS for group in (32, 64)),
+    *("table4-16", "act-order"),
 ]
 
 T = TypeVar("T")
@@ -36,7 +38,10 @@ def normal(rng: np.random.Generator, *shape: int) -> Floats:
     return rng.standard_normal(shape, np.float32)
 
 
-def random_matrix(rng: np.random.Generator, form: str, rows: int, columns: int) -> Matrix:
+def random_matrix(rng: np.random.Generator, form: str, rows: int, columns: int, experts: int = 1) -> Matrix:
+    if form == "act-order":
+        order = np.array([rng.permutation(columns) for _ in range(experts)], np.int32)
+        return replace(cast(Affine, random_matrix(rng, "affine4-64-offset", rows, columns)), column_order=order)
     if "float" in form:
         values = normal(rng, rows, columns)
         return Dense(to_bfloat16(values) if form == "bfloat16" else values.astype(form))
@@ -95,8 +100,8 @@ class CaseBuilder:
     def constant(self, *shape: int) -> Constant:
         return self.ops.constant(normal(self.rng, *shape))
 
-    def matrix(self, form: str, rows: int, columns: int) -> DeviceMatrix:
-        return self.ops.matrix(random_matrix(self.rng, form, rows, columns))
+    def matrix(self, form: str, rows: int, columns: int, experts: int = 1) -> DeviceMatrix:
+        return self.ops.matrix(random_matrix(self.rng, form, rows, columns, experts))
 
     def state(self, rows: int, width: int) -> RecurrentState:
         """`STATE_SLOTS` of them: random ones, a copy and one of zeros."""

@@ -21,6 +21,7 @@ def mixed_linear(builder: CaseBuilder, form: str) -> None:
 
 
 def embed(builder: CaseBuilder, form: str) -> None:
+    form = "affine4-64-offset" if form == "act-order" else form  # An embedding's columns are always in order.
     rows, columns = builder.size(1, 90), builder.size(1, 200)
     out, table = builder.buffer(columns), builder.matrix(form, rows, columns)
     builder.ops.set_tokens([rows - 1, *builder.rng.integers(0, rows, builder.count - 1).tolist()])
@@ -33,7 +34,7 @@ def expert_linear(builder: CaseBuilder, form: str) -> None:
     numbers = np.array([builder.rng.permutation(experts)[:chosen] for _ in range(capacity)])
     choice = builder.float_buffer(np.hstack([numbers, normal(builder.rng, capacity, chosen)]))
     x, out = builder.buffer(columns * builder.pick(1, chosen), guard=4), builder.buffer(chosen * rows)
-    matrix = builder.matrix(form, experts * rows, columns)
+    matrix = builder.matrix(form, experts * rows, columns, experts)
     builder.run(lambda: builder.ops.expert_linear(out, x, matrix, choice, experts))
 
 

@@ -22,8 +22,7 @@ def _q2_k(blocks: Codes) -> Decoded:
 def _q3_k(blocks: Codes) -> Decoded:
     codes = unpack_bits(blocks[:, 32:96], 2, 32) | (unpack_bits(blocks[:, :32], 1, 32) << 2)
     scales = unpack_bits(blocks[:, 96:104], 4, 8) | (unpack_bits(blocks[:, 104:108], 2, 4) << 4)
-    # The 3-bit codes have their zero at 4, and the 4-bit layout has it at 8.
-    return codes + 4, float16_at(blocks, 108) * (scales.view(np.int8) - 32)
+    return codes, float16_at(blocks, 108) * (scales.view(np.int8) - 32)
 
 
 def _q1_0(blocks: Codes) -> Decoded:
@@ -33,6 +32,11 @@ def _q1_0(blocks: Codes) -> Decoded:
 
 def _mxfp4(blocks: Codes) -> Decoded:
     return unpack_bits(blocks[:, 1:], 4, 16), E8M0[blocks[:, 0]] / 2
+
+
+def _nvfp4(blocks: Codes) -> Decoded:
+    scales = blocks[:, :4]  # ggml ignores their sign, and reads E4M3's NaN as zero.
+    return unpack_bits(blocks[:, 4:], 4, 8), np.where(scales == 0x7F, 0, np.abs(E4M3[scales]) / 2)
 
 
 def _iq1_s(blocks: Codes) -> Decoded:
@@ -107,7 +111,7 @@ def _stepped(
 # By `ggml_type`.
 RARE_TYPES = {
     10: BlockType("Q2_K", 256, 84, _q2_k, bits=2, group=16, has_offsets=True),
-    11: BlockType("Q3_K", 256, 110, _q3_k, bits=4, group=16),
+    11: BlockType("Q3_K", 256, 110, _q3_k, bits=3, group=16),
     16: _stepped("IQ2_XXS", 256, 66, _iq2_xxs_steps, bits=4, group=32, magnitudes=(8, 25, 43)),
     17: _stepped("IQ2_XS", 256, 74, _iq2_xs_steps, bits=8, group=16),
     18: _stepped("IQ3_XXS", 256, 98, _iq3_xxs_steps, bits=4, group=32, magnitudes=(4, 12, 20, 28, 36, 44, 52, 62)),
@@ -119,7 +123,7 @@ RARE_TYPES = {
     # Its codes reach from -1 to 2. With the step negated they are -2 to 1, which fit two bits.
     35: _stepped("TQ2_0", 256, 66, lambda blocks: -float16_at(blocks, 64), bits=2, group=64),
     39: BlockType("MXFP4", 32, 17, _mxfp4, bits=4, levels=FP4_LEVELS),
-    40: _stepped("NVFP4", 64, 36, lambda blocks: np.abs(E4M3[blocks[:, :4]]) / 2, bits=5, group=16),
+    40: BlockType("NVFP4", 64, 36, _nvfp4, bits=4, group=16, levels=FP4_LEVELS),
     41: BlockType("Q1_0", 128, 18, _q1_0, bits=1, group=64, levels=(-1, 1)),
 }
 ALL_TYPES = COMMON_TYPES | RARE_TYPES

@@ -53,7 +53,7 @@ def take_quantized(tensors: dict[str, StoredTensor], config: Mapping[str, Any]) 
     if sizes.total() > _NOTABLE_GROWTH * (stored_bytes - floats):
         notices.append(
             f"The weights take {units.size(sizes.total() + floats)} in memory instead of {units.size(stored_bytes)}, "
-            "in the narrowest layouts that hold them."
+            "since the nearest layout has wider scales, or more of them."
         )
     entries = {name: matrix.entry for name, matrix in found.items()}
     return QuantizedFolder(max(sizes, key=sizes.__getitem__), entries, tuple(notices))

@@ -9,9 +9,8 @@ from chatui.engines.formats.lazy_tensor import LazyTensor, Shape, pack_in_pieces
 from chatui.engines.formats.rounding import round_to_int8
 from chatui.engines.formats.safetensors import StoredTensor
 from chatui.engines.formats.small_floats import FP4_LEVELS
-from chatui.kernels.layouts import AFFINE_BITS, BLOCK, GROUPS, Affine, Array, Codes, Dense, Floats, Matrix, Table
+from chatui.kernels.layouts import BLOCK, GROUPS, Affine, Array, Codes, Dense, Floats, Matrix, Table
 
-INTEGER_BITS = (2, 3, 4, 5, 6, 8)
 NVFP4_GROUP = 16
 ReadRows = Callable[[slice], Array]
 
@@ -45,26 +44,31 @@ def fits_a_layout(group: int) -> bool:
     return group > 0 and group % min(GROUPS) == 0
 
 
-def affine_entry(shape: Shape, bits: int, group: int, has_offsets: bool, read: ReadGroups) -> LazyTensor:
-    """A group that is wider than any layout's is cut into several, with the same scale."""
-    layout_bits = min(each for each in AFFINE_BITS if each >= bits)
+def affine_entry(
+    shape: Shape, bits: int, group: int, has_offsets: bool, read: ReadGroups, order: Array | None = None
+) -> LazyTensor:
+    """A group that is wider than any layout's is cut into several, with the same scale.
+
+    `order` lists the columns group by group, if a group's columns are not neighbours.
+    """
     layout_group = max(each for each in GROUPS if group % each == 0)
+    column_order = None if order is None else order.astype(np.int32)[None]
 
     def read_matrix() -> Matrix:
         read_codes, scales, lowest = read()
 
         def pack(rows: slice) -> Affine:
-            codes, steps = read_codes(rows), scales[rows].repeat(group // layout_group, axis=1)
-            if lowest is None:
-                centred = codes + np.uint8(2 ** (layout_bits - 1) - 2 ** (bits - 1))
-                return Affine.pack(centred, steps, bits=layout_bits, group=layout_group)
-            middle = lowest[rows].repeat(group // layout_group, axis=1) + steps * 2 ** (layout_bits - 1)
-            return Affine.pack(codes, steps, middle, bits=layout_bits, group=layout_group)
+            codes = read_codes(rows) if order is None else read_codes(rows)[:, order]
+            steps, middle = scales[rows].repeat(group // layout_group, axis=1), None
+            if lowest is not None:
+                middle = lowest[rows].repeat(group // layout_group, axis=1) + steps * 2 ** (bits - 1)
+            return Affine.pack(codes, steps, middle, bits=bits, group=layout_group, column_order=column_order)
 
         return pack_in_pieces(shape, pack)
 
-    size = packed_size(shape, layout_bits, layout_group, 2 if has_offsets else 1)
-    return LazyTensor(shape, read_matrix, size, layout=f"affine{layout_bits}-{layout_group}-{has_offsets}")
+    size = packed_size(shape, bits, layout_group, 2 if has_offsets else 1)
+    size += 0 if column_order is None else column_order.nbytes
+    return LazyTensor(shape, read_matrix, size, layout=f"affine{bits}-{layout_group}-{has_offsets}")
 
 
 def int8_entry(shape: Shape, open_rows: Callable[[], ReadRows]) -> LazyTensor:
@@ -77,21 +81,13 @@ def int8_entry(shape: Shape, open_rows: Callable[[], ReadRows]) -> LazyTensor:
     return LazyTensor(shape, read, packed_size(shape, 8, BLOCK, 1), layout=f"affine8-{BLOCK}-False")
 
 
-def mxfp4_entry(shape: Shape, codes: StoredTensor, read_scales: Callable[[], Floats]) -> LazyTensor:
+def fp4_entry(shape: Shape, codes: StoredTensor, group: int, read_scales: Callable[[], Floats]) -> LazyTensor:
+    """MXFP4 has groups of 32, and NVFP4 of 16."""
+
     def read() -> Matrix:
         halves, read_codes, levels = read_scales() / 2, packed_rows(codes, 4), np.array(FP4_LEVELS, np.float32)
         return pack_in_pieces(
-            shape, lambda rows: Table.pack(read_codes(rows), halves[rows], bits=4, group=BLOCK, centroids=levels)
+            shape, lambda rows: Table.pack(read_codes(rows), halves[rows], bits=4, group=group, centroids=levels)
         )
 
-    return LazyTensor(shape, read, packed_size(shape, 4, BLOCK, 1), layout="mxfp4")
-
-
-def nvfp4_entry(shape: Shape, codes: StoredTensor, read_scales: Callable[[], Floats]) -> LazyTensor:
-    """A table layout has no groups of 16, but five bits hold every level."""
-    five_bits, read_codes = (np.array(FP4_LEVELS) + 16).astype(np.uint8), packed_rows(codes, 4)
-
-    def read() -> IntegerGroups:
-        return IntegerGroups(lambda rows: five_bits[read_codes(rows)], read_scales() / np.float32(2))
-
-    return affine_entry(shape, 5, NVFP4_GROUP, False, read)
+    return LazyTensor(shape, read, packed_size(shape, 4, group, 1), layout=f"fp4-{group}")

@@ -5,16 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
+from chatui.engines.formats.lazy_tensor import Shape
 from chatui.engines.formats.prequantized import quantization_method, quantization_settings
 from chatui.engines.formats.quantized import entries
 from chatui.engines.formats.quantized.stored_matrix import FLOATS, Quantized, StoredMatrix
 from chatui.engines.formats.safetensors import StoredTensor
-from chatui.kernels.layouts import Codes, widen
+from chatui.kernels.layouts import AFFINE_BITS, Codes, widen
 
-ACT_ORDER_NOTICE = (
-    "This model's groups of weights are scattered (act-order), which no layout holds, so they run as int8."
-)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # Where each of a word's eight codes is.
 
 
@@ -24,7 +21,7 @@ def read_gptq_or_awq(matrix: StoredMatrix, config: Mapping[str, Any]) -> Quantiz
     scales, zeros = matrix.take(f"{module}.scales", FLOATS), matrix.take(f"{module}.qzeros", ("I32",))
     groups, rows = scales.shape
     bits = 32 * zeros.shape[1] // rows
-    matrix.require(bits in ((4,) if is_awq else entries.INTEGER_BITS), "does not fit the shape of its zeros")
+    matrix.require(bits in ((4,) if is_awq else AFFINE_BITS), "does not fit the shape of its zeros")
     columns = words.shape[0] if is_awq else 32 * words.shape[0] // bits
     fits = zeros.shape[0] == groups and 32 * zeros.shape[1] == rows * bits and 8 * words.nbytes == rows * columns * bits
     matrix.require(fits and groups <= columns, "does not fit the shape of its scales")
@@ -57,19 +54,10 @@ def grouped(
 ) -> Quantized:
     """`order` has each column's group, if the checkpoint lists that."""
     group = shape[1] // groups
-    if order is not None and not np.array_equal(order.read().ravel(), np.arange(shape[1]) // group):
-        return Quantized(name, _scattered(matrix, shape, bits, read, order), ACT_ORDER_NOTICE)
     matrix.require(groups * group == shape[1] and entries.fits_a_layout(group), f"has groups of {shape[1] / groups:g}")
-    return Quantized(name, entries.affine_entry(shape, bits, group, has_offsets, read))
-
-
-def _scattered(
-    matrix: StoredMatrix, shape: Shape, bits: int, read: entries.ReadGroups, order: StoredTensor
-) -> LazyTensor:
-    def open_rows() -> entries.ReadRows:
-        (read_codes, scales, lowest), group_of = read(), order.read().ravel()
-        matrix.require(bool(((group_of >= 0) & (group_of < scales.shape[1])).all()), "names groups that it lacks")
-        zero = scales * -(2 ** (bits - 1)) if lowest is None else lowest
-        return lambda rows: read_codes(rows) * scales[rows][:, group_of] + zero[rows][:, group_of]
-
-    return entries.int8_entry(shape, open_rows)
+    in_order, by_group = np.arange(shape[1]) // group, None
+    if order is not None and not np.array_equal(group_of := order.read().ravel(), in_order):
+        by_group = np.argsort(group_of, kind="stable")
+        matrix.require(np.array_equal(group_of[by_group], in_order), f"does not put {group} columns in each group")
+        matrix.require("embed" not in matrix.module, "is an embedding with act-order")
+    return Quantized(name, entries.affine_entry(shape, bits, group, has_offsets, read, by_group))

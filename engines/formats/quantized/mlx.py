@@ -7,14 +7,14 @@ from chatui.engines.formats.quantized import entries
 from chatui.engines.formats.quantized.scaled import FP8_NOTICE, scaled_fp8
 from chatui.engines.formats.quantized.stored_matrix import FLOATS, Quantized, StoredMatrix, as_bytes
 from chatui.engines.formats.small_floats import E4M3, E8M0
-from chatui.kernels.layouts import widen
+from chatui.kernels.layouts import AFFINE_BITS, widen
 
 
 def read_mlx(matrix: StoredMatrix, config: Mapping[str, Any]) -> Quantized:
     module, (rows, words) = matrix.module, matrix.codes.shape
     scales = matrix.take(f"{module}.scales", (*FLOATS, "U8"))
     bits, groups = _bits_of(module, config), scales.shape[1]
-    matrix.require(bits in entries.INTEGER_BITS, f"has {bits!r:.20} bits")
+    matrix.require(bits in AFFINE_BITS, f"has {bits!r:.20} bits")
     shape = rows, 32 * words // bits
     group = shape[1] // groups
     fits = scales.shape[0] == rows and entries.fits_a_layout(group) and groups * group * bits == 32 * words
@@ -30,9 +30,8 @@ def read_mlx(matrix: StoredMatrix, config: Mapping[str, Any]) -> Quantized:
     matrix.require((bits, group) in ((4, 16), (4, 32), (8, 32)), f"is of no known kind, with {bits} bits in {group}s")
     if bits == 8:
         return Quantized("MXFP8", scaled_fp8(as_bytes(matrix.codes), 1, group, lambda: E8M0[scales.read()]), FP8_NOTICE)
-    if group == entries.NVFP4_GROUP:
-        return Quantized("NVFP4", entries.nvfp4_entry(shape, matrix.codes, lambda: E4M3[scales.read()]))
-    return Quantized("MXFP4", entries.mxfp4_entry(shape, matrix.codes, lambda: E8M0[scales.read()]))
+    name, values = ("NVFP4", E4M3) if group == entries.NVFP4_GROUP else ("MXFP4", E8M0)
+    return Quantized(name, entries.fp4_entry(shape, matrix.codes, group, lambda: values[scales.read()]))
 
 
 def _bits_of(module: str, config: Mapping[str, Any]) -> Any:

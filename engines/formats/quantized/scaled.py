@@ -13,7 +13,7 @@ from chatui.engines.formats.quantized.gptq_awq import grouped
 from chatui.engines.formats.quantized.stored_matrix import FLOATS, Quantized, StoredMatrix, as_bytes
 from chatui.engines.formats.safetensors import StoredTensor
 from chatui.engines.formats.small_floats import E4M3, E8M0
-from chatui.kernels.layouts import BLOCK, Floats, widen
+from chatui.kernels.layouts import AFFINE_BITS, BLOCK, Floats, widen
 
 FP8_NOTICE = "FP8 weights run as int8 in groups of 32, which is about as large and as exact."
 _FP8_BLOCK = 128
@@ -31,7 +31,7 @@ def read_scaled(matrix: StoredMatrix, config: Mapping[str, Any]) -> Quantized:
     if dtype == "U8":
         return _fp4(matrix, stem, scales)
     widths = {8} if dtype == "I8" else integer_widths(config)
-    matrix.require(len(widths) == 1 and widths <= set(entries.INTEGER_BITS), "has no one width in config.json")
+    matrix.require(len(widths) == 1 and widths <= set(AFFINE_BITS), "has no one width in config.json")
     return _integers(matrix, stem, scales, *widths)
 
 
@@ -42,7 +42,7 @@ def read_gpt_oss(matrix: StoredMatrix, config: Mapping[str, Any]) -> Quantized:
     rows, blocks = math.prod(stored.shape[:-2]), stored.shape[-2]
     scales = matrix.take(f"{matrix.module}_scales", ("U8",), (rows, blocks))
     codes = StoredTensor(stored.path, stored.name, "U8", (rows, blocks * BLOCK // 2), stored.offset)
-    return Quantized("MXFP4", entries.mxfp4_entry((rows, blocks * BLOCK), codes, lambda: _values(scales)))
+    return Quantized("MXFP4", entries.fp4_entry((rows, blocks * BLOCK), codes, BLOCK, lambda: _values(scales)))
 
 
 def scaled_fp8(codes: StoredTensor, height: int, width: int, read_scales: Callable[[], Floats]) -> LazyTensor:
@@ -78,7 +78,7 @@ def _fp8(matrix: StoredMatrix, scales: StoredTensor, settings: Any) -> LazyTenso
 def _fp4(matrix: StoredMatrix, stem: str, scales: StoredTensor) -> Quantized:
     rows, columns = shape = matrix.codes.shape[0], 2 * matrix.codes.shape[1]
     if scales.shape == (rows, columns / BLOCK):
-        return Quantized("MXFP4", entries.mxfp4_entry(shape, matrix.codes, lambda: _values(scales)))
+        return Quantized("MXFP4", entries.fp4_entry(shape, matrix.codes, BLOCK, lambda: _values(scales)))
     matrix.require(scales.shape == (rows, columns / entries.NVFP4_GROUP), "does not fit the shape of its scales")
     divides = matrix.has(f"{stem}_global_scale")  # compressed-tensors divides by it, and ModelOpt multiplies.
     overall = matrix.take(f"{stem}_global_scale" if divides else f"{stem}_scale_2", FLOATS, (1, 1))
@@ -86,7 +86,7 @@ def _fp4(matrix: StoredMatrix, stem: str, scales: StoredTensor) -> Quantized:
     def read_scales() -> Floats:
         return _values(scales) / _values(overall) if divides else _values(scales) * _values(overall)
 
-    return Quantized("NVFP4", entries.nvfp4_entry(shape, matrix.codes, read_scales))
+    return Quantized("NVFP4", entries.fp4_entry(shape, matrix.codes, entries.NVFP4_GROUP, read_scales))
 
 
 def _integers(matrix: StoredMatrix, stem: str, scales: StoredTensor, bits: int) -> Quantized:

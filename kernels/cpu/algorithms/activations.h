@@ -26,15 +26,19 @@ INLINE float largest_magnitude(const float *x, int64_t size, int64_t left, float
   return ((vf)vi_splat(vi_greatest(largest)))[0];
 }
 
-KERNEL void round_activations(const Matrix *matrix, const float *x, void *rounded) {
+KERNEL void round_activations(const Matrix *matrix, const float *row, const int32_t *order, void *rounded) {
   Block *blocks = rounded;
   float *totals = (float *)(blocks + matrix->blocks);
   const int32_t zero = zero_level(matrix);
   const int64_t columns = matrix->columns, group = matrix->group;
-  const float row_largest = matrix->rounds_per_token ? largest_magnitude(x, columns, columns, 1e-5f) : 0;
+  const float row_largest = matrix->rounds_per_token ? largest_magnitude(row, columns, columns, 1e-5f) : 0;
 
-  for (int64_t b = 0; b < matrix->blocks; b++, x += BLOCK) {
-    int64_t left = columns - b * BLOCK;
+  for (int64_t b = 0; b < matrix->blocks; b++) {
+    const int64_t left = columns - b * BLOCK;
+    float gathered[BLOCK];
+    for (int64_t i = 0; order && i < MIN(BLOCK, left); i++)
+      gathered[i] = row[order[b * BLOCK + i]];
+    const float *x = order ? gathered : row + b * BLOCK;
     float largest = matrix->rounds_per_token ? row_largest : largest_magnitude(x, BLOCK, left, 1e-20f);
     float inverse = 127.0f / largest, scale = largest / 127.0f;
     vi halves[2] = {{0}, {0}};

@@ -16,8 +16,9 @@ INLINE int code_of(const Matrix *matrix, int64_t row, int64_t column) {
   const int bits = (int)matrix->bits, quad = (int)(column % BLOCK / 4);
   const uint8_t *planes = matrix->values + (row / PANEL * matrix->blocks + column / BLOCK) * bits * PLANE_BYTES;
   planes += row % PANEL * 4 + column % 4;
-  if (bits == 5 || bits == 6)
-    return bit_field_of(planes, quad, 4) | bit_field_of(planes + 4 * PLANE_BYTES, quad, bits - 4) << 4;
+  const int low = low_bits(bits);
+  if (low < bits)
+    return bit_field_of(planes, quad, low) | bit_field_of(planes + low * PLANE_BYTES, quad, bits - low) << low;
   return bit_field_of(planes, quad, bits);
 }
 

@@ -42,21 +42,13 @@ ROWWISE(route, Route) {
     weights[slot] /= total + 1e-20f;
 }
 
-INLINE int64_t expert_number(float number, int64_t experts) {
-  return number >= 0 && number < (float)experts ? (int64_t)number : 0;
-}
-
-INLINE int64_t chosen_expert(const ExpertLinear *op, int64_t token, int64_t slot) {
-  return expert_number(row_of(op->choice, token)[slot], op->experts);
-}
-
 // Sorts the tokens by expert, so that each expert's matrix is read once.
 KERNEL bool expert_linear(Runtime *runtime, const void *record) {
   const ExpertLinear *op = record;
   const int64_t chosen = op->choice.width / 2, rows = op->matrix.rows / op->experts, slots = runtime->count * chosen;
-  Inputs inputs;
+  Inputs inputs = {.matrix = &op->matrix, .x = op->x, .experts = op};
   size_t bytes = (size_t)op->experts * sizeof(Product) + (size_t)slots * sizeof(Pair);
-  Product *products = prepare_inputs(runtime, &inputs, &op->matrix, op->x, bytes);
+  Product *products = prepare_inputs(runtime, &inputs, bytes);
   if (!products)
     return false;
   for (int64_t expert = 0; expert < op->experts; expert++)

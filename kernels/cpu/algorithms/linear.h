@@ -62,16 +62,26 @@ KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
   pool_for(runtime->pool, tasks, multiply_rows, &(ProductJob){products, count, rows_per_task});
 }
 
-// The inputs of a product: each token's row is cut into `pieces`, and rounded if the matrix is packed.
+// The inputs of a product: `pieces` for each token, rounded if the matrix is packed.
 typedef struct {
   const Matrix *matrix;
   Rows x;
+  const ExpertLinear *experts; // NULL for a single matrix.
   int64_t pieces, rounded_bytes;
   uint8_t *rounded;
 } Inputs;
 
+INLINE int64_t expert_number(float number, int64_t experts) {
+  return number >= 0 && number < (float)experts ? (int64_t)number : 0;
+}
+
+INLINE int64_t chosen_expert(const ExpertLinear *op, int64_t token, int64_t slot) {
+  return expert_number(row_of(op->choice, token)[slot], op->experts);
+}
+
+// A token's row is one input for all its pieces, or has one for each.
 INLINE const float *raw_input(const Inputs *inputs, int64_t index) {
-  return row_of(inputs->x, index / inputs->pieces) + index % inputs->pieces * inputs->matrix->columns;
+  return row_of(inputs->x, index / inputs->pieces) + index % inputs->pieces * inputs->matrix->columns % inputs->x.width;
 }
 
 INLINE const void *input_of(const Inputs *inputs, int64_t index) {
@@ -81,27 +91,33 @@ INLINE const void *input_of(const Inputs *inputs, int64_t index) {
 
 KERNEL void round_input(const void *record, const Runtime *runtime, int64_t index) {
   const Inputs *inputs = record;
-  round_activations(inputs->matrix, raw_input(inputs, index), inputs->rounded + index * inputs->rounded_bytes);
+  const Matrix *matrix = inputs->matrix;
+  const int32_t *order = matrix->column_order;
+  if (order && inputs->experts)
+    order += chosen_expert(inputs->experts, index / inputs->pieces, index % inputs->pieces) * matrix->columns;
+  round_activations(matrix, raw_input(inputs, index), order, inputs->rounded + index * inputs->rounded_bytes);
 }
 
 // Returns `extra_bytes` of scratch memory beside the inputs, or NULL.
-KERNEL void *prepare_inputs(Runtime *runtime, Inputs *inputs, const Matrix *matrix, Rows x, size_t extra_bytes) {
-  int64_t pieces = x.width / matrix->columns, count = runtime->count * pieces;
-  int64_t rounded_bytes = is_packed(matrix) ? rounded_row_bytes(matrix) : 0;
-  uint8_t *scratch = runtime_scratch(runtime, (size_t)(count * rounded_bytes) + extra_bytes);
-  if (!scratch)
+KERNEL void *prepare_inputs(Runtime *runtime, Inputs *inputs, size_t extra_bytes) {
+  const Matrix *matrix = inputs->matrix;
+  const bool differs_by_expert = inputs->experts && matrix->column_order;
+  inputs->pieces = differs_by_expert ? inputs->experts->choice.width / 2 : inputs->x.width / matrix->columns;
+  inputs->rounded_bytes = is_packed(matrix) ? rounded_row_bytes(matrix) : 0;
+  const int64_t count = runtime->count * inputs->pieces;
+  inputs->rounded = runtime_scratch(runtime, (size_t)(count * inputs->rounded_bytes) + extra_bytes);
+  if (!inputs->rounded)
     return NULL;
-  *inputs = (Inputs){matrix, x, pieces, rounded_bytes, scratch};
   if (is_packed(matrix))
     for_each(runtime, count, matrix->columns, round_input, inputs);
-  return scratch + count * rounded_bytes;
+  return inputs->rounded + count * inputs->rounded_bytes;
 }
 
 KERNEL bool linear(Runtime *runtime, const void *record) {
   const Linear *op = record;
-  Inputs inputs;
+  Inputs inputs = {.matrix = &op->projections[0].matrix, .x = op->x};
   size_t bytes = (size_t)op->count * (sizeof(Product) + (size_t)runtime->count * sizeof(Pair));
-  Product *products = prepare_inputs(runtime, &inputs, &op->projections[0].matrix, op->x, bytes);
+  Product *products = prepare_inputs(runtime, &inputs, bytes);
   if (!products)
     return false;
   Pair *pairs = (Pair *)(products + op->count);

@@ -12,6 +12,8 @@ enum {
   BATCH_FETCH_DISTANCE = 4096,
 };
 
+INLINE int low_bits(int bits) { return bits == 3 ? 2 : bits == 5 || bits == 6 ? 4 : bits; }
+
 INLINE vu bit_field(const uint8_t *planes, int quad, int bits) {
   const int per_byte = 8 / bits;
   vu plane = (vu)vi_load(planes + quad / per_byte * PLANE_BYTES);
@@ -20,8 +22,9 @@ INLINE vu bit_field(const uint8_t *planes, int quad, int bits) {
 
 // The codes of four columns for LANES rows, a byte each.
 INLINE vi unpack(const uint8_t *planes, int quad, int bits) {
-  if (bits == 5 || bits == 6)
-    return (vi)(bit_field(planes, quad, 4) | bit_field(planes + 4 * PLANE_BYTES, quad, bits - 4) << 4);
+  const int low = low_bits(bits);
+  if (low < bits)
+    return (vi)(bit_field(planes, quad, low) | bit_field(planes + low * PLANE_BYTES, quad, bits - low) << low);
   return (vi)bit_field(planes, quad, bits);
 }
 
@@ -146,7 +149,7 @@ INLINE void grouped_tile(const TileJob *job, int bits, bool is_table, bool has_h
 
 // Chosen out here: with a branch in the loop, compilers hoist both sides' loads and run out of registers.
 INLINE void packed_tile(const TileJob *job, int bits, bool is_table, int panels, int tokens) {
-  if (!is_table && job->matrix->group == 16)
+  if ((!is_table || bits == 4) && job->matrix->group == 16)
     grouped_tile(job, bits, is_table, true, panels, tokens);
   else
     grouped_tile(job, bits, is_table, false, panels, tokens);
@@ -178,6 +181,7 @@ typedef struct {
 #define TILES(name) {name##_single, name##_batch}
 
 DEFINE_TILES(affine2, 2, false)
+DEFINE_TILES(affine3, 3, false)
 DEFINE_TILES(affine4, 4, false)
 DEFINE_TILES(affine5, 5, false)
 DEFINE_TILES(affine6, 6, false)
@@ -187,7 +191,8 @@ DEFINE_TILES(table2, 2, true)
 DEFINE_TILES(table4, 4, true)
 
 static const TileKernels affine_tiles[] = {
-    [2] = TILES(affine2), [4] = TILES(affine4), [5] = TILES(affine5), [6] = TILES(affine6), [8] = TILES(affine8)};
+    [2] = TILES(affine2), [3] = TILES(affine3), [4] = TILES(affine4),
+    [5] = TILES(affine5), [6] = TILES(affine6), [8] = TILES(affine8)};
 static const TileKernels table_tiles[] = {[1] = TILES(table1), [2] = TILES(table2), [4] = TILES(table4)};
 
 // How many of a product's rows its tasks share out. For one token, each stands for a row of every stream.

@@ -23,7 +23,7 @@ SAMPLES = Path(__file__).parent / "quantized_samples"
 NAMES = sorted(path.stem for path in SAMPLES.iterdir())
 PROBES = np.cos(np.arange(64 * 4) ** 2).reshape(64, 4)
 MODULE = "model.layers.0.self_attn.o_proj"
-AS_INT8 = [name for name in NAMES if "fp8" in name or "act-order" in name]
+AS_INT8 = [name for name in NAMES if "fp8" in name]
 
 
 def sample(name):
@@ -62,7 +62,9 @@ def test_a_matrix_stays_packed_and_holds_what_its_maker_reads(name, tmp_path):
     matrix = entry.read()
     # A layout's scales are float16, and int8 rounds to 1 part in 254.
     assert relative_error(matrix.expand() @ PROBES, products) < (1e-2 if name in AS_INT8 else 1e-3)
-    assert matrix.nbytes == entry.packed_bytes <= 64 * 64 * (9 if name in AS_INT8 or "8" in name else 7) / 8
+    assert matrix.nbytes == entry.packed_bytes
+    codes = max(tensors.values(), key=lambda tensor: tensor.nbytes)
+    assert matrix.planes.nbytes == codes.nbytes
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -85,6 +87,19 @@ def test_experts_that_are_stored_one_by_one_become_one_packed_stack(name, tmp_pa
     entry = entry_of(tmp_path, f"{experts}.down_proj")
     assert entry.packed_bytes == entry.read().nbytes
     assert relative_error(entry.read().expand() @ PROBES, np.tile(products, (5, 1))) < 1e-2
+
+
+def test_experts_with_act_order_each_keep_their_own(tmp_path):
+    tensors, _, settings = sample(next(name for name in NAMES if name.startswith("gptq") and "act-order" in name))
+    module, ids = save_case(tmp_path, "qwen3_moe", moe_intermediate_size=64), random_ids(12)
+    experts = "model.layers.0.mlp.experts"
+    for index in range(5):
+        order = tensors["g_idx"].roll(7 * index) if index else tensors["g_idx"].sort().values
+        put_in(tmp_path, [f"{experts}.{index}.up_proj"], tensors | {"g_idx": order}, settings)
+    matrix = entry_of(tmp_path, f"{experts}.up_proj").read()
+    assert (matrix.bits, len(np.unique(matrix.column_order, axis=0))) == (4, 5)
+    module.get_submodule(experts).gate_up_proj.data[:, 64:] = torch.from_numpy(matrix.expand()).view(5, 64, 64)
+    assert relative_error(open_native(tmp_path, quant="auto").feed(ids, "all"), true_logits(module, ids)) < 2e-2
 
 
 def test_gpt_oss_reads_as_transformers_expands_it(tmp_path):
