@@ -23,10 +23,12 @@ _WEIGHTS_SHARE = 0.7  # Of the free memory, in the advice on a model's size. The
 _SHARE_AFTER_FAILURE = 0.85  # A plan that seemed to fit and did not must shrink to at most this.
 
 
-def check_download(machine: Machine, options: LoadOptions, monitor: Monitor, model: HubName, repo: "Repo") -> None:
+def check_download(
+    machine: Machine, options: LoadOptions, monitor: Monitor, model: HubName, repo: "Repo", names: list[str]
+) -> None:
     from chatui.engines.planning.hub_profile import inspect_hub_model  # Slow to import, and rarely needed.
 
-    found = inspect_hub_model(model, repo, monitor)
+    found = inspect_hub_model(repo, names, monitor)
     if reason := found.refusal(options):
         raise ChatuiError(f"{model} was not downloaded. {reason}")
     plan = expected_plan(found.profile, machine, options)

@@ -13,8 +13,7 @@ from chatui.engines.formats.gguf.metadata import leading_keys
 from chatui.engines.planning import profile_reader, transformers_support
 from chatui.engines.planning.profile import ADAPTER_PROFILE, Profile
 from chatui.engines.sources.folder import TOKENIZER_OR_CONFIG
-from chatui.engines.sources.hub.names import HubName
-from chatui.engines.sources.hub.repos import Repo, plan_download, read_json, read_start
+from chatui.engines.sources.hub.repos import Repo, read_json, read_start
 from chatui.engines.text.template import TEMPLATE_FILES
 
 _GGUF_KEY_BYTES = 1 << 17
@@ -51,8 +50,8 @@ class HubModel:
         return None
 
 
-def inspect_hub_model(model: HubName, repo: Repo, monitor: Monitor) -> HubModel:
-    repo, names = plan_download(model, repo, True, monitor)
+def inspect_hub_model(repo: Repo, names: list[str], monitor: Monitor) -> HubModel:
+    """Of the files that `plan_download` names."""
     suffix = Path(names[-1]).suffix.lower()
     kind = {".gguf": "GGUF", ".safetensors": "safetensors"}.get(suffix, "PyTorch")
     size = sum(repo.files[name] for name in names)

@@ -19,8 +19,8 @@ from chatui.engines.sources.training_runs import is_training_run
 if TYPE_CHECKING:  # A model on disk does not wait for the Hub client to import.
     from chatui.engines.sources.hub.repos import Repo
 
-# Called before a model's first download. It raises `ChatuiError` to stop that.
-DownloadCheck = Callable[[HubName, "Repo"], None]
+# Called before a model's first download, with the files to fetch. It raises `ChatuiError` to stop that.
+DownloadCheck = Callable[[HubName, "Repo", list[str]], None]
 
 
 def find_named(
@@ -64,7 +64,7 @@ def _download(model: HubName, monitor: Monitor, with_code: bool, check: Download
     monitor.report(Progress(f"Looking up {model.repo}"))
     repo, names = plan_download(model, look_up(model.repo, monitor), with_code, monitor)
     if check:
-        check(model, repo)
+        check(model, repo, names)
     return download(repo, names, monitor)
 
 

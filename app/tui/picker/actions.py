@@ -46,7 +46,7 @@ class RowActions:
             return [("^d", "cancel", "ctrl+d")]
         facts = self._info.facts(item)
         hints = [("enter", _verb(item, facts), "enter")]
-        if facts.profile.sizes:
+        if facts.profile.sizes and not facts.refusal:
             if len(self._quants(item)) > 1:
                 hints.append(("tab", "precision", "tab"))
             hints.append(("^t", "context", "ctrl+t"))
@@ -115,6 +115,8 @@ class RowActions:
             self._navigator.enter(RepoFilesView(facts.repo))
         elif facts.profile.reason and not facts.profile.engine:
             self._warn("None of chatui's engines runs this model.")
+        elif facts.refusal and _needs_download(item):
+            self._warn(facts.refusal)
         else:
             self._load_if_it_fits(item, facts)
 

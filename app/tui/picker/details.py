@@ -33,8 +33,8 @@ class Details(Canvas):
         facts = self._info.facts(item)
         summary = joined(Span(short, style) for _, _, short, style in _fact_rows(item, facts) if short)
         head = [clipped(summary, width)] if summary else []
-        if facts.fault:
-            return [*head, *paragraph(facts.fault, width, "warn")]
+        if problem := facts.fault or facts.refusal:
+            return [*head, *paragraph(problem, width, "warn")]
         return [*head, *(self._estimates(item, facts, width, is_roomy=False) or self._about(item, facts, width))]
 
     def _beside(self, item: Item, width: int) -> list[Row]:
@@ -43,13 +43,13 @@ class Details(Canvas):
             clipped([Span(label.ljust(12), "muted"), Span(value, style)], width)
             for label, value, _, style in _fact_rows(item, facts)
         ]
-        fault = paragraph(facts.fault, width, "warn") if facts.fault else []
+        problem = facts.fault or facts.refusal
         where = paragraph(str(item.local.path), width, "muted")[:3] if item.local and item.name.startswith("/") else []
         estimates = self._estimates(item, facts, width, is_roomy=True)
         blocks = [
             paragraph(item.label, width, "bold")[:2],
             table,
-            fault,
+            paragraph(problem, width, "warn") if problem else [],
             estimates,
             self._about(item, facts, width),
             where,
@@ -57,14 +57,15 @@ class Details(Canvas):
         return [row for block in blocks if block for row in (*block, BLANK)]
 
     def _about(self, item: Item, facts: ModelFacts, width: int) -> list[Row]:
-        text = "Asking the Hub…" if facts.is_pending and item.hub else item.about or facts.profile.reason
+        reason = "" if facts.refusal else facts.profile.reason
+        text = "Asking the Hub…" if facts.is_pending and item.hub else item.about or reason
         return paragraph(text, width, "muted") if text else []
 
     def _estimates(self, item: Item, facts: ModelFacts, width: int, *, is_roomy: bool) -> list[Row]:
         if download := self._downloads.running.get(item.name):
             return [gauge(download.share, width), clipped([Span(download.figures(), "muted")], width)]
         machine, options = self._info.machine(), self._info.options(item.name)
-        if machine is None or (chosen := expected_plan(facts.profile, machine, options)) is None:
+        if machine is None or facts.refusal or (chosen := expected_plan(facts.profile, machine, options)) is None:
             return []
         context = wanted_context(facts.profile, options)
         free = f"{formatting.size(_main_memory(chosen))} free"
@@ -94,7 +95,7 @@ def _fact_rows(item: Item, facts: ModelFacts) -> Iterator[tuple[str, str, str, s
         yield "Template", "for chat", "chat template", ""
     elif profile.has_template is not None:
         yield "Template", "none", "no chat template", "warn"
-    if profile.engine:
+    if profile.engine and not facts.refusal:
         yield "Engine", profile.engine, profile.engine, ""
     if licence := one_line(item.licence or (repo.licence if repo else "")):
         yield "Licence", licence, "" if item.repo and item.note else licence, ""

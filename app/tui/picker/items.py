@@ -44,6 +44,8 @@ class ModelFacts:
     format: str = ""
     repo: Repo | None = None
     fault: str = ""
+    refusal: str = ""
+    """Why a load would not download it."""
     is_pending: bool = False
 
 

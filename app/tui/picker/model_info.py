@@ -21,7 +21,7 @@ from chatui.engines.planning.profile import Profile
 from chatui.engines.sources.catalogue import CatalogueEntry
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
 from chatui.engines.sources.hub.names import HubName
-from chatui.engines.sources.hub.repos import Repo, look_up, search
+from chatui.engines.sources.hub.repos import Repo, look_up, plan_download, search
 
 TYPING_PAUSE_S = 0.25
 _ROWS_AHEAD = 60
@@ -71,7 +71,7 @@ class ModelInfo:
             return self._local_facts(item.local, known)
         if not item.hub or item.profile or not online:
             return known
-        answer = self._hub_models.ask(item.hub, partial(_hub_facts, item.hub, item.repo))
+        answer = self._hub_models.ask(item.hub, partial(_hub_facts, item.hub, item.repo, self.options(item.name)))
         if isinstance(answer, ChatuiError):
             return replace(known, fault=str(answer))
         return answer or replace(known, is_pending=True)
@@ -101,11 +101,12 @@ def _unfinished(model: CatalogueEntry) -> str:
     return "Some of its files are missing. Finish the download in the program that began it."
 
 
-def _hub_facts(name: HubName, repo: Repo | None, monitor: Monitor) -> ModelFacts:
+def _hub_facts(name: HubName, repo: Repo | None, options: LoadOptions, monitor: Monitor) -> ModelFacts:
     from chatui.engines.planning.hub_profile import inspect_hub_model
 
     if repo is None or not repo.files:  # A search result lists no files.
         repo = look_up(name.repo, monitor)
-    model = inspect_hub_model(name, repo, monitor)
+    model = inspect_hub_model(*plan_download(name, repo, True, monitor), monitor)
     kind = formatting.file_format(model.format, model.profile.stored_quant)
-    return ModelFacts(profile=model.profile, size=model.size, format=kind, repo=model.repo, fault=model.fault)
+    facts = ModelFacts(profile=model.profile, size=model.size, format=kind, repo=model.repo, fault=model.fault)
+    return replace(facts, refusal=model.refusal(options) or "")

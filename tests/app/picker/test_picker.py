@@ -215,3 +215,23 @@ async def test_enter_before_the_hub_has_answered_loads_the_model_once_it_has(hub
         await app.send("org/new")
         await app.see("new is ready")
         assert [name for name, _ in app.loads] == ["org/new"]
+
+
+@pytest.mark.parametrize("size", [(80, 24), (140, 36)])
+@pytest.mark.parametrize(
+    ("config", "dropped", "words"),
+    [
+        ({}, "tokenizer", "It has no tokenizer."),
+        ({"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "code.Model"}}, "none", "needs its own Python"),
+    ],
+)
+async def test_what_a_load_would_refuse_is_said_in_place_of_an_estimate(hub, size, config, dropped, words):
+    files = described(LLAMA_8B | config) | {"model.safetensors": b"x"}
+    hub.repos["org/odd"] = {name: data for name, data in files.items() if not name.startswith(dropped)}
+    async with picker(size=size) as app:
+        await app.paste("org/odd")
+        await app.see(words)
+        assert not any(word in app.words for word in ("tok/s", "native", "transformers"))
+        await app.press("enter")
+        await app.idle()
+        assert (app.loads, list(models_on_disk())) == ([], [])

@@ -20,7 +20,7 @@ from chatui.engines.planning.profile_reader import from_config, from_files
 from chatui.engines.planning.suggestions import STARTER, suggestions
 from chatui.engines.sources.hub.file_selection import needed_files
 from chatui.engines.sources.hub.names import HubName
-from chatui.engines.sources.hub.repos import look_up
+from chatui.engines.sources.hub.repos import look_up, plan_download
 from chatui.engines.sources.model_files import files_at
 from support.gpus import fake_gpu, pretend_gpus
 from support.mock_hub import serving_hub
@@ -121,7 +121,9 @@ def test_the_bandwidth_is_measured_once_and_never_during_a_reply():
 
 def test_the_hub_s_config_and_sizes_give_the_same_profile_as_the_download(hub, tmp_path):
     hub.repos["org/tiny"] = model_files()
-    offer = inspect_hub_model(HubName("org/tiny"), look_up("org/tiny", Monitor()), Monitor())
+    offer = inspect_hub_model(
+        *plan_download(HubName("org/tiny"), look_up("org/tiny", Monitor()), True, Monitor()), Monitor()
+    )
     assert offer.profile == profile_of(write_files(tmp_path / "tiny", hub.repos["org/tiny"]))
     assert (offer.profile.has_template, offer.size) == (True, sum(map(len, hub.repos["org/tiny"].values())))
     assert hub.downloads == []
