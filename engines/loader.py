@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -24,9 +25,9 @@ from chatui.engines.models.architecture import Unsupported
 from chatui.engines.models.checkpoints import Checkpoint, family_template, open_checkpoint
 from chatui.engines.planning.guard import check_download, plan_load
 from chatui.engines.planning.local_profile import cache_profile
-from chatui.engines.planning.machine import find_machine, refreshed
+from chatui.engines.planning.machine import after_loading, find_machine, refreshed
 from chatui.engines.planning.plan import Plan
-from chatui.engines.planning.planner import runs_natively
+from chatui.engines.planning.planner import make_plan, runs_natively
 from chatui.engines.planning.profile import Profile
 from chatui.engines.planning.profile_reader import custom_code_profile, native_profile, transformers_profile
 from chatui.engines.sources.model_files import GgufFiles, ModelFiles, PickleFiles
@@ -80,10 +81,24 @@ def _load_local(name: str, options: LoadOptions, monitor: Monitor) -> LocalModel
     profile = replace(opened.profile, preset_context=files.preset.context or 0)
     if runs_natively(profile, options):
         machine = with_timed_gpu(machine, options, monitor)
-    plan = plan_load(files.name, profile, machine, options, monitor)
+    with ExitStack() as on_failure:
+        draft_engine = None
+        if options.draft not in (None, "none"):
+            from chatui.engines.backends.native import draft_loader  # Most loads do without it.
 
-    # Build.
-    engine = opened.build(plan, options, monitor)
+            draft_engine = draft_loader.load_draft_model(
+                make_plan(profile, machine, options), tokenizer, options, monitor
+            )
+        if draft_engine:
+            on_failure.callback(draft_engine.close)
+            machine = after_loading(machine, draft_engine.info)
+        plan = plan_load(files.name, profile, machine, options, monitor)
+
+        # Build.
+        engine = opened.build(plan, options, monitor)
+        if draft_engine:
+            draft_loader.share_threads(draft_engine, engine)
+        on_failure.pop_all()
     return LocalModel(
         name=files.name,
         engine=engine,
@@ -93,6 +108,7 @@ def _load_local(name: str, options: LoadOptions, monitor: Monitor) -> LocalModel
         end_ids=end_ids | opened.more_end_ids(engine.info.vocab_size),
         defaults=defaults,
         states_folder=states_folder(options.cache_dir),
+        draft_engine=draft_engine,
     )
 
 

@@ -19,6 +19,7 @@ from chatui.engines.generation.reply_runner import Events, IsCancelled, ReplyRun
 from chatui.engines.generation.saved_states import MIN_SAVED_TOKENS
 from chatui.engines.generation.scheduler import Scheduler
 from chatui.engines.generation.single_sequence import SingleSequence
+from chatui.engines.generation.speculation import draft_sources
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.engines.text.special_tokens import TURN_ENDS
@@ -39,6 +40,7 @@ class LocalModel(protocol.Model):
         end_ids: frozenset[int],
         defaults: Sampling,
         states_folder: Path | None = None,
+        draft_engine: BatchEngine | None = None,
     ) -> None:
         self.name = name
         self.engine = engine
@@ -50,6 +52,8 @@ class LocalModel(protocol.Model):
         batch_engine = engine if isinstance(engine, BatchEngine) else SingleSequence(engine)
         self.prefix_cache = PrefixCache(batch_engine, states_folder)
         self._scheduler = Scheduler(batch_engine, self.prefix_cache)
+        self._draft_engine = draft_engine
+        self._draft_sources = draft_sources(batch_engine, draft_engine)
         self._replies = ReplyRunner(name)
 
     @property
@@ -112,6 +116,8 @@ class LocalModel(protocol.Model):
                 self._replies.is_closed = True
                 self.prefix_cache.clear()
                 self.engine.close()
+                if self._draft_engine:
+                    self._draft_engine.close()
 
     def _events(self, submission: Submission, is_cancelled: IsCancelled) -> Events:
         request = submission.request
@@ -131,7 +137,7 @@ class LocalModel(protocol.Model):
             self.tokenizer, prompt, (*request.stop, *spelled), output_format, continues=template.is_plain
         )
         yield from GenerationLoop(
-            self._scheduler, self.tokenizer, stream, end_ids, prompt, submission, is_cancelled
+            self._scheduler, self.tokenizer, stream, end_ids, prompt, submission, is_cancelled, self._draft_sources
         ).run()
 
     def _template_for(self, request: Request) -> ChatTemplate:

@@ -70,6 +70,23 @@ class Chunk(NamedTuple):
     state_slot: int = 0
     outputs: int = 0
     """How many of its last rows `gather` takes."""
+    draft_slots: Sequence[int] = ()
+    """One for each of its last rows, which are drafts. It gets a copy of the recurrent state from before that row."""
+
+    def draft_slot(self, index: int) -> int | None:
+        """That of its row `index`, if it has one."""
+        draft = index - (self.tokens - len(self.draft_slots))
+        return self.draft_slots[draft] if draft >= 0 else None
+
+
+def written_slots(chunks: Sequence[Chunk]) -> list[int]:
+    """Every state slot of a step. Raises `ValueError` if the kernels could not run it."""
+    if any(len(chunk.draft_slots) >= min(chunk.tokens, MAX_DECODE_TOKENS) for chunk in chunks):
+        raise ValueError("a chunk has too many slots for drafts")
+    slots = [slot for chunk in chunks for slot in (chunk.state_slot, *chunk.draft_slots)]
+    if len(set(slots)) < len(slots):
+        raise ValueError("two chunks of a step cannot share a state slot")
+    return slots
 
 
 class Step(Protocol):
@@ -114,7 +131,7 @@ class Ops(Protocol):
     def set_tokens(self, ids: Sequence[int]) -> None: ...
 
     def read(self, buffer: Buffer, rows: int) -> Floats:
-        """The first rows, on the host; valid until the next step."""
+        """The first rows, on the host; valid until the buffer is written, or one of its shape is read."""
 
     def write(self, buffer: Buffer, values: Floats) -> None:
         """Set the first rows."""

@@ -22,7 +22,7 @@ REPLY_KEYS = (*SAMPLING_OPTIONS, *PROMPT_KEYS, "system")
 INSPECTOR_LOGPROBS = 8
 # These flags name parts of the model that they came with, so they are remembered for it and reach no other.
 _MODEL_PARTS = ("code", "tokenizer", "config", "base")
-_FOR_ONE_MODEL = (*_MODEL_PARTS, "trust_remote_code")
+_FOR_ONE_MODEL = (*_MODEL_PARTS, "trust_remote_code", "draft")
 
 
 class ModelSettings:

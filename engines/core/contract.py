@@ -122,11 +122,25 @@ class BatchEngine(EngineBase, Protocol):
     def held_bytes(self, sequences: Iterable[CachedSequence]) -> int:
         """What they share counts once."""
 
-    def reserve(self, sequence: CachedSequence, tokens: int) -> bool:
-        """Make room for its next feed. False if memory is short."""
+    def reserve(self, sequence: CachedSequence, tokens: int, drafts: int = 0) -> bool:
+        """Make room for its next feed, whose last `drafts` a `truncate` may take back. False if memory is short."""
 
     def step(self, feeds: Sequence[Feed]) -> list[NDArray[np.float32]]:
         """Each feed's logits `[outputs, vocabulary]`, valid until the next step. After an error, free the sequences."""
+
+
+@runtime_checkable
+class MultiTokenPredictor(BatchEngine, Protocol):
+    """An engine whose model may have an MTP head, which guesses the tokens after the next."""
+
+    @property
+    def has_mtp(self) -> bool: ...
+
+    def predict(self, sequence: CachedSequence, token: int, ahead: int) -> NDArray[np.float32] | None:
+        """The logits after `token`, which stands `ahead` places past the sequence's end. None if memory is short.
+
+        Calls count up from 0, with nothing else in between. The sequence stays as it is.
+        """
 
 
 @runtime_checkable

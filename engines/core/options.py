@@ -68,6 +68,15 @@ class LoadOptions:
         f"The most replies that run at once. Default: {DEFAULT_PARALLEL} on the native engine.",
         PanelRow("model", "Parallel", "The most replies that run at once; empty for auto.", order=7),
     )
+    draft: str | None = option(
+        None,
+        Name("MODEL|auto|none", ("auto", "none")),
+        "A small model with the same tokenizer, which guesses ahead: the same reply, sooner. auto takes one that is "
+        "on disk. Default: the model's own MTP head, if it has one.",
+        PanelRow(
+            "model", "Draft model", "A small model that guesses ahead, auto or none.", unset="model's own", order=8
+        ),
+    )
     engine: str = option(
         "auto",
         OneOf("auto", "native", "transformers", "checkpoint", "remote"),

@@ -3,17 +3,20 @@
 import random
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+
+import numpy as np
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import BrokenReply, Event, FinishReason, Reply, SamplingChanged, Started, Token
 from chatui.engines.core.messages import Prompt, Submission
 from chatui.engines.core.progress import Progress
-from chatui.engines.generation.drafters.prompt_lookup import PromptLookup
+from chatui.engines.generation.drafters.protocol import Draft
 from chatui.engines.generation.penalties import Penalties
 from chatui.engines.generation.reply_runner import AwaitStep, Events, IsCancelled
-from chatui.engines.generation.sampler import keyed_draw, logprobs_of, sample
+from chatui.engines.generation.sampler import keyed_draw, logprobs_of, sample, sample_draft
 from chatui.engines.generation.scheduler import ScheduledSequence, Scheduler
+from chatui.engines.generation.speculation import DraftSource, Speculator
 from chatui.engines.generation.top_k import Floats
 from chatui.engines.text.stream import TokenStream
 from chatui.engines.text.tokenizer import Tokenizer
@@ -31,6 +34,7 @@ class GenerationLoop:
         prompt: Prompt,
         submission: Submission,
         is_cancelled: IsCancelled,
+        draft_sources: Sequence[DraftSource],
     ) -> None:
         engine, request, control = scheduler.engine, submission.request, submission.control
         self._scheduler, self._tokenizer, self._stream = scheduler, tokenizer, stream
@@ -42,7 +46,8 @@ class GenerationLoop:
         self._ids = list(request.resume_ids)
         self._context_room = engine.info.context - len(prompt.ids)
         self._penalties = Penalties(tokenizer, engine.info.vocab_size, self._ids)
-        self._drafter = PromptLookup((*prompt.ids, *self._ids), engine.draft_tokens if request.speculate else 0)
+        self._draft_sources = draft_sources if request.speculate and engine.draft_tokens else ()
+        self._vocab_size = engine.info.vocab_size
         self._is_cancelled = is_cancelled
         self._forced: deque[int] = deque()
         if prompt.reply_start and not self._ids:
@@ -52,6 +57,7 @@ class GenerationLoop:
     def run(self) -> Events:
         began = time.perf_counter()
         sequence = self._scheduler.add((*self._prompt.ids, *self._ids), self._owner)
+        self._speculator = Speculator(self._draft_sources, sequence, self._scheduler.costs)
         try:
             logits = yield from self._prefill(sequence)
             prefilled = time.perf_counter()
@@ -64,6 +70,7 @@ class GenerationLoop:
                 raise BrokenReply(str(error), self._reply("cancelled", prefilled - began, prefilled)) from error
         finally:
             self._scheduler.remove(sequence)
+            self._speculator.close()
         yield from self._stream.finish()
         yield self._reply(reason, prefilled - began, prefilled)
 
@@ -96,18 +103,18 @@ class GenerationLoop:
         """Row `n` follows the first `n` drafted tokens. It is used only if those are the tokens that were drawn."""
         draft: list[int] = []
         while True:
-            accepted = 0
-            while True:
-                if reason := (yield from self._advance(rows[accepted])):
-                    return reason
-                if accepted == len(draft) or draft[accepted] != self._ids[-1]:
+            before_drafts, accepted = len(self._prompt.ids) + len(self._ids), 0
+            while not (reason := (yield from self._advance(rows[accepted]))):
+                if accepted + 1 == len(rows) or draft[accepted] != self._ids[-1]:
                     break
                 accepted += 1
-            if draft:
-                self._drafter.learn(len(draft), accepted)
-            length = len(self._prompt.ids) + len(self._ids)
-            draft = self._drafter.propose(min(self._tokens_left() - 1, self._scheduler.draft_room(length)))
-            self._scheduler.extend(sequence, length - 1, [self._ids[-1], *draft])
+            if len(rows) > 1:
+                self._scheduler.reject_drafts(sequence, before_drafts + accepted)
+            if reason:
+                return reason
+            room = min(self._tokens_left() - 1, self._scheduler.draft_room(len(self._prompt.ids) + len(self._ids)))
+            draft = self._speculator.propose(room, self._choose_draft)
+            self._scheduler.extend(sequence, [self._ids[-1], *draft])
             if (next_rows := (yield from self._logits(sequence))) is None:
                 return "cancelled"
             rows = next_rows
@@ -139,7 +146,7 @@ class GenerationLoop:
             return "stop"
         self._ids.append(token)
         self._penalties.add(token)
-        self._drafter.add(token)
+        self._speculator.add(token)
         text, events = self._stream.push(token)
         if count := self._request.top_logprobs:
             yield Token(token, *logprobs_of(token, logits, count), text=text)
@@ -153,9 +160,18 @@ class GenerationLoop:
             self._forced.extend(self._closing_tokens(end_tag))
         if self._forced:
             return self._forced.popleft()
-        sampling = self._sampling
-        draw = keyed_draw(self._seed if sampling.seed is None else sampling.seed, len(self._ids))
-        return sample(self._penalties.apply(logits, sampling), sampling, draw)
+        return sample(self._penalties.apply(logits, self._sampling), self._sampling, self._draw(0))
+
+    def _choose_draft(self, logits: Floats, ahead: int) -> Draft:
+        """With the draw that the model will get there, so that the two agree as often as they can."""
+        logits = logits[: self._vocab_size]  # Models with one tokenizer may pad their vocabularies differently.
+        if len(logits) < self._vocab_size:
+            logits = np.pad(logits, (0, self._vocab_size - len(logits)), constant_values=-np.inf)
+        return Draft(*sample_draft(self._penalties.apply(logits, self._sampling), self._sampling, self._draw(ahead)))
+
+    def _draw(self, ahead: int) -> float:
+        seed = self._sampling.seed
+        return keyed_draw(self._seed if seed is None else seed, len(self._ids) + ahead)
 
     def _closing_tokens(self, end_tag: str) -> list[int]:
         """The tokens that end the thinking; none yet if the line break would merge with the last token.

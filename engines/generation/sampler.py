@@ -29,6 +29,18 @@ def sample(logits: Floats, sampling: Sampling, draw: float) -> int:
     return index if ids is None else int(ids[index])
 
 
+def sample_draft(logits: Floats, sampling: Sampling, draw: float) -> tuple[int, float]:
+    """The token that `sample` gives, and its probability. Logits that are not finite give a guess of no worth."""
+    best = int(logits.argmax())
+    if not math.isfinite(logits[best]):
+        return 0, 0.0
+    if sampling.temperature < GREEDY_BELOW or sampling.top_k == 1:
+        return best, 1 / float(_weights(logits, logits[best], 1).sum())
+    ids, weights = _candidates(logits, logits[best], sampling)
+    index = _index_at(weights, draw)
+    return index if ids is None else int(ids[index]), float(weights[index] / weights.sum())
+
+
 def logprobs_of(token: int, logits: Floats, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
     """The token's logprob, and the `count` likeliest tokens with theirs, all from the model's own distribution."""
     ids = top_k_indices(logits, count)

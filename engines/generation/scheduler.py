@@ -7,6 +7,7 @@ from chatui.engines.core.contract import BatchEngine, CachedSequence, Feed
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.generation.prefix_cache import PrefixCache
 from chatui.engines.generation.saved_states import common_length
+from chatui.engines.generation.step_costs import StepCosts
 from chatui.engines.generation.top_k import Floats
 
 MIN_SHARED_TOKENS = 16
@@ -52,9 +53,11 @@ class Scheduler:
         self.engine, self._prefix_cache = engine, prefix_cache
         self._sequences: list[ScheduledSequence] = []
         self._preempted: set[ScheduledSequence] = set()
+        self.costs = StepCosts()
 
     def add(self, ids: Sequence[int], owner: str = "") -> ScheduledSequence:
         self._prefix_cache.recall(ids[:-1])
+        self.costs.remeasure()
         self._sequences.append(ScheduledSequence(list(ids), owner, prompt_length=len(ids)))
         return self._sequences[-1]
 
@@ -72,16 +75,18 @@ class Scheduler:
         sequence.cached.prompt_length = sequence.prompt_length
         return True
 
-    def extend(self, sequence: ScheduledSequence, keep: int, ids: Sequence[int]) -> None:
-        """Replace all after its first `keep` tokens by `ids`, and ask for the logits of each."""
-        sequence.ids[keep:] = ids
-        sequence.outputs, sequence.logits = len(ids), None
-        if not sequence.cached:
-            return
-        if sequence.cached.long_rope != self._needs_long_rope(sequence):
-            self._release(sequence)
-        elif sequence.computed > keep:
+    def reject_drafts(self, sequence: ScheduledSequence, keep: int) -> None:
+        """After a step with drafts: forget all but its first `keep` tokens."""
+        del sequence.ids[keep:]
+        if sequence.cached:
             self.engine.truncate(sequence.cached, keep)
+
+    def extend(self, sequence: ScheduledSequence, ids: Sequence[int]) -> None:
+        """Append a token and its drafts, and ask for the logits of each. Short of memory, it drops the drafts."""
+        sequence.ids += ids
+        sequence.outputs, sequence.logits = len(ids), None
+        if sequence.cached and sequence.cached.long_rope != self._needs_long_rope(sequence):
+            self._release(sequence)
 
     def draft_room(self, length: int) -> int:
         """How many drafts may follow `length` tokens. Sequences share the cheap rows, and stop at LongRoPE's switch."""
@@ -98,10 +103,11 @@ class Scheduler:
     def step(self) -> None:
         ready = [sequence for sequence in self._sequences if sequence.outputs and self.admit(sequence)]
         counts = self._choose_tokens(ready)
-        chosen = [sequence for sequence in ready if sequence in counts and self._reserve(sequence, counts[sequence])]
+        chosen = [sequence for sequence in ready if sequence in counts and self._reserve(sequence, counts)]
         if not chosen:
             return
         feeds = [_feed(sequence, counts[sequence]) for sequence in chosen]
+        began = self.costs.clock()
         try:
             results = self.engine.step(feeds)
         except BaseException as error:
@@ -113,6 +119,8 @@ class Scheduler:
             for sequence in chosen:
                 self._fail(sequence, error)
             return
+        if all(feed.outputs == len(feed.ids) for feed in feeds):
+            self.costs.record(len(feeds), sum(feed.outputs - 1 for feed in feeds), self.costs.clock() - began)
         for sequence, feed, logits in zip(chosen, feeds, results, strict=True):
             if feed.outputs:
                 sequence.outputs, sequence.logits = 0, logits
@@ -169,9 +177,17 @@ class Scheduler:
         best = max(leaders, key=lambda leader: leader[1])
         return best if best[1] >= self._prefix_cache.reusable(ids, long_rope) + MIN_SHARED_TOKENS else None
 
-    def _reserve(self, sequence: ScheduledSequence, count: int) -> bool:
+    def _reserve(self, sequence: ScheduledSequence, counts: dict[ScheduledSequence, int]) -> bool:
         if not sequence.cached:  # An older one has just taken its memory.
             return False
+        drafts = sequence.outputs - 1 if counts[sequence] == sequence.pending else 0
+        if drafts:
+            if self.engine.reserve(sequence.cached, counts[sequence], drafts):
+                sequence.lacks_memory = False
+                return True
+            del sequence.ids[-drafts:]  # They are not worth an eviction.
+            sequence.outputs, counts[sequence] = 1, counts[sequence] - drafts
+        count = counts[sequence]
         while not self.engine.reserve(sequence.cached, count):
             if self._prefix_cache.evict() or self._preempt_after(sequence):
                 continue

@@ -54,7 +54,7 @@ class SingleSequence:
     def held_bytes(self, sequences: Iterable[CachedSequence]) -> int:
         return 0
 
-    def reserve(self, sequence: CachedSequence, tokens: int) -> bool:
+    def reserve(self, sequence: CachedSequence, tokens: int, drafts: int = 0) -> bool:
         return True
 
     def step(self, feeds: Sequence[Feed]) -> list[Floats]:

@@ -1,7 +1,10 @@
-"""A whole decoder: embedding, layers and head."""
+"""A whole decoder: embedding, layers and head, and the MTP head if it has one."""
+
+import numpy as np
 
 from chatui.engines.models.allocator import Allocator, ShapeRecorder
 from chatui.engines.models.layers import Layer
+from chatui.engines.models.layers.attention import Attention
 from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project
 from chatui.engines.models.specs import Architecture
 from chatui.kernels.ops import Buffer, Ops
@@ -51,11 +54,52 @@ class Head:
         self.matrix = embedding.table if arch.tied else allocator.matrix(HEAD, arch.vocabulary, arch.hidden)
 
     def forward(self, ops: Ops, hidden: Buffer, logits: Buffer) -> None:
-        ops.linear(self.norm.forward(ops, hidden), [(logits, self.matrix)])
+        self.project(ops, self.norm.forward(ops, hidden), logits)
+
+    def project(self, ops: Ops, normed: Buffer, logits: Buffer) -> None:
+        ops.linear(normed, [(logits, self.matrix)])
         if self.scale != 1:
             ops.scale(logits, logits, self.scale)
         if self.cap:
             ops.softcap(logits, logits, self.cap)
+
+
+class MtpHead:
+    """Multi-token prediction: from a token and the hidden state before it, one more layer guesses the next token."""
+
+    def __init__(self, allocator: Allocator, arch: Architecture, embedding: Embedding, head: Head) -> None:
+        name, width = f"model.layers.{arch.layers}", arch.hidden
+        self.table, self.head, self.width = embedding.table, head, width
+        self.previous, self.joined = allocator.scratch("mtp state", width), allocator.scratch("mtp input", 2 * width)
+        self.normed = allocator.scratch("normed", width)
+        self.embedding_norm, self.hidden_norm, self.norm = (
+            Norm(allocator, arch, f"{name}.{suffix}", width) for suffix in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self.input = Projection(allocator, arch, f"{name}.eh_proj", "mtp hidden", (width, 2 * width))
+        # A convolution with the taps 1 and 0 gives each token the row before it, and keeps the last as its state.
+        self.shift_taps = allocator.given(np.stack([np.ones(width, np.float32), np.zeros(width, np.float32)]))
+        self.no_bias, self.last_hidden = allocator.given(np.zeros(width, np.float32)), allocator.state(1, width)
+        self.layer = Layer(allocator, arch, arch.layers)
+
+    def fill_cache(self, ops: Ops, hidden: Buffer) -> None:
+        """Part of every step, so that this layer's KV cache is shared, saved and truncated with the others."""
+        final = self.head.norm.forward(ops, hidden, self.normed)
+        ops.convolve(self.previous, final, self.shift_taps, self.no_bias, self.last_hidden, "identity")
+        block = self.layer.blocks[0]
+        assert block.norm_before and isinstance(block.module, Attention)
+        block.module.fill_cache(ops, block.norm_before.forward(ops, self._join(ops)))
+
+    def forward(self, ops: Ops, logits: Buffer) -> None:
+        """It reads `previous`, and leaves there what the next draft needs."""
+        hidden = self._join(ops)
+        self.layer.forward(ops, hidden)
+        self.head.project(ops, self.norm.forward(ops, hidden, self.previous), logits)
+
+    def _join(self, ops: Ops) -> Buffer:
+        ops.embed(self.normed, self.table)
+        self.embedding_norm.forward(ops, self.normed, self.joined[:, : self.width])
+        self.hidden_norm.forward(ops, self.previous, self.joined[:, self.width :])
+        return project(ops, self.joined, self.input)
 
 
 class Decoder:
@@ -64,12 +108,15 @@ class Decoder:
         self.hidden = self.embedding.hidden
         self.layers = [Layer(allocator, arch, index) for index in range(arch.layers)]
         self.head = Head(allocator, arch, self.embedding)
+        self.mtp = MtpHead(allocator, arch, self.embedding, self.head) if arch.mtp_layer else None
 
     def forward(self, ops: Ops) -> None:
         """From the step's tokens to their hidden states."""
         self.embedding.forward(ops)
         for layer in self.layers:
             layer.forward(ops, self.hidden)
+        if self.mtp:
+            self.mtp.fill_cache(ops, self.hidden)
 
 
 def record_shapes(arch: Architecture) -> ShapeRecorder:

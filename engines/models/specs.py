@@ -171,14 +171,20 @@ class Architecture(Struct, frozen=True, kw_only=True):
     has_layer_scalar: bool = False
     """Whether each layer multiplies its output by a stored number."""
     bitnet: BitNet | None = None
+    mtp_layer: LayerSpec | None = None
+    """That of the multi-token prediction head, if the weights have one. Its number follows the last layer's."""
 
     @property
     def layers(self) -> int:
         return len(self.layer_specs)
 
+    @property
+    def all_layer_specs(self) -> tuple[LayerSpec, ...]:
+        return (*self.layer_specs, self.mtp_layer) if self.mtp_layer else self.layer_specs
+
     def modules(self, kind: type[T]) -> Iterator[tuple[int, T]]:
         """The specs of one kind, each with its layer's index."""
-        for index, blocks in enumerate(self.layer_specs):
+        for index, blocks in enumerate(self.all_layer_specs):
             for block in blocks:
                 module = block.module
                 parts = (module.mlp, module.experts) if isinstance(module, ParallelExpertsSpec) else (module,)

@@ -72,6 +72,13 @@ def start_gpu(machine: Machine, options: LoadOptions, monitor: Monitor) -> Machi
         return replace(machine, gpu=None)
 
 
+def after_loading(machine: Machine, loaded: EngineInfo) -> Machine:
+    """What a draft model leaves. A GPU's free memory is measured again when it starts."""
+    if loaded.device != "cpu":
+        return machine
+    return replace(machine, free_bytes=max(0, machine.free_bytes - loaded.weight_bytes))
+
+
 def after_unloading(machine: Machine, loaded: EngineInfo | None) -> Machine:
     """The machine as it will be once the loaded model has been closed."""
     if loaded is None:

@@ -71,6 +71,11 @@ class Plan:
     def weights(self) -> int:
         return self._weight_bytes.total
 
+    @property
+    def step_bytes(self) -> int:
+        """What one decode step reads, early in a chat."""
+        return self._weight_bytes.per_token
+
     @cached_property
     def cache(self) -> int:
         """What one sequence needs at the full context: its KV cache, and its recurrent state with the snapshots."""
@@ -146,7 +151,7 @@ class Plan:
         for share, bandwidth, (efficiency, fixed_seconds) in parts:
             if not bandwidth:
                 return None
-            seconds += share * (self._weight_bytes.per_token / (bandwidth * efficiency) + fixed_seconds)
+            seconds += share * (self.step_bytes / (bandwidth * efficiency) + fixed_seconds)
         return 1 / seconds
 
     def _cache_of_last(self, layers: int) -> int:

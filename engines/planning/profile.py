@@ -52,6 +52,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     """By the layer that fills each."""
     state_values: int = 0
     """In the recurrent layers' state."""
+    has_mtp: bool = False
 
 
 ADAPTER_PROFILE = Profile(engine="its base model's")

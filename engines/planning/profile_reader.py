@@ -103,6 +103,7 @@ def native_profile(arch: Architecture, tensor_info: ShapeRecorder) -> Profile:
         vocabulary=arch.vocabulary,
         caches=dict(zip(_layers_that_fill_a_cache(arch), tensor_info.caches, strict=True)),
         state_values=tensor_info.state_values,
+        has_mtp=arch.mtp_layer is not None,
     )
 
 

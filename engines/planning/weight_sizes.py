@@ -18,7 +18,7 @@ def weight_bytes(arch: Architecture, tensor_info: ShapeRecorder, quant: str, bf1
     layers = [0] * arch.layers
     for name, size in matrices.items():
         if (layer := _layer_of(name)) is not None:
-            layers[layer] += size
+            layers[min(layer, arch.layers - 1)] += size  # The MTP head goes where the last layer does.
     return WeightBytes(
         total=sum(matrices.values()),
         per_token=step_bytes(arch, matrices, bf16, SHORT_CHAT_TOKENS),
@@ -40,6 +40,8 @@ def step_bytes(arch: Architecture, matrix_bytes: Mapping[str, int], bf16: bool, 
     lookup_tables = (LAYER_EMBEDDING,) if arch.tied else (LAYER_EMBEDDING, EMBEDDING)
     weights = 0.0
     for name, size in matrix_bytes.items():
+        if _layer_of(name) == arch.layers:  # The MTP head runs only for drafts.
+            continue
         if experts and ".experts." in name:
             weights += size * experts.router.top_k / experts.count
         elif name not in lookup_tables:

@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from chatui.kernels.cache_spec import first_visible_page, pages_for
 from chatui.kernels.cpu.pools import CpuPool
 from chatui.kernels.cpu.program import Program
-from chatui.kernels.ops import Chunk
+from chatui.kernels.ops import MAX_DECODE_TOKENS, Chunk, written_slots
+
+_NO_DRAFTS = (0,) * (MAX_DECODE_TOKENS - 1)
 
 
 def pack_chunks(program: Program, chunks: Sequence[Chunk]) -> bytes:
     words: list[int] = []
     rows = output_rows = 0
-    for tokens, position, _, state_slot, outputs in chunks:
+    for tokens, position, _, state_slot, outputs, draft_slots in chunks:
         if tokens < 1:
             raise ValueError(f"a chunk needs at least one token, not {tokens}")
         if position < 0:
             raise ValueError(f"a chunk cannot start at position {position}")
         if not 0 <= outputs <= tokens:
             raise ValueError(f"a chunk of {tokens} tokens cannot have {outputs} outputs")
-        words += rows, tokens, position, state_slot, outputs
+        words += rows, tokens, position, state_slot, outputs, len(draft_slots)
+        words += (*draft_slots, *_NO_DRAFTS)[: len(_NO_DRAFTS)]
         rows += tokens
         output_rows += outputs
     if not 1 <= rows <= program.max_count:
@@ -27,10 +30,7 @@ def pack_chunks(program: Program, chunks: Sequence[Chunk]) -> bytes:
     if output_rows > program.max_outputs:
         raise ValueError(f"{output_rows} outputs do not fit a buffer of {program.max_outputs} rows")
     if program.states:
-        slots = [chunk.state_slot for chunk in chunks]
-        _check_blocks("state slot", slots, program.states)
-        if len(set(slots)) < len(slots):
-            raise ValueError("two chunks of a step cannot share a state slot")
+        _check_blocks("state slot", written_slots(chunks), program.states)
     return _packed(words)
 
 

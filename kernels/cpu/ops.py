@@ -15,6 +15,8 @@ from chatui.kernels.cpu.storage import CpuMatrix, place_matrix
 from chatui.kernels.layouts import PANEL, ROW_MULTIPLE, Floats, Matrix, round_up
 from chatui.kernels.ops import Activation, Chunk, Constant, KvCache, RecurrentState, Step
 
+MAX_STATE_HEIGHT = 2048  # A tile of a head's state lies on the stack.
+
 
 def require(condition: bool, what: str) -> None:
     if not condition:
@@ -45,6 +47,11 @@ class CpuOps:
 
     def close(self) -> None:
         self.runtime.close()
+
+    def share_threads(self, other: "CpuOps") -> None:
+        """For two models that take turns. With a pool each, one's idle threads would spin on the other's cores."""
+        self.runtime.close()
+        self.runtime = other.runtime
 
     def buffer(self, width: int) -> Floats:
         # An odd number of cache lines per row, so that rows do not evict each other.
@@ -220,6 +227,7 @@ class CpuOps:
         require(heads % key_heads == 0, "whole groups of value heads")
         require(keys.shape[1] % key_heads == 0, "whole key heads")
         require(values.shape[1] % heads == 0, "whole value heads")
+        require(keys.shape[1] // key_heads <= MAX_STATE_HEIGHT, f"keys of at most {MAX_STATE_HEIGHT}")
         self._program.add(
             "delta_rule",
             *self._rows(out, values.shape[1]),
@@ -248,6 +256,7 @@ class CpuOps:
         require(heads % groups == 0, "whole groups of heads")
         require(b.shape[1] % groups == 0, "a B and a C for each group")
         require(x.shape[1] % heads == 0, "whole heads to scan")
+        require(b.shape[1] // groups <= MAX_STATE_HEIGHT, f"a state size of at most {MAX_STATE_HEIGHT}")
         slots = self._state(state, heads * b.shape[1] // groups, x.shape[1] // heads)
         self._program.add("selective_scan", *rows, *(_fixed(each, heads) for each in head_constants), slots, groups)
 

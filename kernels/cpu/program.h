@@ -12,6 +12,7 @@ enum {
   BLOCK = 32,         // Columns whose activations share one int8 scale.
   PAGE_TOKENS = 128,  // Positions in a page of the KV cache, as in `cache_spec.py`.
   MAX_HEAD_SIZE = 576,
+  MAX_DECODE_TOKENS = 12, // A token and its drafts, as in `kernels/ops.py`.
 };
 
 // Each operation's opcode, kernel and record. Python gets the opcodes and the records' sizes from `module.c`.
@@ -113,7 +114,7 @@ typedef struct {
 typedef struct { const uint8_t *data; int64_t bytes; } ReadThrough;
 
 // The rows that one sequence has in a step.
-typedef struct { int64_t first_row, tokens, position, state_slot, outputs; } Chunk;
+typedef struct { int64_t first_row, tokens, position, state_slot, outputs, drafts, draft_slots[MAX_DECODE_TOKENS - 1]; } Chunk;
 
 typedef struct {
   Pool *pool;

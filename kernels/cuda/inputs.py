@@ -14,7 +14,7 @@ from chatui.kernels.cache_spec import first_visible_page, pages_for
 from chatui.kernels.cuda import SHORT_STEP
 from chatui.kernels.cuda.launch import jit
 from chatui.kernels.cuda.pools import CudaCache, CudaPool
-from chatui.kernels.ops import Chunk
+from chatui.kernels.ops import Chunk, written_slots
 
 # Record i describes row i,
 TOKEN = tl.constexpr(0)
@@ -28,7 +28,9 @@ CHUNK_SLOT = tl.constexpr(6)
 # and names the i-th row of the short chunks, and the i-th that `gather` takes, or -1.
 SHORT_ROW = tl.constexpr(7)
 GATHERED_ROW = tl.constexpr(8)
-RECORD_SIZE = tl.constexpr(9)
+# Last comes the slot for the recurrent state from before row i, or -1.
+DRAFT_SLOT = tl.constexpr(9)
+RECORD_SIZE = tl.constexpr(10)
 
 FIRST_TABLE_ENTRIES = 1 << 14  # Two million positions. Beyond that, the array grows.
 
@@ -77,6 +79,9 @@ class StepInputs:
             records[first:end, TABLES_START.value] = records.size + len(tables)
             records[first:end, TABLE_LENGTH.value] = pages_for(chunk_end)
             records[index, CHUNK_ROW.value : CHUNK_SLOT.value + 1] = first, chunk.tokens, chunk.state_slot
+            records[first:end, DRAFT_SLOT.value] = -1
+            if pools.states:
+                records[end - len(chunk.draft_slots) : end, DRAFT_SLOT.value] = chunk.draft_slots
             for window, pool_size in pool_sizes.items():
                 tables += _checked_table(chunk, window, pool_size)
             if chunk.tokens <= SHORT_STEP:
@@ -95,7 +100,7 @@ class StepInputs:
         count = sum(chunk.tokens for chunk in chunks)
         if not 1 <= count <= self._capacity:
             raise ValueError(f"{count} tokens do not fit buffers of {self._capacity} rows")
-        for tokens, position, _, _, outputs in chunks:
+        for tokens, position, _, _, outputs, _ in chunks:
             if tokens < 1 or position < 0 or not 0 <= outputs <= tokens:
                 raise ValueError(f"a chunk cannot have {tokens} tokens at position {position}, with {outputs} outputs")
         return count
@@ -110,9 +115,7 @@ class StepInputs:
 
 def _check_slots(chunks: Sequence[Chunk], pools: UsedPools) -> None:
     if pools.states:
-        slots, size = {chunk.state_slot for chunk in chunks}, min(state.blocks for state in pools.states)
-        if len(slots) < len(chunks):
-            raise ValueError("two chunks have the same state slot")
+        slots, size = written_slots(chunks), min(state.blocks for state in pools.states)
         if min(slots) < 0 or max(slots) >= size:
             raise ValueError(f"a state slot is outside a pool of {size}")
 

@@ -58,7 +58,7 @@ class TritonOps:
         self._stages: list[Stage] = []
         self._pools = UsedPools()
         self._scratch: dict[tuple[object, ...], Tensor] = {}
-        self._pinned = torch.empty(0)
+        self._pinned: dict[tuple[int, ...], Tensor] = {}
 
     def close(self) -> None:
         self._drop_graphs()
@@ -117,9 +117,9 @@ class TritonOps:
     def read(self, buffer: Tensor, rows: int) -> Floats:
         """The one place where the host waits for the GPU."""
         wanted = buffer[:rows]
-        if self._pinned.numel() < wanted.numel():
-            self._pinned = torch.empty(buffer.numel(), dtype=torch.float32, pin_memory=self._on_gpu)
-        copied = self._pinned[: wanted.numel()].view(wanted.shape).copy_(wanted.float(), non_blocking=True)
+        if buffer.shape not in self._pinned:  # One for each shape, so that a draft's logits leave a step's as they are.
+            self._pinned[buffer.shape] = torch.empty(buffer.shape, dtype=torch.float32, pin_memory=self._on_gpu)
+        copied = self._pinned[buffer.shape][:rows].copy_(wanted.float(), non_blocking=True)
         if self._on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
         return copied.numpy()

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chatui.kernels.cuda import SHORT_STEP
-from chatui.kernels.cuda.inputs import CHUNK_ROW, CHUNK_SLOT, CHUNK_TOKENS, StepInputs, read_field
+from chatui.kernels.cuda.inputs import CHUNK_ROW, CHUNK_SLOT, CHUNK_TOKENS, DRAFT_SLOT, StepInputs, read_field
 from chatui.kernels.cuda.launch import Launch, jit, power_of_two, tiles
 from chatui.kernels.cuda.pools import CudaPool
 from chatui.kernels.cuda.rowwise import activate
@@ -51,6 +51,16 @@ def _state_tile(state: tl.tensor, slot: tl.tensor, SHAPE: tl.constexpr) -> tuple
 
 
 @jit
+def _save_before_draft(
+    inputs: tl.tensor, row: tl.tensor, cells: tl.tensor, values: tl.tensor, inside: tl.tensor, slots: tl.tuple
+) -> None:
+    """`cells` lie in the chunk's own slot. `slots` is that one's number, and the size of each."""
+    draft_slot = read_field(inputs, row, DRAFT_SLOT)
+    if draft_slot >= 0:
+        tl.store(cells + (draft_slot - slots[0]) * slots[1], values, inside)
+
+
+@jit
 def convolve_kernel(
     out: tl.tensor,
     x: tl.tensor,
@@ -76,6 +86,8 @@ def convolve_kernel(
     biases = tl.load(bias + channel, inside, 0)
     for token in range(count):
         tap = (slot + TAPS - token % TAPS) % TAPS
+        is_kept, slots = inside & (slot < TAPS) & (tap < TAPS - 1), (state_slot, (TAPS - 1) * WIDTH)
+        _save_before_draft(inputs, first + token, history + tap * WIDTH + channel, ring, is_kept, slots)
         value = tl.load(x + (first + token) * strides[1] + channel, inside, 0).to(tl.float32)
         ring = tl.where((tap == TAPS - 1) & (slot < TAPS), value, ring)
         total = tl.sum(ring * tl.load(taps + tap * WIDTH + channel, inside, 0), 0, keep_dims=True)
@@ -103,7 +115,9 @@ def delta_rule_kernel(
     cells, key_at, value_at, is_row, is_column = _state_tile(state, state_slot, SHAPE)
     recurrent_state = tl.load(cells, is_row & is_column, 0)
     head_rate, head_bias = tl.load(rate + head), tl.load(decay_bias + head)
+    slots = state_slot, tl.num_programs(0) * (SHAPE.key_size * SHAPE.value_size)
     for token in range(first, first + count):
+        _save_before_draft(inputs, token, cells, recurrent_state, is_row & is_column, slots)
         query = tl.load(queries + token * strides[1] + key_at, is_row, 0).to(tl.float32)
         key = tl.load(keys + token * strides[2] + key_at, is_row, 0).to(tl.float32)
         value = tl.load(values + token * strides[3] + value_at, is_column, 0).to(tl.float32)
@@ -136,7 +150,9 @@ def selective_scan_kernel(
     cells, group_at, x_at, is_row, is_column = _state_tile(state, state_slot, SHAPE)
     recurrent_state = tl.load(cells, is_row & is_column, 0)
     rate, bias, skip = tl.load(rates + head), tl.load(biases + head), tl.load(skips + head)
+    slots = state_slot, tl.num_programs(0) * (SHAPE.key_size * SHAPE.value_size)
     for token in range(first, first + count):
+        _save_before_draft(inputs, token, cells, recurrent_state, is_row & is_column, slots)
         x = tl.load(xs + token * strides[1] + x_at, is_column, 0).to(tl.float32)
         b = tl.load(bs + token * strides[2] + group_at, is_row, 0).to(tl.float32)
         c = tl.load(cs + token * strides[3] + group_at, is_row, 0).to(tl.float32)

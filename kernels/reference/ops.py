@@ -211,6 +211,8 @@ class TorchOps:
             (earlier,) = cast(TorchPool, history).parts(chunk.state_slot)
             inputs = torch.cat([earlier, x[rows].float()])
             out[rows] = ACTIVATIONS[activation]((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1) + bias)
+            for index in range(chunk.tokens - len(chunk.draft_slots), chunk.tokens):
+                _save_before_draft(history, chunk, index, inputs[index : index + len(earlier)])
             earlier.copy_(inputs[chunk.tokens :])
 
     def delta_rule(
@@ -239,6 +241,7 @@ class TorchOps:
             (slot,) = cast(TorchPool, state).parts(chunk.state_slot)
             states = slot.unflatten(0, (heads, -1))  # [heads, key size, value size]
             for token in range(rows.start, rows.stop):
+                _save_before_draft(state, chunk, token - rows.start, slot)
                 states *= decays[token, :, None, None]
                 key = keys[token, :, :, None]
                 change = (values[token] - (states * key).sum(1)) * betas[token, :, None]
@@ -269,6 +272,12 @@ class TorchOps:
             (slot,) = cast(TorchPool, state).parts(chunk.state_slot)
             states = slot.unflatten(0, (heads, -1))  # [heads, state size, head size]
             for token in range(rows.start, rows.stop):
+                _save_before_draft(state, chunk, token - rows.start, slot)
                 states *= decays[token, :, None, None]
                 states += b[token] * inputs[token, :, None]
                 out[token] = ((states * c[token]).sum(1) + skip[:, None] * x[token]).flatten()
+
+
+def _save_before_draft(state: RecurrentState, chunk: Chunk, index: int, values: Tensor) -> None:
+    if (slot := chunk.draft_slot(index)) is not None:
+        cast(TorchPool, state).parts(slot)[0].copy_(values)

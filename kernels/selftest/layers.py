@@ -180,7 +180,8 @@ def _run_on_slots(builder: CaseBuilder, state: RecurrentState, x: Buffer, operat
 
     def chunks() -> list[Chunk]:
         slots = builder.rng.permutation(STATE_SLOTS).tolist()
-        return [Chunk(tokens, state_slot=slots.pop()) for tokens in builder.chunk_lengths()]
+        *others, last = [Chunk(tokens, state_slot=slots.pop()) for tokens in builder.chunk_lengths()]
+        return [*others, last._replace(draft_slots=slots[: min(last.tokens - 1, builder.size(0, 3))])]
 
     step = builder.ops.record(operations)
     step.run(chunks())

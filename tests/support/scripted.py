@@ -162,7 +162,7 @@ class BatchingEngine(ScriptedEngine):
     def held_bytes(self, sequences):
         return sum(len(sequence.ids) for sequence in sequences)
 
-    def reserve(self, sequence, tokens):
+    def reserve(self, sequence, tokens, drafts=0):
         if self.held_bytes(self.sequences) + sum(self._reserved.values()) + tokens > self.room:
             return False
         self._reserved[sequence] = tokens

@@ -1,4 +1,4 @@
-"""What Enter, Tab, Ctrl+T and Ctrl+D do to a row."""
+"""What Enter, Tab, Ctrl+T, Ctrl+R and Ctrl+D do to a row."""
 
 from collections.abc import Callable
 
@@ -50,6 +50,8 @@ class RowActions:
             if len(self._quants(item)) > 1:
                 hints.append(("tab", "precision", "tab"))
             hints.append(("^t", "context", "ctrl+t"))
+        if self._info.draft_offer(item):
+            hints.append(("^r", "draft", "ctrl+r"))
         if removal := removal_of(item):
             hints.append(("^d", removal.verb, "ctrl+d"))
         return hints
@@ -93,6 +95,11 @@ class RowActions:
             longest = min(profile.context or context, _LONGEST_CONTEXT)
             following = min(2 * context if context < longest else SMALLEST_CONTEXT, longest)
             self._navigator.choose_setting(item.name, "context", max(following, _SHORTEST_CONTEXT))
+
+    def toggle_draft(self, item: Item) -> None:
+        if offer := self._info.draft_offer(item):
+            is_on = self._info.options(item.name).draft == offer.name
+            self._navigator.choose_setting(item.name, "draft", "none" if is_on else offer.name)
 
     def remove(self, item: Item) -> None:
         if item.name in self._downloads.running:

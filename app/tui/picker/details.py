@@ -76,7 +76,22 @@ class Details(Canvas):
             rows.append(clipped(_estimate_row(one, chosen, width, with_parts=not is_roomy), width))
             if is_roomy:
                 rows.append((Span(f"  {_parts(one)}", "muted"),))
-        return rows
+        return [*rows, *self._draft_offer(item, width, is_roomy=is_roomy)]
+
+    def _draft_offer(self, item: Item, width: int, *, is_roomy: bool) -> list[Row]:
+        if not (offer := self._info.draft_offer(item)):
+            return []
+        is_on = self._info.options(item.name).draft == offer.name
+        mark = Span("■ ", "accent", "ctrl+r") if is_on else Span("□ ", "faint", "ctrl+r")
+        label = Span(f"Draft with {one_line(offer.label)}", "" if is_on else "muted", "ctrl+r")
+        where = f"{formatting.size(offer.download_bytes)} to download" if offer.download_bytes else "on disk"
+        if is_roomy:
+            return [
+                BLANK,
+                clipped([mark, label], width),
+                clipped([Span(f"  same replies, sooner; {where}", "muted")], width),
+            ]
+        return [spread([mark, label], [Span(where, "muted")], width)]
 
 
 def _fact_rows(item: Item, facts: ModelFacts) -> Iterator[tuple[str, str, str, str]]:

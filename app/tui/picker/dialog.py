@@ -165,6 +165,7 @@ class ModelPicker(Dialog):
             "enter": self._actions.choose,
             "tab": self._actions.next_quant,
             "ctrl+t": self._actions.next_context,
+            "ctrl+r": self._actions.toggle_draft,
             "ctrl+d": self._actions.remove,
         }
         return partial(row_actions[action], item) if action in row_actions else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from chatui.app import formatting
 from chatui.app.session.session import Session
@@ -15,13 +16,18 @@ from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
+from chatui.engines.planning.estimates import expected_plan
 from chatui.engines.planning.local_profile import named_profile
 from chatui.engines.planning.machine import Machine, after_unloading, this_machine, with_bandwidth
+from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.profile import Profile
 from chatui.engines.sources.catalogue import CatalogueEntry
 from chatui.engines.sources.catalogue.places import HUGGING_FACE
 from chatui.engines.sources.hub.names import HubName
 from chatui.engines.sources.hub.repos import Repo, look_up, plan_download, search
+
+if TYPE_CHECKING:  # It imports numpy and tokenizers, which the first frame does not wait for.
+    from chatui.engines.planning.draft_choice import DraftOffer
 
 TYPING_PAUSE_S = 0.25
 _ROWS_AHEAD = 60
@@ -35,6 +41,7 @@ class ModelInfo:
         self._machine = QueryQueue(on_answer)
         self._searches = QueryQueue(on_answer, debounce_s=TYPING_PAUSE_S)
         self._hub_models = QueryQueue(on_answer, debounce_s=TYPING_PAUSE_S)
+        self._draft_offers = QueryQueue(on_answer, debounce_s=TYPING_PAUSE_S)
         self._servers: dict[Endpoint, QueryQueue] = {}
         self._options: dict[str, LoadOptions] = {}
         self.chosen: dict[str, dict[str, Value]] = {}
@@ -76,13 +83,22 @@ class ModelInfo:
             return replace(known, fault=str(answer))
         return answer or replace(known, is_pending=True)
 
+    def draft_offer(self, item: Item) -> "DraftOffer | None":
+        """For the selected row only, since it reads tokenizers."""
+        machine, facts, options = self.machine(), self.facts(item), self.options(item.name)
+        if machine is None or facts.refusal or not (plan := expected_plan(facts.profile, machine, options)):
+            return None
+        answer = self._draft_offers.ask((item.name, plan.quant), lambda _: _draft_offers(item, plan, options))
+        return answer[0] if isinstance(answer, list) and answer else None
+
     def ask_again(self, item: Item) -> None:
         self._hub_models.forget(item.hub)
         if item.endpoint in self._servers:
             self._servers[item.endpoint].forget(item.endpoint)
 
     def close(self) -> None:
-        for queue in (self.listings, self._profiles, self._searches, self._hub_models, *self._servers.values()):
+        queues = self.listings, self._profiles, self._searches, self._hub_models, self._draft_offers
+        for queue in (*queues, *self._servers.values()):
             queue.close()
 
     def _local_facts(self, model: CatalogueEntry, known: ModelFacts) -> ModelFacts:
@@ -99,6 +115,15 @@ def _unfinished(model: CatalogueEntry) -> str:
     if model.place == HUGGING_FACE:
         return "Its download did not finish. Enter goes on where it stopped."
     return "Some of its files are missing. Finish the download in the program that began it."
+
+
+def _draft_offers(item: Item, plan: Plan, options: LoadOptions) -> list["DraftOffer"]:
+    from chatui.engines.planning.draft_choice import offer_for
+    from chatui.engines.sources.model_files import files_at
+
+    tokenizer = files_at(item.local.path).tokenizer if item.local else None
+    offer = offer_for(item.name, plan, tokenizer, options.cache_dir)
+    return [offer] if offer else []
 
 
 def _hub_facts(name: HubName, repo: Repo | None, options: LoadOptions, monitor: Monitor) -> ModelFacts:

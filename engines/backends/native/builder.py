@@ -70,6 +70,7 @@ def build_engine(
             kv_cache=config.kv_cache,
             parallel=min(config.parallel, ops.capacity),
         )
+        weights_key += "-mtp" if arch.mtp_layer else ""
         state_key = f"{STATE_VERSION}-{weights_key}-{ops.name}-{config.kv_cache}-{_state_layout(config)}"
         free_ram = available_memory if config.checks_free_ram else None
         memory = CacheMemory(allocator, device.bf16, config.cache_budget, free_ram)

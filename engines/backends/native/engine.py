@@ -33,7 +33,8 @@ class NativeEngine:
         self.info, self.state_key, self.chunk_tokens = info, state_key, ops.capacity
         self.cache = PagedCache(memory)
         self.max_outputs = min(max(MAX_DECODE_TOKENS, info.parallel), ops.capacity)
-        self.draft_tokens = 0 if self.cache.is_recurrent else min(MAX_DECODE_TOKENS, ops.capacity) - 1
+        self.draft_tokens = min(MAX_DECODE_TOKENS, ops.capacity) - 1
+        self.has_mtp = decoder.mtp is not None
         self.prompt_tail = PROMPT_TAIL if self.cache.is_recurrent else 0
         self.prefix_budget = min(int(memory.budget * PREFIX_BUDGET_SHARE), MAX_PREFIX_BUDGET)
         switches = [rope.original_context for rope in allocator.rope_tables if rope.long_frequencies]
@@ -70,18 +71,27 @@ class NativeEngine:
     def held_bytes(self, sequences: Iterable[CachedSequence]) -> int:
         return self.cache.held_bytes(map(_paged, sequences))
 
-    def reserve(self, sequence: CachedSequence, tokens: int) -> bool:
+    def reserve(self, sequence: CachedSequence, tokens: int, drafts: int = 0) -> bool:
         if not 0 < tokens <= self.info.context - len(sequence.ids):
             raise ValueError(
                 f"cannot feed {tokens} tokens after {len(sequence.ids)} in a context of {self.info.context}"
             )
-        return self.cache.reserve(_paged(sequence), tokens)
+        return self.cache.reserve(_paged(sequence), tokens, drafts)
 
     def step(self, feeds: Sequence[Feed]) -> list[Floats]:
         try:
             return self._step(feeds)
         except (MemoryError, RuntimeError, KernelFailure) as error:
             self._explain(error, max(len(feed.sequence.ids) + len(feed.ids) for feed in feeds))
+            raise
+
+    def predict(self, sequence: CachedSequence, token: int, ahead: int) -> Floats | None:
+        if not self.reserve(sequence, ahead + 1):
+            return None
+        try:
+            return self._forward.predict(_paged(sequence), token, ahead)
+        except (MemoryError, RuntimeError, KernelFailure) as error:
+            self._explain(error, len(sequence.ids))
             raise
 
     def save_state(self, sequence: CachedSequence) -> Iterator[tuple[str, NDArray[np.uint8]]]:

@@ -33,6 +33,11 @@ class ForwardPass:
 
         self._decode, self._prefill = ops.record(decode), ops.record(prefill)
         self._head = ops.record(lambda: decoder.head.forward(ops, gathered, logits))
+        self._mtp = decoder.mtp
+        if mtp := decoder.mtp:
+            # Other sequences may not have read their logits yet, so drafts have a buffer of their own.
+            draft_logits = self._draft_logits = ops.float_buffer(1, decoder.arch.vocabulary)
+            self._predict = ops.record(lambda: mtp.forward(ops, draft_logits))
 
     def run(self, feeds: Sequence[Feed]) -> Floats:
         """The logits of all their outputs, in order."""
@@ -41,14 +46,8 @@ class ForwardPass:
         if outputs > self._max_outputs:
             raise ValueError(f"a step has at most {self._max_outputs} outputs, not {outputs}")
         self._ops.set_tokens(ids)
-        for cache, table in self._rope_tables:
-            pieces = [
-                piece
-                for feed in feeds
-                for piece in cache.rows(len(feed.sequence.ids), len(feed.ids), feed.sequence.long_rope)
-            ]
-            self._ops.write(table, pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
-        chunks = [_chunk(feed) for feed in feeds]
+        chunks = [_chunk(cast(PagedSequence, feed.sequence), len(feed.ids), feed.outputs) for feed in feeds]
+        self._write_rope_tables(chunks, [feed.sequence.long_rope for feed in feeds])
         if outputs == len(ids):
             self._decode.run(chunks)
         else:
@@ -57,8 +56,30 @@ class ForwardPass:
                 self._head.run([Chunk(outputs)])
         return self._ops.read(self._logits, outputs)
 
+    def predict(self, sequence: PagedSequence, token: int, ahead: int) -> Floats:
+        """The MTP head's logits. It writes its own layer's KV cache past the sequence's end, and nothing else."""
+        assert self._mtp
+        chunk = _chunk(sequence, 1, 1)._replace(position=len(sequence.ids) + ahead)
+        if ahead == 0:
+            hidden = self._mtp.last_hidden.save(chunk.state_slot).view(np.float32)
+            self._ops.write(self._mtp.previous, hidden[None])
+        self._ops.set_tokens([token])
+        self._write_rope_tables([chunk], [sequence.long_rope])
+        self._predict.run([chunk])
+        logits: Floats = self._ops.read(self._draft_logits, 1)[0]
+        return logits
 
-def _chunk(feed: Feed) -> Chunk:
-    page_tables = dict(cast(PagedSequence, feed.sequence).tables)
+    def _write_rope_tables(self, chunks: Sequence[Chunk], long_ropes: Sequence[bool]) -> None:
+        for cache, table in self._rope_tables:
+            pieces = [
+                piece
+                for chunk, long_rope in zip(chunks, long_ropes, strict=True)
+                for piece in cache.rows(chunk.position, chunk.tokens, long_rope)
+            ]
+            self._ops.write(table, pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+
+
+def _chunk(sequence: PagedSequence, tokens: int, outputs: int) -> Chunk:
+    page_tables = dict(sequence.tables)
     (slot,) = page_tables.pop(STATE, [0])
-    return Chunk(len(feed.ids), len(feed.sequence.ids), page_tables, slot, feed.outputs)
+    return Chunk(tokens, len(sequence.ids), page_tables, slot, outputs, sequence.draft_slots)

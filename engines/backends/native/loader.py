@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from msgspec import structs
+
 from chatui.engines.backends.native.builder import EngineConfig, build_engine
 from chatui.engines.backends.native.device_timing import with_timed_gpu
 from chatui.engines.backends.native.engine import NativeEngine
@@ -48,7 +50,12 @@ def load_engine(
             )
         return Overlay(Expanded(checkpoint), packed, plan.bf16), key
 
-    return start_engine(files.name, checkpoint.arch, read_weights, plan, options, monitor)
+    arch = checkpoint.arch
+    if options.draft not in (None, "auto"):
+        arch = structs.replace(arch, mtp_layer=None)
+    elif checkpoint.mtp_fault:
+        monitor.notice(f"The model's MTP head is not used, because {checkpoint.mtp_fault}. The replies are the same.")
+    return start_engine(files.name, arch, read_weights, plan, options, monitor)
 
 
 def start_engine(

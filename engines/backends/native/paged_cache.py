@@ -4,6 +4,7 @@ A full-attention layer can go back to any length. A sliding-window layer has dro
 has overwritten its state, so those go back to a snapshot: more references to the blocks that they had at some length.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -23,9 +24,13 @@ class PagedSequence(CachedSequence):
     tables: Tables = field(default_factory=dict)
     snapshots: dict[int, Tables] = field(default_factory=dict)
     """By length, in rising order. They leave out the full-attention pages, which `tables` has."""
+    draft_slots: list[int] = field(default_factory=list)
+    """The recurrent state from before each of its last tokens, while those are drafts."""
 
     def all_tables(self) -> Iterator[Tables]:
         yield self.tables
+        if self.draft_slots:
+            yield {STATE: self.draft_slots}
         yield from self.snapshots.values()
 
 
@@ -59,6 +64,9 @@ class PagedCache:
         return forked
 
     def truncate(self, sequence: PagedSequence, length: int) -> None:
+        if 0 < len(sequence.ids) - length <= len(sequence.draft_slots):
+            self._reject_drafts(sequence, length)
+        self._release_draft_slots(sequence)
         if length >= len(sequence.ids):
             return
         other = self.fork(sequence, length)
@@ -69,7 +77,7 @@ class PagedCache:
 
     def free(self, sequence: PagedSequence) -> None:
         held = list(sequence.all_tables())
-        sequence.ids, sequence.tables, sequence.snapshots = [], {}, {}
+        sequence.ids, sequence.tables, sequence.snapshots, sequence.draft_slots = [], {}, {}, []
         self._sequences.discard(sequence)
         for tables in held:
             self.release(tables)
@@ -84,8 +92,9 @@ class PagedCache:
         held = blocks_of([tables for sequence in sequences for tables in sequence.all_tables()])
         return sum(len(blocks) * self.pools[key].block_bytes for key, blocks in held.items())
 
-    def reserve(self, sequence: PagedSequence, tokens: int) -> bool:
-        """Give it blocks of its own for all that its next `tokens` write, or none at all."""
+    def reserve(self, sequence: PagedSequence, tokens: int, drafts: int = 0) -> bool:
+        """Give it blocks of its own for all that its next `tokens` write, or none at all. The last may be `drafts`."""
+        self._release_draft_slots(sequence)
         self._slide_windows(sequence)
         start = len(sequence.ids)
         missing: Tables = {}
@@ -93,11 +102,16 @@ class PagedCache:
             written = range(1) if key == STATE else range(start // PAGE_TOKENS, pages_for(start + tokens))
             if indices := [at for at in written if at >= len(table) or self.pools[key].is_shared(table[at])]:
                 missing[key] = indices
-        if missing and not self.make_room({key: len(indices) for key, indices in missing.items()}):
+        counts = Counter({key: len(indices) for key, indices in missing.items()})
+        draft_states = drafts if self.is_recurrent else 0
+        if draft_states:
+            counts[STATE] += draft_states
+        if counts and not self.make_room(counts):
             return False
         for key, indices in missing.items():
             for index in indices:
                 self._own(key, sequence.tables[key], index)
+        sequence.draft_slots += (self.pools[STATE].take() for _ in range(draft_states))
         return True
 
     def advance(self, sequence: PagedSequence, ids: Iterable[int]) -> None:
@@ -136,6 +150,19 @@ class PagedCache:
         if key == STATE:
             pool.clear(block)
         table.append(block)
+
+    def _reject_drafts(self, sequence: PagedSequence, length: int) -> None:
+        state, slots, index = sequence.tables[STATE], sequence.draft_slots, length - len(sequence.ids)
+        state[0], slots[index] = slots[index], state[0]
+        del sequence.ids[length:]
+        for key, table in sequence.tables.items():
+            unused, table[pages_for(length) :] = table[pages_for(length) :], []
+            self.pools[key].release(unused)
+
+    def _release_draft_slots(self, sequence: PagedSequence) -> None:
+        slots, sequence.draft_slots = sequence.draft_slots, []
+        if slots:
+            self.pools[STATE].release(slots)
 
     def _slide_windows(self, sequence: PagedSequence) -> None:
         for window in self._windows:

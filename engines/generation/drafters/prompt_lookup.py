@@ -1,43 +1,34 @@
 """Prompt lookup decoding: draft the tokens that followed the last n-gram where it occurred before."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from itertools import count, cycle
 
-_MIN_NGRAM = 3
-_MAX_NGRAM = 12
-_MIN_DRAFT = 2
+from chatui.engines.generation.drafters.protocol import Choose, Draft
+from chatui.kernels.ops import MAX_DECODE_TOKENS
+
+_NGRAMS = (3, 4, 6, 12, 24)
 
 
 class PromptLookup:
-    """Drafts grow while they are right. Each miss shrinks them and demands a longer match, so prose costs little."""
+    """The longer the match, the more it trusts what followed."""
 
-    def __init__(self, ids: Iterable[int], limit: int) -> None:
-        self._history = "".join(map(chr, ids))  # One character per token, so that `str` does the searching.
-        self._limit = limit
-        self._size = _MIN_DRAFT
-        self._ngram = _MIN_NGRAM
+    is_free = True
 
-    def add(self, token: int) -> None:
-        self._history += chr(token)
+    def __init__(self) -> None:
+        self._history = ""  # One character per token, so that `str` does the searching.
 
-    def propose(self, room: int) -> list[int]:
-        size = min(self._size, self._limit, room)
-        start = self._after_last(self._ngram) if size > 0 else None
-        if start is None:
-            return []
-        start = self._after_last(_MAX_NGRAM) or start
-        # Near the end, the text is repeating itself with a short period.
-        return [ord(symbol) for symbol in (self._history[start : start + size] * size)[:size]]
+    def drafts(self, ids: Sequence[int], choose: Choose) -> Iterator[Draft]:
+        self._history += "".join(map(chr, ids[len(self._history) :]))
+        history, matched, end = self._history, 0, len(self._history) - 1
+        for length in _NGRAMS:
+            start = history.rfind(history[-length:], 0, end)
+            if start < 0:
+                break
+            matched, end = length, start + length
+        if matched:
+            # Near the end, the text is repeating itself with a short period.
+            for symbol, length in zip(cycle(history[end : end + MAX_DECODE_TOKENS]), count(matched)):
+                yield Draft(ord(symbol), 1 - 2.4 / length)
 
-    def learn(self, drafted: int, accepted: int) -> None:
-        if accepted == drafted:
-            self._size = min(2 * self._size, self._limit)
-            self._ngram = max(self._ngram - 1, _MIN_NGRAM)
-        elif 2 * accepted < drafted:
-            self._size = max(self._size // 2, _MIN_DRAFT)
-            if accepted == 0:
-                self._ngram = min(self._ngram + 1, _MAX_NGRAM)
-
-    def _after_last(self, length: int) -> int | None:
-        """The position after the latest earlier occurrence of the last `length` tokens."""
-        start = self._history.rfind(self._history[-length:], 0, -1)
-        return start + length if start >= 0 else None
+    def close(self) -> None:
+        """It holds no memory of an engine's."""

@@ -4,12 +4,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from chatui.engines.core.files import damaged
 from chatui.engines.formats.lazy_tensor import LazyTensor, Shape
 from chatui.engines.formats.tensor_views import changed
 from chatui.engines.models.architecture import Architecture, Unsupported
 from chatui.engines.models.checkpoints.regrouping import regroup
 from chatui.engines.models.decoder import record_shapes
+from chatui.engines.models.families import FAMILIES
 from chatui.engines.models.specs import AttentionSpec
 from chatui.kernels.layouts import Dense, Floats, Matrix
 
@@ -32,6 +35,7 @@ class Checkpoint:
         restore: Callable[[dict[str, LazyTensor], Architecture], None] | None = None,
     ) -> None:
         """`restore` undoes a format's own changes to the tensors, once they are regrouped."""
+        arch, self.mtp_fault = _with_mtp(arch, entries)
         self.path, self.files, self.arch, self.notices = path, files, arch, notices
         tensor_info = self.tensor_info = record_shapes(arch)
         self.entries = regroup(entries, arch, tensor_info.shapes)
@@ -73,6 +77,23 @@ def remove_norm_offset(entries: dict[str, LazyTensor], arch: Architecture) -> No
     for name, entry in entries.items():
         if arch.norm_offset and name.endswith("norm.weight") and "linear_attn" not in name:
             entries[name] = changed(entry, lambda weight: Dense(weight.expand() - arch.norm_offset))
+
+
+def _with_mtp(arch: Architecture, stored: dict[str, LazyTensor]) -> tuple[Architecture, str | None]:
+    """With the MTP head, if there is one. One that does not fit is left out, with the reason."""
+    prefix = f"model.layers.{arch.layers}."
+    if not FAMILIES[arch.family].may_have_mtp or f"{prefix}eh_proj.weight" not in stored:
+        return arch, None
+    attention_layers = [index for index, _ in arch.modules(AttentionSpec)]
+    if not attention_layers:
+        return arch, "the model has no attention layer"
+    with_head = replace(arch, mtp_layer=arch.layer_specs[attention_layers[-1]])
+    shapes = record_shapes(with_head).shapes
+    entries = regroup(stored, with_head, shapes)
+    for name, shape in shapes.items():
+        if name.startswith(prefix) and (fault := _fault(entries.get(name), shape)):
+            return arch, f"{name} {fault}"
+    return with_head, None
 
 
 def _fault(entry: LazyTensor | None, shape: Shape) -> str | None:

@@ -32,6 +32,13 @@ _RENAMES = {
     "embed_q": "k_b_proj",
     "unembed_out": "v_b_proj",
 }
+_MTP_RENAMES = {
+    r"layers\.0": "",
+    "fc": "eh_proj.",
+    "pre_fc_norm_embedding": "enorm.",
+    "pre_fc_norm_hidden": "hnorm.",
+    "norm": "shared_head.norm.",
+}
 T = TypeVar("T")
 
 
@@ -64,7 +71,8 @@ def open_folder(files: ModelFiles) -> Checkpoint:
 
 
 def _renamed(by_name: Mapping[str, T], arch: Architecture) -> dict[str, T]:
-    renames = [(re.compile(old), new) for old, new in {**FAMILIES[arch.family].renames, **_RENAMES}.items()]
+    mtp = {rf"^(model\.)?mtp\.{old}\.": f"model.layers.{arch.layers}.{new}" for old, new in _MTP_RENAMES.items()}
+    renames = [(re.compile(old), new) for old, new in {**mtp, **FAMILIES[arch.family].renames, **_RENAMES}.items()]
     renamed = {}
     for name, value in by_name.items():
         for pattern, replacement in renames:

@@ -98,7 +98,7 @@ def _sizes_and_flags(config: ModelConfig, header: Header) -> ConfigValues:
     if isinstance(stated_width, list) and stated_width:  # One for each layer.
         stated_width = stated_width[0]
     return {
-        # The layers for multi-token prediction come last, and are not run.
+        # The layers for multi-token prediction come last, and are not part of the decoder.
         "num_hidden_layers": config.count("block_count", most=MAX_LAYERS) - config.count("nextn_predict_layers", 0),
         "vocab_size": weight_size(header, "token_embd", 0) or config.get("vocab_size", 1),
         "intermediate_size": mlp_width(header, 0) or stated_width,

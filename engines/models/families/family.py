@@ -54,3 +54,5 @@ class Family(Struct, frozen=True, kw_only=True):
     multimodal: Multimodal | None = None
     ignores_auto_map: bool = False
     """Its published configs still name remote code, which transformers has since built in."""
+    may_have_mtp: bool = False
+    """Whether its weights may hold an MTP head, whose layer is like its last attention layer."""

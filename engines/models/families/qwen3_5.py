@@ -57,6 +57,7 @@ QWEN3_5 = Family(
     model_type="qwen3_5_text",
     describe=_dense,
     template="chatml",
+    may_have_mtp=True,
     defaults={
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
@@ -88,6 +89,10 @@ QWEN3_5 = Family(
             "ssm_a": "linear_attn.A_log",
             "ssm_dt": "linear_attn.dt_bias",
             "ssm_dt.bias": "linear_attn.dt_bias",
+            "nextn.eh_proj": "eh_proj",
+            "nextn.enorm": "enorm",
+            "nextn.hnorm": "hnorm",
+            "nextn.shared_head_norm": "shared_head.norm",
         },
         tiles_value_heads=True,
     ),

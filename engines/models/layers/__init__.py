@@ -52,7 +52,7 @@ class Block:
 
 class Layer:
     def __init__(self, allocator: Allocator, arch: Architecture, index: int) -> None:
-        self.blocks = [Block(allocator, arch, spec, index) for spec in arch.layer_specs[index]]
+        self.blocks = [Block(allocator, arch, spec, index) for spec in arch.all_layer_specs[index]]
         self.scale = allocator.number(f"model.layers.{index}.layer_scalar") if arch.has_layer_scalar else 1.0
 
     def forward(self, ops: Ops, hidden: Buffer) -> None:

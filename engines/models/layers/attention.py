@@ -60,3 +60,13 @@ class Attention:
         if self.sub_norm:
             self.sub_norm.forward(ops, self.attended)
         return project(ops, self.attended, self.output)
+
+    def fill_cache(self, ops: Ops, x: Buffer) -> None:
+        """Only the keys and values, for the MTP head's layer."""
+        assert self.key and self.value
+        keys = project(ops, x, self.key, self.value)
+        if self.key_norm:
+            self.key_norm.forward(ops, keys)
+        if self.spec.rope:
+            ops.rotate(keys, self.key_rope_table, self.spec.head_size)
+        ops.store(self.cache, keys, self.values)

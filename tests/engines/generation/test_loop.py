@@ -1,5 +1,3 @@
-import zlib
-
 import numpy as np
 import pytest
 
@@ -8,37 +6,10 @@ from chatui.engines.core.events import SamplingChanged, Token
 from chatui.engines.core.messages import Control, Request
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Progress
+from support.echoing import PHRASE, EchoingEngine, steered
 from support.scripted import END, ScriptedEngine, chat, generate, logits_for, scripted_model
 
-PHRASE = "the quick brown fox jumps over a lazy dog. "
 COIN = logits_for({"a": 0.1, "b": 0})
-
-
-class EchoingEngine(ScriptedEngine):
-    """Its logits depend on every token it holds. They favour, by `habit`, the token of one phrase earlier."""
-
-    draft_tokens = 8
-
-    def __init__(self, habit, **details):
-        super().__init__(**details)
-        self.habit = habit
-
-    def logits_after(self, ids):
-        logits = logits_for({})
-        logits[97:103] = np.random.default_rng(zlib.crc32(repr(ids).encode())).normal(size=6)
-        if self.habit:
-            logits[ids[-len(PHRASE)]] = self.habit
-        return logits
-
-
-def steered(model, steer, sampling=None, messages=None, **request):
-    """The events of a reply, with `steer(control, tokens so far)` called after each token."""
-    control, events = Control(sampling or Sampling()), []
-    for event in model.generate(Request(messages=messages or chat("hi"), **request), control):
-        events.append(event)
-        if isinstance(event, Token):
-            steer(control, sum(isinstance(event, Token) for event in events))
-    return events
 
 
 def test_an_end_token_is_neither_shown_nor_counted():
@@ -150,32 +121,3 @@ def test_a_new_reply_ends_an_abandoned_one():
 def test_a_tokenizer_with_more_tokens_than_the_model_is_refused():
     with pytest.raises(ChatuiError, match="outside the model's vocabulary"):
         generate(scripted_model(vocab_size=200))
-
-
-@pytest.mark.parametrize("habit", [0, 3, 5, 30])
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_speculation_never_changes_a_reply(habit, temperature):
-    def nudge(control, count):
-        if count == 50:
-            control.sampling = Sampling(temperature=0.8, repetition_penalty=1.1, seed=7, max_tokens=150)
-
-    def tokens(speculate):
-        model = scripted_model(engine=EchoingEngine(habit))
-        sampling = Sampling(temperature=temperature, seed=7)
-        events = steered(model, nudge, sampling, chat(PHRASE * 2), raw=True, top_logprobs=2, speculate=speculate)
-        assert any(len(feed) > 1 for feed in model.engine.feeds[1:]) == speculate
-        return [event for event in events if isinstance(event, Token | SamplingChanged)]
-
-    assert tokens(True) == tokens(False)
-
-
-def test_drafts_grow_while_they_are_right():
-    model = scripted_model(engine=EchoingEngine(30))
-    assert generate(model, PHRASE * 2, Sampling(max_tokens=3 * len(PHRASE)), raw=True)[-1].text == PHRASE * 3
-    assert [len(feed) for feed in model.engine.feeds[1:6]] == [3, 5, 9, 9, 9]
-
-
-def test_drafts_back_off_while_they_are_wrong():
-    model = scripted_model(engine=EchoingEngine(0))
-    generate(model, sampling=Sampling(temperature=5, seed=0, max_tokens=600))
-    assert sum(map(len, model.engine.feeds[1:])) < 600 * 1.03

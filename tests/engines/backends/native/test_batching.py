@@ -17,6 +17,7 @@ from chatui.engines.core.progress import Progress
 from chatui.engines.loader import load
 from chatui.kernels.cache_spec import NO_PAGE, PAGE_TOKENS, pages_for
 from support.families import save_case
+from support.step_clock import StepClock
 
 DENSE, SLIDING_WINDOW, EXPERTS, RECURRENT = "llama", "gemma3", "qwen3_moe", "qwen3_5"
 LONGEST_PROMPT = 600
@@ -114,6 +115,7 @@ def record_what_happens(model, monkeypatch):
     def checked_step(feeds):
         assert_references_are_counted(model.engine.cache)
         decoding = [feed.outputs == len(feed.ids) for feed in feeds]
+        seen["drafts"] += any(feed.outputs > 1 for feed in feeds)
         seen["several decode"] += sum(decoding) > 1
         seen["a prompt beside a reply"] += len(set(decoding)) == 2
         return step(feeds)
@@ -156,6 +158,7 @@ def test_a_reply_is_the_same_to_the_last_bit_in_any_company(open_model, monkeypa
         model.engine.chunk_tokens = rng.choice([37, 64, 100])
         budget = model.engine.cache.memory.budget = sequence_bytes(model, 900)
         model.engine.prefix_budget = budget // 2
+        StepClock(model, token_cost=0)
         seen = record_what_happens(model, monkeypatch)
         while len(clients) < 60:
             for submission, event in model.generate_from(take):
@@ -171,7 +174,7 @@ def test_a_reply_is_the_same_to_the_last_bit_in_any_company(open_model, monkeypa
             assert client.tokens == (expected[: len(client.tokens)] if client.control.cancelled else expected)
             seen["a stop"] += reply.finish_reason == "cancelled"
             seen["a shared prefix"] += reply.cached_tokens > 0
-    assert len(seen) == 6 and all(seen.values()), seen
+    assert len(seen) == 7 and all(seen.values()), seen
 
 
 def test_replies_across_the_longrope_switch_keep_their_own_frequencies(open_model):

@@ -50,7 +50,7 @@ def test_logits_are_those_of_transformers(case, kernels, tmp_path, monkeypatch):
         for kept in (40, 20, 0):
             ids = ids[:kept] + random_ids(7, seed=kept + 1)
             reached = engine.rewind(kept)
-            assert reached == kept or (reached < kept and not engine.draft_tokens)
+            assert reached == kept or (reached < kept and engine.cache.is_recurrent)
             check(ids, engine.feed(ids[reached:], "last"))
 
 
