@@ -206,6 +206,8 @@ class Table(Packed):
     def with_integer_centroids(self) -> Table:
         """Nearly the same weights, with the centroids rounded to the step that moves them least."""
         reach = float(np.abs(self.centroids).max()) or 1.0
+        if reach <= largest_centroid(self.bits) and np.array_equal(self.centroids, np.rint(self.centroids)):
+            return self
         steps = reach / np.arange(largest_centroid(self.bits), 0, -1)[:, None]
         rounded = np.rint(self.centroids / steps)
         best = np.abs(rounded * steps - self.centroids).max(axis=1).argmin()

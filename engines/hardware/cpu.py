@@ -46,7 +46,7 @@ class CpuBackend:
         """Whole tiles of the C kernels. Larger models take shorter chunks, so that a cancel stays prompt."""
         if parameters < 2.5e9:
             return 264
-        return 132 if parameters < 6e9 else 72
+        return 144 if parameters < 6e9 else 72
 
     def warm_up_steps(self, kernels: str, chunk_tokens: int, draft_tokens: int) -> list[WarmUpStep]:
         return []

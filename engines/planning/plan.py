@@ -21,6 +21,7 @@ ACTIVATION_BYTES = 40
 # For the KV cache of a model whose config is not understood, as a share of its weights.
 UNKNOWN_CACHE_SHARE = 0.25
 MAX_STATE_SNAPSHOTS = 8
+SPARSE_BELOW = 0.4  # The share of its weights that a token reads, in a mixture of experts.
 # What the caches leave to other programs, unless the user's context needs it: this share of the memory beside the
 # weights. Where that is little, up to half of it, to reach so many bytes.
 HEADROOM_SHARE = 0.25
@@ -64,7 +65,10 @@ class Plan:
     @property
     def chunk_tokens(self) -> int:
         if self.gpu is None or self.place == "split":
-            return CPU.chunk_tokens(self.machine.cpu_kernels, self.profile.parameters)
+            share_read = min(1.0, self.step_bytes / max(self.weights, 1))
+            tokens = CPU.chunk_tokens(self.machine.cpu_kernels, int(self.profile.parameters * share_read))
+            # An expert is read once for all its tokens in a chunk, and sees only a few of them.
+            return 2 * tokens if share_read < SPARSE_BELOW else tokens
         return min(self.context, self.gpu.backend.chunk_tokens(self.gpu.kernels, self.profile.parameters))
 
     @property

@@ -18,10 +18,11 @@ static void destroy(PyObject *capsule) {
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *arguments) {
   int threads;
-  if (!PyArg_ParseTuple(arguments, "i", &threads))
+  unsigned long long model;
+  if (!PyArg_ParseTuple(arguments, "iK", &threads, &model))
     return NULL;
   Runtime *runtime = calloc(1, sizeof(Runtime));
-  if (!runtime || threads < 1 || !(runtime->pool = pool_start(threads))) {
+  if (!runtime || threads < 1 || !(runtime->pool = pool_start(threads, (PoolModel *)model))) {
     free(runtime);
     return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
   }
@@ -62,7 +63,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static PyMethodDef methods[] = {
-    {"start", start, METH_VARARGS, "Start a runtime with this many threads."},
+    {"start", start, METH_VARARGS, "Start a runtime with this many threads, or a model of one."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The sets that this CPU can run, best first."},
     {"run", run, METH_VARARGS, "Replay a program, without the GIL."},
     {NULL, NULL, 0, NULL},

@@ -5,8 +5,11 @@
 typedef struct Pool Pool;
 typedef void (*Task)(const void *job, int64_t index);
 
-// Returns NULL when the memory or the threads cannot be had.
-Pool *pool_start(int threads);
+// What a pool of that many threads would do. `parallel_seconds` takes equal tasks, shared out at no cost.
+typedef struct { double barriers, tasks, task_seconds, parallel_seconds; } PoolModel;
+
+// Returns NULL when the memory or the threads cannot be had. With a `model` it starts none, and counts there instead.
+Pool *pool_start(int threads, PoolModel *model);
 void pool_stop(Pool *pool);
 int pool_threads(const Pool *pool);
 

@@ -8,9 +8,21 @@
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
-extern const InstructionSet portable_set, avx2_set, avx_vnni_set, avx512_vnni_set, neon_set;
+extern const InstructionSet portable_set, avx2_set, avx_vnni_set, avx512_vnni_set, neon_set, neon_i8mm_set;
+
+#if defined(HAS_I8MM) && defined(__APPLE__)
+static bool has_i8mm(void) {
+  int is_present = 0;
+  size_t size = sizeof is_present;
+  return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &is_present, &size, NULL, 0) && is_present;
+}
+#elif defined(HAS_I8MM) && defined(__linux__)
+static bool has_i8mm(void) { return getauxval(AT_HWCAP2) & 1 << 13; } // HWCAP2_I8MM, which older headers lack.
+#endif
 
 const InstructionSet *instruction_set(int index) {
   const InstructionSet *sets[4];
@@ -27,10 +39,14 @@ const InstructionSet *instruction_set(int index) {
 #endif
     sets[count++] = &avx2_set;
   }
-#elif defined(__aarch64__) && defined(__APPLE__)
-  sets[count++] = &neon_set;
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(__aarch64__) && (defined(__APPLE__) || defined(__linux__))
+#ifdef HAS_I8MM
+  if (has_i8mm())
+    sets[count++] = &neon_i8mm_set;
+#endif
+#ifdef __linux__
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+#endif
     sets[count++] = &neon_set;
 #endif
   sets[count++] = &portable_set;

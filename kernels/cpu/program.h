@@ -56,10 +56,10 @@ typedef struct { float *data; int64_t stride, width; } Rows;
 typedef struct {
   int64_t format, rows, columns;
   const uint8_t *values;
-  int64_t bits, group, blocks;
+  int64_t bits, level_bits, group, blocks; // A level is what a code stands for, plus half its range.
   const uint16_t *scales; // NULL when all are 1.
   int64_t has_offsets, rounds_per_token;
-  // For each code in a nibble, 16 bytes that give its rounded centroid, plus `zero_level`, by the nibble's value.
+  // For each code in a nibble, 16 bytes that give its centroid as a level, by the nibble's value.
   const uint8_t *centroids;
   const int32_t *column_order; // The input that each column multiplies, for each expert. NULL if they are in order.
   double multiplier;
@@ -148,4 +148,7 @@ bool run_program(Runtime *runtime, const InstructionSet *set, const uint8_t *pro
 
 #if defined(__x86_64__) && (defined(__clang__) ? __clang_major__ >= 14 : __GNUC__ >= 11)
 #define HAS_AVX_VNNI 1
+#endif
+#if defined(__aarch64__) && (defined(__clang__) ? __clang_major__ >= 16 : __GNUC__ >= 10)
+#define HAS_I8MM 1
 #endif

@@ -8,11 +8,13 @@ from chatui.kernels.cpu import _runtime
 
 
 class Runtime:
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+    def __init__(self, threads: int, instruction_set: str | None = None, *, is_model: bool = False) -> None:
+        """A model starts no threads. It runs every task itself, and adds to `modelled`, the `PoolModel` of `pool.h`."""
+        self.modelled = np.zeros(4)
         available = _runtime.instruction_sets()
         self.instruction_set = instruction_set or available[0]
         self._set_index = available.index(self.instruction_set)
-        self._handle: object = _runtime.start(threads)
+        self._handle: object = _runtime.start(threads, self.modelled.ctypes.data if is_model else 0)
         self._lock = threading.Lock()  # The pool has one leader at a time.
         self._seconds = np.zeros(len(_runtime.OPERATIONS))
         self._seconds_address = 0

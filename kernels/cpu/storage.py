@@ -25,10 +25,11 @@ class CpuMatrix:
 def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
     if isinstance(matrix, Dense):
         return _place_dense(matrix, arena)
-    centroids = None
+    centroids, level_bits = None, matrix.bits
     if isinstance(matrix, Table):
         matrix = matrix.with_integer_centroids()
-        centroids = (matrix.centroids + largest_centroid(matrix.bits) + 1).astype(np.uint8)
+        level_bits = _level_bits(matrix)
+        centroids = (matrix.centroids + (1 << level_bits - 1)).astype(np.uint8)
         if matrix.bits == 8:  # Too many for a byte shuffle, but each fits in the place of its index.
             shared = {name: value for name, value in vars(matrix).items() if name != "centroids"}
             planes = centroids[np.ascontiguousarray(matrix.planes).view(np.uint8)].view(np.uint32)
@@ -40,12 +41,20 @@ def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
     order = None if matrix.column_order is None else np.ascontiguousarray(matrix.column_order)
     fields = (
         *(form, matrix.rows, matrix.columns, arena.hold(matrix.planes)),
-        *(matrix.bits, matrix.group, matrix.width // BLOCK, arena.hold(matrix.factors) if factor_count else None),
+        *(matrix.bits, level_bits, matrix.group, matrix.width // BLOCK),
+        arena.hold(matrix.factors) if factor_count else None,
         *(factor_count == 2, matrix.rounds_per_token, centroids, order, float(matrix.multiplier)),
     )
     order_key = None if order is None else order.tobytes()
-    kind = form, matrix.bits, matrix.group, matrix.rounds_per_token, order_key
+    kind = form, matrix.bits, level_bits, matrix.group, matrix.rounds_per_token, order_key
     return CpuMatrix(matrix.rows, matrix.columns, kind, fields, 0 if order is None else len(order))
+
+
+def _level_bits(table: Table) -> int:
+    """FP4's levels fit five bits, and AVX2 multiplies those in half the instructions of eight."""
+    if table.bits == 4 and np.abs(table.centroids).max() < 16:
+        return 5
+    return largest_centroid(table.bits).bit_length() + 1
 
 
 def _shuffle_tables(centroids: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
@@ -62,5 +71,5 @@ def _place_dense(matrix: Dense, arena: Arena) -> CpuMatrix:
     panels[:whole] = values[: whole * PANEL].reshape(whole, PANEL, matrix.columns).transpose(0, 2, 1)
     if rest:
         panels[whole, :, :rest] = values[whole * PANEL :].T
-    fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, None, False, False, None, None, 1.0)
+    fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, 0, None, False, False, None, None, 1.0)
     return CpuMatrix(matrix.rows, matrix.columns, (form,), fields)

@@ -28,7 +28,7 @@ FORMATS = [
     *("float32", "float16", "bfloat16", "ternary"),
     *(f"affine{bits}-{group}{offset}" for bits in AFFINE_BITS for group in GROUPS for offset in ("", "-offset")),
     *(f"table{bits}-{group}" for bits in TABLE_BITS for group in (32, 64)),
-    *("table4-16", "act-order"),
+    *("table4-16", "small_table4-32", "small_table4-16", "act-order"),
 ]
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def random_matrix(rng: np.random.Generator, form: str, rows: int, columns: int, 
     if kind.startswith("affine"):
         return Affine.pack(codes, scales / (1 << bits), offsets if offset else None, bits=bits, group=group)
     # Already whole numbers, so that a device that rounds centroids changes nothing.
-    largest = largest_centroid(bits)
+    largest = 15 if kind.startswith("small") else largest_centroid(bits)
     centroids = np.sort([*rng.integers(-largest, largest, (1 << bits) - 1), largest]).astype(np.float32)
     return Table.pack(codes, scales, bits=bits, group=group, centroids=centroids, multiplier=2 / (largest + 1))
 

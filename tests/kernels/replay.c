@@ -45,7 +45,7 @@ int main(int count, char **arguments) {
     i++;
   if (!set)
     return 3;
-  Runtime runtime = {.pool = pool_start((int)read_word())};
+  Runtime runtime = {.pool = pool_start((int)read_word(), NULL)};
   size_t region_count = read_word();
   Region regions[region_count];
   for (size_t i = 0; i < region_count; i++) {

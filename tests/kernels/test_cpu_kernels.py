@@ -18,8 +18,10 @@ from chatui.kernels import cpu
 from chatui.kernels.cpu.chunks import pack_chunks, pack_page_tables
 from chatui.kernels.cpu.ops import CpuOps
 from chatui.kernels.cpu.runtime import Runtime
+from chatui.kernels.layouts import AFFINE_BITS, Affine
+from chatui.kernels.ops import Chunk
 from chatui.kernels.reference.ops import TorchOps
-from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, CaseBuilder, largest_error
+from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, CaseBuilder, largest_error, normal, random_matrix
 from chatui.kernels.selftest.layers import LAYER_CASES
 from chatui.kernels.selftest.matrices import MATRIX_CASES
 from chatui.kernels.selftest.trials import rounding_allowance
@@ -126,6 +128,7 @@ def test_the_extension_was_built():
 def test_every_set_that_the_cpu_has_is_offered():
     features = Path("/proc/cpuinfo").read_text().split()
     names = {"avx2": "avx2", "avx_vnni": "avx_vnni", "avx512_vnni": "avx512_vnni", "asimddp": "neon"}
+    names |= {"i8mm": "neon_i8mm"}
     for feature, name in names.items():
         assert (name in SETS) == (feature in features)
 
@@ -146,6 +149,64 @@ def test_is_clean_under_the_sanitizers(case, instruction_set, sanitized):
 @each_case
 def test_neon_matches_the_reference(case, for_arm):
     check(case, lambda half: ReplayedOps(["qemu-aarch64", "-cpu", "neoverse-n1", for_arm, "neon"], half), repeats=2)
+
+
+@pytest.mark.parametrize("case", MATRIX_CASES, ids=lambda case: case.__name__)
+def test_i8mm_gives_the_bits_of_plain_neon(case, for_arm):
+    for seed, form in enumerate(FORMATS):
+        paired, plain = (
+            results(case, ReplayedOps(["qemu-aarch64", "-cpu", "max", for_arm, name], True), seed, (form,))
+            for name in ("neon_i8mm", "neon")
+        )
+        assert largest_error(paired, plain) == 0, form
+
+
+def test_an_arm_cpu_without_i8mm_is_not_offered_it(for_arm):
+    assert subprocess.run(["qemu-aarch64", "-cpu", "neoverse-n1", for_arm, "neon_i8mm"], input=b"").returncode == 3
+
+
+@pytest.mark.parametrize("instruction_set", SETS)
+@pytest.mark.parametrize("bits", AFFINE_BITS)
+@pytest.mark.parametrize("group", [16, 32])
+def test_the_largest_products_do_not_overflow(instruction_set, bits, group):
+    ops = CpuOps(4, Runtime(1, instruction_set))
+    codes = np.repeat(np.array([[0], [2**bits - 1]], np.uint8), 64, axis=1)
+    matrix = Affine.pack(codes, np.ones((2, 64 // group)), bits=bits, group=group)
+    x, out, placed = ops.buffer(64), ops.buffer(2), ops.matrix(matrix)
+    x[:] = np.array([127, -127, 127, -127], np.float32)[:, None]
+    step = ops.record(lambda: ops.linear(x, [(out, placed)]))
+    for count in (1, 4):
+        step.run([Chunk(count)])
+        np.testing.assert_array_equal(out[:count], x[:count] @ matrix.expand().T)
+
+
+@pytest.mark.parametrize("case", MATRIX_CASES + LAYER_CASES, ids=lambda case: case.__name__)
+def test_tasks_cut_for_many_threads_give_the_same_bits(case):
+    alone, many = Runtime(1), Runtime(64, is_model=True)
+    for seed, arguments in enumerate([(form,) for form in FORMATS] if case in MATRIX_CASES else [()] * 10):
+        found, expected = (results(case, CpuOps(CAPACITY, runtime), seed, arguments) for runtime in (many, alone))
+        assert largest_error(found, expected) == 0, (seed, arguments)
+
+
+def test_a_wide_row_is_shared_among_more_threads_than_there_are_cores():
+    rng, rows = np.random.default_rng(0), []
+    matrix, values = random_matrix(rng, "affine4-64-offset", 700, 5000), normal(rng, 2, 5000)
+    for threads in (1, 24):
+        ops = CpuOps(2, Runtime(threads))
+        x, gate, out, placed = ops.buffer(5000), ops.buffer(4), ops.buffer(700), ops.matrix(matrix)
+        inner, x[:], gate[:] = ops.buffer(5000), values, values[:, :4]
+
+        def operations(ops=ops, x=x, gate=gate, inner=inner, out=out, placed=placed):
+            ops.gate(inner, gate, x, "silu")
+            ops.gate(inner, x, inner, "gelu")
+            ops.linear(inner, [(out, placed)])
+
+        step = ops.record(operations)
+        for _ in range(200):
+            out[:] = 0
+            step.run([Chunk(2)])
+            rows.append(out.tobytes())
+    assert len(set(rows)) == 1
 
 
 def test_an_arm_cpu_without_dot_products_is_not_offered_neon(for_arm):

@@ -68,6 +68,8 @@ _NAMES = {
     "post_operator_norm": "post_attention_norm",
     "post_ffn_norm": "post_ffw_norm",
     r"linear_attn\.in_proj_qkvz": "ssm_in",
+    r"(eh_proj|enorm|hnorm)": r"nextn.\1",
+    r"shared_head\.norm": "nextn.shared_head_norm",
 }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,6 +27,19 @@ def save_with_mtp(folder, case, **changes):
     config = json.loads((folder / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
     (folder / "config.json").write_text(json.dumps(config))
     return module, mtp
+
+
+def as_extra_layer(module, mtp, config):
+    """A module and a config for `gguf_conversion`, under the names that llama.cpp's converter gives the head."""
+    layer = f"model.layers.{config['num_hidden_layers']}."
+    names = {"layers.0.": "", "fc.": "eh_proj.", "norm.": "shared_head.norm."}
+    names |= {"pre_fc_norm_embedding.": "enorm.", "pre_fc_norm_hidden.": "hnorm."}
+    weights = dict(module.state_dict())
+    for name, tensor in mtp.state_dict().items():
+        old = next(filter(name.startswith, names))
+        weights[layer + names[old] + name.removeprefix(old)] = tensor
+    longer = config | {"num_hidden_layers": config["num_hidden_layers"] + 1}
+    return SimpleNamespace(state_dict=lambda: weights, model=module.model), longer
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.hardware import cpu_device
+from chatui.engines.hardware.cpu_topology import on_compute_cores
 from chatui.engines.hardware.out_of_memory import clear_tracebacks, is_out_of_memory, release
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.checkpoints import Checkpoint, open_checkpoint
@@ -65,7 +66,8 @@ def start_engine(
     config = _engine_config(plan, options, monitor)
     while True:
         try:
-            return build_engine(arch, *read_weights(), config, monitor)
+            with on_compute_cores(config.device.threads):
+                return build_engine(arch, *read_weights(), config, monitor)
         except BaseException as error:
             clear_tracebacks(error)
             release(config.device.name)

@@ -8,9 +8,12 @@ typedef struct {
   int32_t corrections[2]; // One for the block, or one for each half where groups are 16 wide.
 } Block;
 
-// The width of what a code stands for; see `largest_centroid` in `layouts.py`.
-INLINE int level_bits(int bits, bool is_table) { return !is_table ? bits : bits <= 2 ? 7 : 8; }
-INLINE int zero_level(const Matrix *matrix) { return 1 << (level_bits((int)matrix->bits, matrix->format == TABLE) - 1); }
+// `bits` is the width of what a code stands for, and `columns` how many of them one integer sum takes.
+INLINE DotKind dot_kind(int64_t bits, int64_t columns) {
+  if (bits == 8)
+    return DOT_BYTES;
+  return (1 << (bits - 1)) * 127 * (columns / 2) <= INT16_MAX ? DOT_SHORT : DOT_LONG;
+}
 
 // A rounded row is its blocks, then the sum of each group of weights' activations, which the offsets multiply.
 INLINE int64_t group_count(const Matrix *matrix) { return matrix->blocks * BLOCK / matrix->group; }
@@ -19,48 +22,61 @@ INLINE int64_t rounded_row_bytes(const Matrix *matrix) {
 }
 
 // Compares the bits as integers, so that a NaN wins and reaches the logits instead of being rounded away.
-INLINE float largest_magnitude(const float *x, int64_t size, int64_t left, float floor) {
+INLINE float largest_magnitude(const float *x, int64_t size, float floor) {
   vi largest = (vi)vf_splat(floor);
   for (int64_t i = 0; i < size; i += LANES)
-    largest = vi_max(largest, (vi)vf_load_some(x + i, left - i) & 0x7fffffff);
+    largest = vi_max(largest, (vi)vf_load_some(x + i, size - i) & 0x7fffffff);
   return ((vf)vi_splat(vi_greatest(largest)))[0];
 }
 
-KERNEL void round_activations(const Matrix *matrix, const float *row, const int32_t *order, void *rounded) {
-  Block *blocks = rounded;
-  float *totals = (float *)(blocks + matrix->blocks);
-  const int32_t zero = zero_level(matrix);
-  const int64_t columns = matrix->columns, group = matrix->group;
-  const float row_largest = matrix->rounds_per_token ? largest_magnitude(row, columns, columns, 1e-5f) : 0;
+// From the lane by lane sums of some values. Returns their total.
+INLINE float set_correction(Block *block, int half, vi sums, int32_t zero, DotKind kind) {
+  sums = LANES > 8 ? sums + SWAP(sums, 8) : sums;
+  sums = LANES > 4 ? sums + SWAP(sums, 4) : sums;
+  sums += SWAP(sums, 1);
+  const int32_t front = sums[0], back = sums[2]; // Of the first and the last two values of every quad.
+  const uint32_t side_by_side = (uint16_t)(-zero * front) | (uint32_t)(uint16_t)(-zero * back) << 16;
+  block->corrections[half] = SHORT_SUMS && kind == DOT_SHORT ? (int32_t)side_by_side : -zero * (front + back);
+  return block->scale * (float)(front + back);
+}
 
-  for (int64_t b = 0; b < matrix->blocks; b++) {
-    const int64_t left = columns - b * BLOCK;
+INLINE void round_block(const Matrix *matrix, const float *x, float row_largest, Block *blocks, int64_t index) {
+  Block *block = blocks + index;
+  float *totals = (float *)(blocks + matrix->blocks);
+  const float largest = matrix->rounds_per_token ? row_largest : largest_magnitude(x, BLOCK, 1e-20f);
+  const float inverse = 127.0f / largest;
+  const int32_t zero = 1 << (matrix->level_bits - 1);
+  const DotKind kind = dot_kind(matrix->level_bits, MIN(matrix->group, BLOCK));
+  vi halves[2] = {{0}, {0}};
+  UNROLL for (int i = 0; i < BLOCK; i += LANES) {
+    vi values = vf_round(vf_load(x + i) * inverse) & vi_splat(isfinite(largest) ? -1 : 0);
+    vi_store_bytes(block->values + i, values);
+    halves[i / 16] += values;
+  }
+  block->scale = largest / 127.0f;
+  if (matrix->group == 16) {
+    totals[2 * index] = set_correction(block, 0, halves[0], zero, kind);
+    totals[2 * index + 1] = set_correction(block, 1, halves[1], zero, kind);
+    return;
+  }
+  const float total = set_correction(block, 0, halves[0] + halves[1], zero, kind);
+  if (matrix->group == 32)
+    totals[index] = total;
+  else
+    totals[index / 2] = (index % 2 ? totals[index / 2] : 0) + total;
+}
+
+// Blocks `first`, which is even, to `end`. `order` names the input of each column, if it is not NULL.
+KERNEL void round_activations(const Matrix *stored, const float *row, const int32_t *order, Block *blocks,
+                              int64_t first, int64_t end) {
+  const Matrix matrix = *stored;
+  const float row_largest = matrix.rounds_per_token ? largest_magnitude(row, matrix.columns, 1e-5f) : 0;
+  for (int64_t b = first; b < end; b++) {
+    const int64_t left = matrix.columns - b * BLOCK;
+    const bool is_in_place = !order && left >= BLOCK;
     float gathered[BLOCK];
-    for (int64_t i = 0; order && i < MIN(BLOCK, left); i++)
-      gathered[i] = row[order[b * BLOCK + i]];
-    const float *x = order ? gathered : row + b * BLOCK;
-    float largest = matrix->rounds_per_token ? row_largest : largest_magnitude(x, BLOCK, left, 1e-20f);
-    float inverse = 127.0f / largest, scale = largest / 127.0f;
-    vi halves[2] = {{0}, {0}};
-    UNROLL for (int i = 0; i < BLOCK; i += LANES) {
-      vi values = vf_round(vf_load_some(x + i, left - i) * inverse) & vi_splat(isfinite(largest) ? -1 : 0);
-      vi_store_bytes(blocks[b].values + i, values);
-      halves[i / 16] += values;
-    }
-    blocks[b].scale = scale;
-    if (group == 16) {
-      for (int half = 0; half < 2; half++) {
-        int32_t sum = vi_sum(halves[half]);
-        blocks[b].corrections[half] = -zero * sum;
-        totals[2 * b + half] = scale * (float)sum;
-      }
-      continue;
-    }
-    int32_t sum = vi_sum(halves[0] + halves[1]);
-    blocks[b].corrections[0] = -zero * sum;
-    if (group == 32)
-      totals[b] = scale * (float)sum;
-    else
-      totals[b / 2] = (b % 2 ? totals[b / 2] : 0) + scale * (float)sum;
+    for (int64_t i = 0; i < BLOCK && !is_in_place; i++)
+      gathered[i] = i >= left ? 0 : row[order ? order[b * BLOCK + i] : b * BLOCK + i];
+    round_block(&matrix, is_in_place ? row + b * BLOCK : gathered, row_largest, blocks, b);
   }
 }

@@ -4,7 +4,7 @@
 #include "dense.h"
 #include "kv_cache.h"
 
-enum { QUERY_BLOCK = 24, MAX_SPLIT_TOKENS = 8 };
+enum { QUERY_BLOCK = 24, ATTENTION_TASKS_PER_THREAD = 2 };
 
 // Values weighted by e^(score - greatest), and the sum of those weights. A total of 0 means that nothing was seen.
 typedef struct {
@@ -16,9 +16,9 @@ typedef struct {
 typedef struct {
   const Attend *op;
   const Runtime *runtime;
-  int64_t chunk, first_row, position, group, queries, blocks, partial_floats;
+  int64_t chunk, first_row, position, group, queries, block_queries, blocks, partial_floats;
   int64_t first_page, pages;
-  bool is_split; // Whether its tasks are pages, not blocks of queries.
+  bool is_split; // Whether each page of a block of queries is a task of its own.
   int64_t first_task, first_merge;
   float *partials; // [head][query][page], when it is split.
 } Attention;
@@ -124,8 +124,8 @@ INLINE void finish(const Attention *job, int64_t head, int64_t query, const Part
 
 // Many tokens: a task takes a block of queries through all its pages.
 KERNEL void attend_block(const Attention *job, int64_t task) {
-  const int64_t head = task / job->blocks, first = task % job->blocks * QUERY_BLOCK, stride = job->partial_floats;
-  const int64_t count = MIN(QUERY_BLOCK, job->queries - first), size = padded_head(&job->op->cache);
+  const int64_t head = task / job->blocks, first = task % job->blocks * job->block_queries, stride = job->partial_floats;
+  const int64_t count = MIN(job->block_queries, job->queries - first), size = padded_head(&job->op->cache);
   const int64_t first_page = earliest_seen(job, first) / PAGE_TOKENS;
   const int64_t last_page = position_of(job, first + count - 1) / PAGE_TOKENS;
   _Alignas(CACHE_LINE) float merged[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)], latest[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)];
@@ -141,18 +141,18 @@ KERNEL void attend_block(const Attention *job, int64_t task) {
 }
 
 // A few tokens: a task takes one head of one page, so that a long cache keeps every thread busy.
-KERNEL void attend_split(const Attention *job, int64_t task) {
+KERNEL void attend_split(const Attention *job, int64_t task_and_block) {
+  const int64_t task = task_and_block / job->blocks;
   const int64_t heads = job->op->cache.heads, head = task % heads, index = job->first_page + task / heads;
   const int64_t stride = job->pages * job->partial_floats, next_task = MIN(task + 1, heads * job->pages - 1);
   const HeadPage next = page_of(job, job->first_page + next_task / heads, next_task % heads);
   float *partials = job->partials + head * job->queries * stride + task / heads * job->partial_floats;
-  int64_t first = 0;
-  for (; position_of(job, first) < index * PAGE_TOKENS; first++)
+  int64_t first = task_and_block % job->blocks * job->block_queries;
+  const int64_t end = MIN(first + job->block_queries, job->queries);
+  for (; first < end && position_of(job, first) < index * PAGE_TOKENS; first++)
     ((Partial *)(partials + first * stride))->total = 0;
-  for (; first < job->queries; first += QUERY_BLOCK) {
-    int64_t count = MIN(QUERY_BLOCK, job->queries - first);
-    attend_page(job, head, index, first, count, partials + first * stride, stride, next.keys);
-  }
+  if (first < end)
+    attend_page(job, head, index, first, end - first, partials + first * stride, stride, next.keys);
 }
 
 KERNEL void attend_task(const void *jobs, int64_t task) {
@@ -186,11 +186,15 @@ INLINE Attention plan_attention(const Runtime *runtime, const Attend *op, int64_
   job.position = chunk->position;
   job.group = op->queries.width / op->cache.head_size / op->cache.heads;
   job.queries = chunk->tokens * job.group;
-  job.blocks = DIVIDE_UP(job.queries, QUERY_BLOCK);
   job.partial_floats = PANEL + padded_head(&op->cache);
   job.first_page = earliest_seen(&job, 0) / PAGE_TOKENS;
   job.pages = DIVIDE_UP(chunk->position + chunk->tokens, PAGE_TOKENS) - job.first_page;
-  job.is_split = chunk->tokens <= MAX_SPLIT_TOKENS && job.pages > 1;
+  job.is_split = chunk->tokens <= MAX_DECODE_TOKENS && job.pages > 1;
+  // A block reads its keys once, so blocks are as large as still leaves every thread some.
+  const int64_t tasks_per_block = op->cache.heads * (job.is_split ? job.pages : 1) * runtime->chunk_count;
+  const int64_t wanted_blocks = DIVIDE_UP(ATTENTION_TASKS_PER_THREAD * pool_threads(runtime->pool), tasks_per_block);
+  job.block_queries = MIN(QUERY_BLOCK, DIVIDE_UP(job.queries, wanted_blocks));
+  job.blocks = DIVIDE_UP(job.queries, job.block_queries);
   return job;
 }
 
@@ -216,7 +220,7 @@ KERNEL bool attend(Runtime *runtime, const void *record) {
     job->first_task = tasks;
     job->first_merge = merges;
     job->partials = partials;
-    tasks += op->cache.heads * (job->is_split ? job->pages : job->blocks);
+    tasks += op->cache.heads * job->blocks * (job->is_split ? job->pages : 1);
     merges += job->is_split ? op->cache.heads * job->queries : 0;
     partials += split_floats(job);
   }

@@ -33,7 +33,7 @@ KERNEL void expand_packed_row(const Matrix *matrix, int64_t row, float *out) {
     }
     for (int64_t column = group * matrix->group; column < MIN((group + 1) * matrix->group, matrix->columns); column++) {
       int code = code_of(matrix, row, column);
-      int level = (matrix->format == TABLE ? matrix->centroids[code] : code) - zero_level(matrix);
+      int level = (matrix->format == TABLE ? matrix->centroids[code] : code) - (1 << (matrix->level_bits - 1));
       out[column] = ((float)level * scale + offset) * (float)matrix->multiplier;
     }
   }

@@ -38,7 +38,7 @@ INLINE void store_as(Format format, void *to, vf x) {
 KERNEL float scale_for_int8(const Cache *cache, float *out, const float *x) {
   const int64_t size = cache->head_size;
   hadamard(out, x, size, cache->hadamard_size);
-  const float scale = largest_magnitude(out, size, size, 1e-20f) / 127.0f;
+  const float scale = largest_magnitude(out, size, 1e-20f) / 127.0f;
   for (int64_t i = 0; i < size; i += LANES)
     vf_store(out + i, isfinite(scale) ? vf_load_some(out + i, size - i) / scale : (vf){0});
   return scale;
@@ -65,13 +65,19 @@ INLINE void store_token(const Cache *cache, HeadPage page, int64_t slot, const f
   }
 }
 
-KERNEL void store_head(const void *record, const Runtime *runtime, int64_t head) {
+// A task takes one head of every `parts`-th panel of positions, since those in a panel share their cache lines.
+INLINE int64_t store_parts(const Runtime *runtime) { return DIVIDE_UP(runtime->count, 2 * PANEL); }
+
+KERNEL void store_head(const void *record, const Runtime *runtime, int64_t task) {
   const Store *op = record;
   const Cache *cache = &op->cache;
+  const int64_t parts = store_parts(runtime), head = task / parts;
   for (int64_t c = 0; c < runtime->chunk_count; c++) {
     const Chunk *chunk = runtime->chunks + c;
     for (int64_t token = 0; token < chunk->tokens; token++) {
       const int64_t position = chunk->position + token, slot = position % PAGE_TOKENS;
+      if (position / PANEL % parts != task % parts)
+        continue;
       const HeadPage page = head_page(runtime, cache, c, position / PAGE_TOKENS, head);
       const float *key = row_of(op->keys, chunk->first_row + token) + head * cache->head_size;
       const float *value = row_of(op->values, chunk->first_row + token) + head * cache->head_size;
@@ -88,5 +94,5 @@ KERNEL void store_head(const void *record, const Runtime *runtime, int64_t head)
 KERNEL bool store(Runtime *runtime, const void *record) {
   const Cache *cache = &((const Store *)record)->cache;
   // A key is spread over many cache lines, which makes it worth a thread sooner than its size suggests.
-  return for_each(runtime, cache->heads, runtime->count * cache->head_size * PANEL, store_head, record);
+  return for_each(runtime, cache->heads * store_parts(runtime), runtime->count * cache->head_size * 4 * PANEL, store_head, record);
 }

@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
   const Product *products;
   int64_t count, rows_per_task;
+  int64_t token_parts; // With too few rows for the threads, the inputs are shared out too.
 } ProductJob;
 
 INLINE bool is_packed(const Matrix *matrix) { return matrix->format >= AFFINE; }
@@ -21,45 +22,49 @@ INLINE int64_t extent_of(const Product *product) {
   return is_packed(product->matrix) ? packed_extent(product->rows, product->count) : product->rows;
 }
 
-KERNEL void multiply_rows(const void *argument, int64_t task) {
+KERNEL void multiply_rows(const void *argument, int64_t index) {
   const ProductJob *job = argument;
-  const Product *product = job->products + job->count - 1;
-  while (product->first_task > task)
-    product--;
+  const int64_t task = index / job->token_parts;
+  const Product *product = job->products;
+  for (int64_t left = job->count; left > 1;) {
+    const int64_t half = left / 2;
+    product += product[half].first_task <= task ? half : 0;
+    left -= half;
+  }
   const Matrix *matrix = product->matrix;
-  int64_t first = (task - product->first_task) * job->rows_per_task;
-  int64_t end = MIN(first + job->rows_per_task, extent_of(product));
+  const int64_t first = (task - product->first_task) * job->rows_per_task;
+  const int64_t end = MIN(first + job->rows_per_task, extent_of(product));
+  const int64_t part_size = ROUND_UP(DIVIDE_UP(product->count, job->token_parts), PACKED_TOKENS);
+  const int64_t skipped = index % job->token_parts * part_size, count = MIN(part_size, product->count - skipped);
+  if (count <= 0)
+    return;
   if (is_packed(matrix)) {
-    multiply_packed(matrix, product->base, product->rows, first, end, product->pairs, product->count);
+    const int64_t extent = extent_of(product);
+    multiply_packed(matrix, product->base, product->rows, first, end, extent, product->pairs + skipped, count);
     return;
   }
   int64_t panel_bytes = matrix->columns * PANEL * format_bytes(matrix->format);
   const uint8_t *values = matrix->values + product->base / PANEL * panel_bytes;
   Panels panels = {values, panel_bytes, product->rows, matrix->columns, NULL};
-  multiply_dense(matrix->format, panels, first, end, product->pairs, product->count);
+  multiply_dense(matrix->format, panels, first, end, product->pairs + skipped, count);
 }
 
-// Large tasks stream better, and small ones share out more evenly.
-INLINE int64_t rows_for_a_task(const Runtime *runtime, const Product *products, int64_t count) {
-  enum { TASKS_PER_THREAD = 8, MOST_BYTES = 1 << 16 };
+// Large tasks stream better, and small ones share out more evenly. The products' matrices have one format and width.
+KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
+  enum { TASKS_PER_THREAD = 8, MOST_BYTES = 1 << 16, LEAST_PART_TOKENS = 24 };
   const Matrix *matrix = products[0].matrix;
-  if (!is_packed(matrix))
-    return DENSE_PANELS * PANEL;
-  int64_t rows = 0, most = MOST_BYTES / (matrix->blocks * matrix->bits * 4) / products[0].count;
+  const int64_t threads = pool_threads(runtime->pool);
+  int64_t rows = 0, tasks = 0;
   for (int64_t i = 0; i < count; i++)
     rows += extent_of(products + i);
-  int64_t share = MIN(most, rows / (TASKS_PER_THREAD * pool_threads(runtime->pool)));
-  return ROUND_UP(MAX(1, share), PANEL);
-}
-
-// The products' matrices share one format and one width.
-KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
-  int64_t rows_per_task = rows_for_a_task(runtime, products, count), tasks = 0;
+  const int64_t most = is_packed(matrix) ? MOST_BYTES / (matrix->blocks * matrix->bits * 4) : DENSE_PANELS * PANEL;
+  const int64_t rows_per_task = ROUND_UP(MAX(1, MIN(most, rows / (TASKS_PER_THREAD * threads))), PANEL);
   for (int64_t i = 0; i < count; i++) {
     products[i].first_task = tasks;
     tasks += DIVIDE_UP(extent_of(products + i), rows_per_task);
   }
-  pool_for(runtime->pool, tasks, multiply_rows, &(ProductJob){products, count, rows_per_task});
+  const int64_t parts = MAX(1, MIN(TASKS_PER_THREAD * threads / tasks, products[0].count / LEAST_PART_TOKENS));
+  pool_for(runtime->pool, tasks * parts, multiply_rows, &(ProductJob){products, count, rows_per_task, parts});
 }
 
 // The inputs of a product: `pieces` for each token, rounded if the matrix is packed.
@@ -89,13 +94,14 @@ INLINE const void *input_of(const Inputs *inputs, int64_t index) {
                                    : raw_input(inputs, index);
 }
 
-KERNEL void round_input(const void *record, const Runtime *runtime, int64_t index) {
+KERNEL void round_input(const void *record, int64_t index, int64_t first, int64_t end) {
   const Inputs *inputs = record;
   const Matrix *matrix = inputs->matrix;
   const int32_t *order = matrix->column_order;
   if (order && inputs->experts)
     order += chosen_expert(inputs->experts, index / inputs->pieces, index % inputs->pieces) * matrix->columns;
-  round_activations(matrix, raw_input(inputs, index), order, inputs->rounded + index * inputs->rounded_bytes);
+  Block *blocks = (Block *)(inputs->rounded + index * inputs->rounded_bytes);
+  round_activations(matrix, raw_input(inputs, index), order, blocks, first / BLOCK, end / BLOCK);
 }
 
 // Returns `extra_bytes` of scratch memory beside the inputs, or NULL.
@@ -109,7 +115,7 @@ KERNEL void *prepare_inputs(Runtime *runtime, Inputs *inputs, size_t extra_bytes
   if (!inputs->rounded)
     return NULL;
   if (is_packed(matrix))
-    for_each(runtime, count, matrix->columns, round_input, inputs);
+    for_each_span(runtime, count, matrix->blocks * BLOCK, round_input, inputs);
   return inputs->rounded + count * inputs->rounded_bytes;
 }
 

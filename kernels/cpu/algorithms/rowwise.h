@@ -13,6 +13,17 @@
   }                                                                                                                    \
   INLINE void name##_body(const Record *op, const Runtime *runtime, int64_t token)
 
+// Likewise for an operation whose columns are independent. Its body takes those from `first` to `end`.
+#define ELEMENTWISE(name, Record)                                                                                      \
+  INLINE void name##_body(const Record *op, int64_t token, int64_t first, int64_t end);                                \
+  KERNEL void name##_span(const void *record, int64_t token, int64_t first, int64_t end) {                             \
+    name##_body(record, token, first, end);                                                                            \
+  }                                                                                                                    \
+  KERNEL bool name(Runtime *runtime, const void *record) {                                                             \
+    return for_each_span(runtime, runtime->count, ((const Rows *)record)->width, name##_span, record);                 \
+  }                                                                                                                    \
+  INLINE void name##_body(const Record *op, int64_t token, int64_t first, int64_t end)
+
 ROWWISE(norm, Norm) {
   const int64_t size = op->size;
   const float *weight = op->weight;
@@ -39,38 +50,39 @@ ROWWISE(rotate, Rotate) {
   }
 }
 
-ROWWISE(activate, Activate) {
+ELEMENTWISE(activate, Activate) {
   float *out = row_of(op->out, token), *x = row_of(op->x, token);
-  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+  for (int64_t i = first, left = end - first; left > 0; i += LANES, left -= LANES)
     vf_store_some(out + i, vf_activate(vf_load_some(x + i, left), op->activation), left);
 }
 
-INLINE void gate_runs(const Gate *op, const float *gates, const float *ups, float *out) {
+INLINE void gate_runs(const Gate *op, const float *gates, const float *ups, float *out, int64_t first, int64_t end) {
   const int64_t run = op->out.width / op->gate.width;
-  for (int64_t column = 0; column < op->gate.width; column++, ups += run, out += run) {
-    vf factor = vf_activate(vf_splat(gates[column]), op->activation);
-    for (int64_t i = 0; i < run; i += LANES)
-      vf_store_some(out + i, factor * vf_load_some(ups + i, run - i), run - i);
+  for (int64_t column = first / run; column * run < end; column++) {
+    const vf factor = vf_activate(vf_splat(gates[column]), op->activation);
+    const int64_t stop = MIN(end, (column + 1) * run);
+    for (int64_t i = MAX(first, column * run); i < stop; i += LANES)
+      vf_store_some(out + i, factor * vf_load_some(ups + i, stop - i), stop - i);
   }
 }
 
-ROWWISE(gate, Gate) {
+ELEMENTWISE(gate, Gate) {
   const float *gates = row_of(op->gate, token), *ups = row_of(op->up, token);
   float *out = row_of(op->out, token);
   const Activation activation = op->activation;
   if (op->gate.width < op->out.width) {
-    gate_runs(op, gates, ups, out);
+    gate_runs(op, gates, ups, out, first, end);
     return;
   }
-  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+  for (int64_t i = first, left = end - first; left > 0; i += LANES, left -= LANES)
     vf_store_some(out + i, vf_activate(vf_load_some(gates + i, left), activation) * vf_load_some(ups + i, left), left);
 }
 
-ROWWISE(clamped_swiglu, ClampedSwiglu) {
+ELEMENTWISE(clamped_swiglu, ClampedSwiglu) {
   const float *gates = row_of(op->gate, token), *ups = row_of(op->up, token), alpha = (float)op->alpha;
   const vf limit = vf_splat((float)op->limit);
   float *out = row_of(op->out, token);
-  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES) {
+  for (int64_t i = first, left = end - first; left > 0; i += LANES, left -= LANES) {
     vf g = vf_min(limit, vf_load_some(gates + i, left)), u = vf_min(limit, vf_max(-limit, vf_load_some(ups + i, left)));
     vf_store_some(out + i, g * vf_sigmoid(alpha * g) * (u + 1.0f), left);
   }
@@ -95,9 +107,9 @@ ROWWISE(scale, Elementwise) {
     vf_store_some(out + i, vf_load_some(x + i, left) * factor, left);
 }
 
-ROWWISE(softcap, Elementwise) {
+ELEMENTWISE(softcap, Elementwise) {
   float *out = row_of(op->out, token), *x = row_of(op->x, token), cap = (float)op->factor;
-  for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+  for (int64_t i = first, left = end - first; left > 0; i += LANES, left -= LANES)
     vf_store_some(out + i, vf_softcap(vf_load_some(x + i, left), cap), left);
 }
 

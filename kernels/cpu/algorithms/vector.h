@@ -169,3 +169,28 @@ KERNEL bool for_each(Runtime *runtime, int64_t count, int64_t width, TokenTask t
   pool_for(runtime->pool, DIVIDE_UP(count, job.tokens_per_task), run_tokens, &job);
   return true;
 }
+
+// Runs task(record, row, first column, end) over all of `rows` rows. A wide row is shared out, so that even a single
+// token's is not left to the leader alone.
+typedef void (*SpanTask)(const void *record, int64_t row, int64_t first, int64_t end);
+typedef struct {
+  SpanTask task;
+  const void *record;
+  int64_t rows, width, spans, span_floats, rows_per_task;
+} SpanJob;
+
+KERNEL void run_spans(const void *argument, int64_t index) {
+  const SpanJob *job = argument;
+  const int64_t first_row = index / job->spans * job->rows_per_task, first = index % job->spans * job->span_floats;
+  for (int64_t row = first_row; row < MIN(first_row + job->rows_per_task, job->rows); row++)
+    job->task(job->record, row, first, MIN(first + job->span_floats, job->width));
+}
+
+KERNEL bool for_each_span(Runtime *runtime, int64_t rows, int64_t width, SpanTask task, const void *record) {
+  enum { SPAN_FLOATS = 1024, LEAST_SHARED_FLOATS = 4096 };
+  const bool is_shared = rows * width >= LEAST_SHARED_FLOATS, has_few_rows = rows < pool_threads(runtime->pool);
+  const int64_t span_floats = is_shared && has_few_rows ? SPAN_FLOATS : width, spans = DIVIDE_UP(width, span_floats);
+  const SpanJob job = {task, record, rows, width, spans, span_floats, is_shared ? DIVIDE_UP(SPAN_FLOATS, width) : rows};
+  pool_for(runtime->pool, DIVIDE_UP(rows, job.rows_per_task) * spans, run_spans, &job);
+  return true;
+}

@@ -16,13 +16,13 @@ INLINE vi vi_lookup(const void *table, vi indices) {
   return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)indices);
 }
 
-INLINE vi dot_begin(int32_t correction, int bits) { return (vi)_mm512_set1_epi32(correction); }
-INLINE vi dot_step(vi sum, vi codes, const int8_t *x, int bits) {
+INLINE vi dot_begin(int32_t correction, DotKind kind) { return (vi)_mm512_set1_epi32(correction); }
+INLINE vi dot_step(vi sum, vi codes, const int8_t *x, DotKind kind) {
   // GCC does not fold the broadcast into the instruction, which makes a tile half as long again.
   __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*(const int8_t(*)[4])x));
   return sum;
 }
-INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }
+INLINE vi dot_end(vi sum, DotKind kind) { return sum; }
 
 #include "../algorithms/all.h"
 const InstructionSet avx512_vnni_set = {"avx512_vnni", ALL_KERNELS};

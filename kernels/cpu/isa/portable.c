@@ -55,14 +55,14 @@ INLINE vi16 even_bytes(vi x) { return (vi16)((vw16)x << 8) >> 8; }
 INLINE vi16 odd_bytes(vi x) { return (vi16)x >> 8; }
 
 // 8-bit codes are centred first, so that a pair of products fits in 16 bits; they then need no correction.
-INLINE vi dot_begin(int32_t correction, int bits) { return (vi){0} + (bits == 8 ? 0 : correction); }
-INLINE vi dot_step(vi sum, vi codes, const int8_t *x, int bits) {
+INLINE vi dot_begin(int32_t correction, DotKind kind) { return (vi){0} + (kind == DOT_BYTES ? 0 : correction); }
+INLINE vi dot_step(vi sum, vi codes, const int8_t *x, DotKind kind) {
   vi inputs = splat_quad(x);
-  vi weights = bits == 8 ? (vi)((vu)codes ^ 0x80808080) : codes;
+  vi weights = kind == DOT_BYTES ? (vi)((vu)codes ^ 0x80808080) : codes;
   vi pairs = (vi)(even_bytes(weights) * even_bytes(inputs) + odd_bytes(weights) * odd_bytes(inputs));
   return sum + (pairs >> 16) + ((vi)((vu)pairs << 16) >> 16);
 }
-INLINE vi dot_end(vi sum, int32_t correction, int bits) { return sum; }
+INLINE vi dot_end(vi sum, DotKind kind) { return sum; }
 
 #include "../algorithms/all.h"
 const InstructionSet portable_set = {"portable", ALL_KERNELS};

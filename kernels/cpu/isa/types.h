@@ -6,7 +6,8 @@
 //   vf_fma, vf_load_half, vf_store_half, vi_load_bytes, vi_store_bytes, vi_lookup, dot_begin, dot_step, dot_end
 //
 // A dot product takes four unsigned codes in each lane and the four signed activations at `x`, the same for all lanes.
-// `correction` is minus the codes' zero point times the sum of the activations.
+// `correction` is minus the codes' zero point times the sum of the activations. With SHORT_SUMS, that of a DOT_SHORT
+// is two 16-bit ones: for the first two activations of every quad, and for the last two.
 #pragma once
 #include <string.h>
 
@@ -17,6 +18,17 @@
 #define STREAMS 1
 #define FETCH_DISTANCE 4096
 #endif
+
+#ifndef SHORT_SUMS
+#define SHORT_SUMS 0
+#endif
+// Whether it has pair_begin, pair_step and pair_end, which take two tokens and two quads at once.
+#ifndef PAIRS_TOKENS
+#define PAIRS_TOKENS 0
+#endif
+
+// Whether the codes fill their bytes, and if not, whether half of a lane's sum fits 16 bits.
+typedef enum { DOT_SHORT, DOT_LONG, DOT_BYTES } DotKind;
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define KERNEL static TARGET

@@ -131,7 +131,7 @@ def test_a_draft_model_that_cannot_serve_is_refused_with_the_cause(tmp_path, mon
     tokenizer.write_text(tokenizer.read_text().replace('"e": 101', '"e": 102').replace('"f": 102', '"f": 101'))
     with pytest.raises(ChatuiError, match=r"Cannot draft with .*other\. It has another tokenizer.*--draft none"):
         opened(tmp_path / "large", draft=str(tmp_path / "other"))
-    with pytest.raises(ChatuiError, match="Cannot draft with .*absent"):
+    with pytest.raises(ChatuiError, match=r"Cannot draft with .*absent"):
         opened(tmp_path / "large", draft=str(tmp_path / "absent"))
 
 

@@ -1,10 +1,6 @@
 """The remote engine against llama.cpp's own server, with SmolLM2-135M on loopback."""
 
 import json
-import socket
-import subprocess
-import time
-import urllib.request
 
 import pytest
 
@@ -13,6 +9,7 @@ from chatui.engines.backends.remote.endpoints import add_endpoint
 from chatui.engines.core.events import Token
 from support.gguf_conversion import convert
 from support.gguf_files import smollm_vocabulary_keys, write_gguf
+from support.llama_server import llama_server
 from support.programs import require_programs
 
 KEY = "sk-loopback"
@@ -32,28 +29,9 @@ def url(smollm_folder, tmp_path_factory):
         "chat_template"
     ]
     file = write_gguf(tmp_path_factory.mktemp("server") / "smol.gguf", keys, tensors)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --alias smol --api-key {KEY} -c 256 -np 1 -t 1 --no-warmup"
-    log = file.with_suffix(".log")
-    with log.open("w") as output:
-        server = subprocess.Popen(["llama-server", "-m", file, *flags.split()], stdout=output, stderr=output)
-    try:
-        while not is_healthy(port):
-            assert server.poll() is None, log.read_text()
-            time.sleep(0.1)
-        yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        server.kill()
-        server.wait()
-        file.unlink()
-
-
-def is_healthy(port):
-    try:
-        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/health").code
-    except OSError:
-        return False
+    with llama_server(file, f"--alias smol --api-key {KEY}") as (address, _):
+        yield f"{address}/v1"
+    file.unlink()
 
 
 @pytest.fixture
