@@ -9,6 +9,7 @@ load and a mask give four neighbouring weights of 16 rows, which is what the CPU
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ ROW_MULTIPLE = 2 * PANEL
 AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 TABLE_BITS = (1, 2, 4, 8)
 GROUPS = (16, 32, 64)
+ROTATIONS = (0, 32, 64)
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
@@ -43,6 +45,20 @@ def to_bfloat16(values: Floats) -> NDArray[np.uint16]:
     rounded = ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)
     rounded[np.isnan(values)] = 0x7FC0
     return rounded
+
+
+@cache
+def hadamard_matrix(size: int) -> Floats:
+    """Sylvester's, scaled so that it is its own inverse."""
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix * np.float32(size**-0.5)
+
+
+def rotated(values: Floats, size: int) -> Floats:
+    """Each run of `size` columns times the Hadamard matrix; for 0, as they are."""
+    return (values.reshape(-1, size) @ hadamard_matrix(size)).reshape(values.shape) if size else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +103,8 @@ class Packed:
     rounds_per_token: bool = False  # BitNet: the activations are int8 with one scale for each token, on every device
     column_order: NDArray[np.int32] | None = None
     """For GPTQ's act-order: the input that each stored column multiplies. It has a row for each matrix of a stack."""
+    rotation: int = 0
+    """If not 0, each run of this many columns is stored `rotated`, which evens out outliers. Inputs are rotated too."""
 
     def __post_init__(self) -> None:
         panels = round_up(self.rows, ROW_MULTIPLE) // PANEL
@@ -97,6 +115,10 @@ class Packed:
         shapes = [(panels, self.width // self.group, count, PANEL) for count in range(3)]
         if self.factors.dtype != np.float16 or self.factors.shape not in shapes:
             raise ValueError(f"scales {self.factors.shape} do not fit {self.rows}×{self.columns} weights")
+        if self.rotation not in ROTATIONS or self.columns % (self.rotation or 1):
+            raise ValueError(f"{self.columns} columns cannot be rotated in runs of {self.rotation}")
+        if self.rotation and (self.column_order is not None or self.rounds_per_token):
+            raise ValueError("a rotated matrix has its columns in order, and rounds its inputs by blocks")
         if self.column_order is not None:
             _check_order(self.column_order, self.rows, self.columns)
 
@@ -147,7 +169,7 @@ class Packed:
         if self.column_order is not None:
             for part, order in zip(np.split(weights, len(self.column_order)), self.column_order, strict=True):
                 part[:, order] = part.copy()
-        return weights * np.float32(self.multiplier)
+        return rotated(weights, self.rotation) * np.float32(self.multiplier)
 
     def take_rows(self, rows: slice | Array) -> Self:
         """Whole rows, moved without touching their codes."""
@@ -226,7 +248,10 @@ def stack(matrices: list[Matrix]) -> Matrix:
     packed = [matrix for matrix in matrices if isinstance(matrix, Packed)]
     if any(matrix.rows % ROW_MULTIPLE for matrix in packed[:-1]):
         raise ValueError(f"stacked matrices need a multiple of {ROW_MULTIPLE} rows")
-    if any(m.multiplier != first.multiplier or not np.array_equal(m.levels, first.levels) for m in packed):
+    if any(
+        (m.multiplier, m.rotation) != (first.multiplier, first.rotation) or not np.array_equal(m.levels, first.levels)
+        for m in packed
+    ):
         raise ValueError("stacked matrices need the same levels")
     return replace(
         first,

@@ -9,7 +9,7 @@ import click
 
 from chatui.app.benchmark import PARTS, measure_app
 from chatui.app.cli import completion
-from chatui.app.cli.bench_job import BenchJob, bench_model, bench_shape
+from chatui.app.cli.bench_job import BenchJob, bench_model, bench_shape, llama_bench_programs
 from chatui.app.cli.bench_report import describe
 from chatui.app.cli.bench_startup import as_flags
 from chatui.app.cli.options import given, loading_options
@@ -17,9 +17,11 @@ from chatui.app.cli.reporter import Reporter
 from chatui.app.config import layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.engines.bench.kv_cache import DECODE_DEPTH
+from chatui.engines.bench.llama_bench import read_help
 from chatui.engines.bench.random_weights import LAYOUTS
 from chatui.engines.bench.shapes import SHAPES
 from chatui.engines.bench.speed import Workload
+from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.paths import cache_folder
 from chatui.engines.core.progress import Monitor
@@ -29,7 +31,12 @@ COUNT = click.IntRange(min=1)
 
 @click.command("bench")
 @click.argument("model", required=False, shell_complete=completion.models)
-@click.option("--against", multiple=True, type=click.Choice(["llama.cpp", "transformers"]), help="A peer. Repeatable.")
+@click.option(
+    "--against",
+    multiple=True,
+    metavar="llama.cpp|transformers|PATH",
+    help="A peer, or the path of any llama-bench program. Repeatable.",
+)
 @click.option("--gguf", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="The file llama.cpp runs.")
 @click.option("--depth", multiple=True, type=click.IntRange(min=0), help="Decode after this many tokens. Repeatable.")
 @click.option("--prompt-tokens", default=Workload.prompt_tokens, type=COUNT, show_default=True, help="For prefill.")
@@ -38,6 +45,12 @@ COUNT = click.IntRange(min=1)
 @click.option("--rounds", default=Workload.rounds, type=COUNT, show_default=True, help="Turns that each engine gets.")
 @click.option("--quality", is_flag=True, help="Also compare predictions with those of float32.")
 @click.option("--speculation", is_flag=True, help="Also time whole replies with and without speculation.")
+@click.option(
+    "--model-threads",
+    multiple=True,
+    type=click.IntRange(2, 1024),
+    help="Also count a step's tasks, barriers and serial time for this many threads. Repeatable.",
+)
 @click.option("--profile", is_flag=True, help="Also show the time in each operation.")
 @click.option(
     "--random-weights", type=click.Choice(list(SHAPES), case_sensitive=False), help="A shape instead of MODEL."
@@ -60,13 +73,19 @@ def bench_command(
         parallel=flags["parallel"] or 1,
         **{key: flags.pop(key) for key in ("prompt_tokens", "decode_tokens", "step_tokens", "rounds")},
     )
-    parts = {key: flags.pop(key) for key in ("against", "gguf", "quality", "speculation", "profile")}
+    parts = {key: flags.pop(key) for key in ("against", "gguf", "quality", "speculation", "profile", "model_threads")}
     app, app_parts = flags.pop("app"), flags.pop("part")
     if bool(model) == bool(random_weights):
         raise click.UsageError("Name a MODEL, or a shape with --random-weights.")
-    if random_weights and (parts["quality"] or parts["speculation"] or "llama.cpp" in parts["against"]):
+    runs_gguf = any(peer != "transformers" for peer in parts["against"])
+    for program in llama_bench_programs(parts["against"]):
+        try:
+            read_help(program)
+        except ChatuiError as error:
+            raise click.UsageError(str(error)) from error
+    if random_weights and (parts["quality"] or parts["speculation"] or runs_gguf):
         raise click.UsageError("--quality, --speculation and --against llama.cpp need a real model.")
-    if (layout and not random_weights) or (parts["gguf"] and "llama.cpp" not in parts["against"]):
+    if (layout and not random_weights) or (parts["gguf"] and not runs_gguf):
         raise click.UsageError("--layout goes with --random-weights, and --gguf with --against llama.cpp.")
     options = layer(read_config(), given(flags)).load_options()
     if app or app_parts:

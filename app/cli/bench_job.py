@@ -13,6 +13,7 @@ from chatui.app.cli.bench_startup import measure_startup, peak_memory
 from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.bench import kv_cache, quality
 from chatui.engines.bench.contenders import Contender, EngineContender, Feedable
+from chatui.engines.bench.llama_bench import llama_bench_contenders
 from chatui.engines.bench.llama_cpp_peer import (
     LlamaCppEngine,
     LlamaCppModel,
@@ -20,15 +21,16 @@ from chatui.engines.bench.llama_cpp_peer import (
     llama_cpp_contenders,
     llama_cpp_parallel_contenders,
 )
+from chatui.engines.bench.many_cores import model_threads
 from chatui.engines.bench.parallel import ModelContender, measure_parallel
-from chatui.engines.bench.peer_file import peer_file
+from chatui.engines.bench.peer_file import imatrix_file, peer_file
 from chatui.engines.bench.shapes import random_model, shape_config
 from chatui.engines.bench.speculation import measure_speculation
 from chatui.engines.bench.speed import OURS, Workload, measure_speed, measure_step_costs, profile
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.core.paths import cache_folder
+from chatui.engines.core.paths import cache_folder, user_path
 from chatui.engines.core.progress import Monitor
 from chatui.engines.loader import load
 from chatui.engines.model import LocalModel, require_local
@@ -46,6 +48,7 @@ class BenchJob:
     quality: bool
     speculation: bool
     profile: bool
+    model_threads: tuple[int, ...]
     compares_caches: bool
     options: LoadOptions
     monitor: Monitor
@@ -56,6 +59,10 @@ class BenchJob:
         if not self.compares_caches or self.options.context:
             return self.options
         return replace(self.options, context=max(self.work.context, kv_cache.KL_DEPTH + kv_cache.KL_TOKENS))
+
+
+def llama_bench_programs(against: tuple[str, ...]) -> list[Path]:
+    return [user_path(peer) for peer in dict.fromkeys(against) if peer not in ("llama.cpp", "transformers")]
 
 
 def bench_shape(shape: str, layout: str | None, job: BenchJob) -> Report:
@@ -88,7 +95,8 @@ def bench_model(name: str, job: BenchJob) -> Report:
     # The first load has filled the cache. It is closed, so that a large model is never in memory twice.
     startup = measure_startup(name, job.options, job.work.rounds, job.monitor)
     path = locate(name, job.monitor).path
-    gguf = _llama_cpp_file(path, info, job) if "llama.cpp" in job.against else None
+    programs = llama_bench_programs(job.against)
+    gguf = _llama_cpp_file(path, info, job) if programs or "llama.cpp" in job.against else None
 
     with load_quietly(job.timed_options) as model, ExitStack() as stack:
         report = Report(model.name, model.info, job.work.rounds, startup=startup)
@@ -97,7 +105,12 @@ def bench_model(name: str, job: BenchJob) -> Report:
             report.speculation = measure_speculation(model, job.work.rounds, job.monitor)
         twin = stack.enter_context(_with_float_cache(load_quietly, model.info, job)) if job.compares_caches else None
         peers = _transformers(path, model.info, job)
-        llama_cpp = LlamaCppModel(*gguf, model.info) if gguf else None
+        for number, program in enumerate(programs, 1):
+            assert gguf
+            peers += llama_bench_contenders(
+                program, f"llama-bench{f'#{number}' if len(programs) > 1 else ''}", gguf[0], model.info
+            )
+        llama_cpp = LlamaCppModel(*gguf, model.info) if gguf and "llama.cpp" in job.against else None
         if llama_cpp:
             peers += llama_cpp_contenders(llama_cpp, job.work.context)
             report.peer_weight_bytes[llama_cpp.name] = llama_cpp.weight_bytes
@@ -105,7 +118,13 @@ def bench_model(name: str, job: BenchJob) -> Report:
         peers.clear()
         _time_parallel(model, llama_cpp, report, job)
         if job.quality:
-            report.quality = _quality(load_quietly, model, llama_cpp, job)
+            files = [llama_cpp] if llama_cpp else []
+            if llama_cpp and info.quant == "int4" and not (job.gguf or path.is_file()):
+                files.append(
+                    LlamaCppModel(*imatrix_file(path, _bench_cache(job), job.options, job.monitor), model.info)
+                )
+            report.peer_weight_bytes |= {file.name: file.weight_bytes for file in files}
+            report.quality = _quality(load_quietly, model, files, job)
         if twin:
             report.cache_quality = _cache_quality(load_quietly, model, twin, job)
     return report
@@ -123,6 +142,7 @@ def _time(model: LocalModel, twin: LocalModel | None, peers: list[Contender], re
     report.step_costs = measure_step_costs(engine, job.work, job.monitor)
     if job.profile:
         report.profile = profile(engine, job.work)
+    report.modelled_threads = model_threads(engine, job.model_threads)
     engine.rewind(0)
 
 
@@ -151,18 +171,21 @@ def _transformers(model: Path | dict[str, Any], ours: EngineInfo, job: BenchJob)
 def _llama_cpp_file(path: Path, ours: EngineInfo, job: BenchJob) -> tuple[Path, str]:
     if job.gguf or path.is_file():
         return job.gguf or path, "GGUF"
-    return peer_file(path, ours.quant, cache_folder(job.options.cache_dir) / "bench", job.monitor)
+    return peer_file(path, ours.quant, _bench_cache(job), job.monitor)
+
+
+def _bench_cache(job: BenchJob) -> Path:
+    return cache_folder(job.options.cache_dir) / "bench"
 
 
 def _quality(
-    load_again: Load, model: LocalModel, llama_cpp: LlamaCppModel | None, job: BenchJob
+    load_again: Load, model: LocalModel, files: list[LlamaCppModel], job: BenchJob
 ) -> dict[str, quality.Quality]:
     ids = quality.evaluation_tokens(model.tokenizer, model.info.context)
     with load_again(_in_float32(job.options, len(ids))) as exact:
         truth = list(quality.log_probabilities(exact.engine, ids, job.monitor))
     engines: dict[str, Feedable] = {OURS: model.engine}
-    if llama_cpp:
-        engines[llama_cpp.name] = LlamaCppEngine(llama_cpp, len(ids))
+    engines |= {file.name: LlamaCppEngine(file, len(ids)) for file in files}
     return {name: quality.compare(truth, engine, ids, job.monitor) for name, engine in engines.items()}
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from chatui.app import formatting
 from chatui.app.cli.bench_startup import Startup
 from chatui.engines.bench.kv_cache import FLOAT_CACHE, CacheBytes, CacheQuality
+from chatui.engines.bench.many_cores import ModelledStep
 from chatui.engines.bench.parallel import ALONE
 from chatui.engines.bench.quality import Quality
 from chatui.engines.bench.rounds import Spread
@@ -30,6 +31,7 @@ class Report:
     quality: dict[str, Quality] = field(default_factory=dict)
     speculation: dict[str, Speculation] = field(default_factory=dict)
     profile: dict[str, dict[str, float]] = field(default_factory=dict)
+    modelled_threads: list[ModelledStep] = field(default_factory=list)
 
 
 def describe(report: Report) -> Iterator[str]:
@@ -67,6 +69,13 @@ def describe(report: Report) -> Iterator[str]:
         yield f"\nProfile of {phase}, per token"
         for name, value in sorted(seconds.items(), key=lambda item: -item[1]):
             yield _row(name, f"{value * 1e6:9,.1f} µs {value / sum(seconds.values()):6.1%}")
+    if report.modelled_threads:
+        yield "\nA step on many threads: a model, not a measurement"
+    for step in report.modelled_threads:
+        counts = f"{step.barriers:,} barriers, {step.tasks:,} tasks, {step.serial_s * 1e3:.2f} ms serial"
+        yield _row(
+            f"{formatting.count(step.tokens, 'token')} on {step.threads}", f"{counts}, {step.speedup:.1f}× one thread"
+        )
 
 
 def _speed(speed: Speed) -> Iterator[str]:

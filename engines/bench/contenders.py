@@ -1,5 +1,6 @@
 """What the benchmark times: chatui's engines and their peers, all doing the same work."""
 
+import random
 import time
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,17 +21,23 @@ class Feedable(Protocol):
 class Contender(Protocol):
     name: str
 
+    def warm_up(self) -> None:
+        """Pages in the weights, and builds whatever is built lazily."""
+
     def time_prefill(self, ids: Sequence[int]) -> float:
         """Seconds from an empty cache to the next token's logits."""
 
     def time_decode(self, prefix: Sequence[int], steps: int) -> float:
-        """Seconds for `steps` greedy tokens after the prefix, whose own time does not count."""
+        """Seconds for `steps` tokens after the prefix, whose own time does not count."""
 
 
 class EngineContender:
     def __init__(self, name: str, engine: Feedable) -> None:
         self.name, self.engine = name, engine
         self._held: Sequence[int] = ()
+
+    def warm_up(self) -> None:
+        self.time_decode(range(8), 2)
 
     def time_prefill(self, ids: Sequence[int]) -> float:
         self.engine.rewind(0)
@@ -41,10 +48,12 @@ class EngineContender:
 
     def time_decode(self, prefix: Sequence[int], steps: int) -> float:
         self.hold(prefix)
-        token = prefix[-1]
+        draws, token = random.Random(0), prefix[-1]
         began = time.perf_counter()
         for _ in range(steps):
-            token = int(self.engine.feed([token], "last")[0].argmax())
+            logits = self.engine.feed([token], "last")[0]
+            # Greedy text may run in circles, and so keep its experts in the CPU's cache.
+            token = (int(logits.argmax()) + draws.randrange(len(logits))) % len(logits)
         return time.perf_counter() - began
 
     def hold(self, prefix: Sequence[int]) -> None:

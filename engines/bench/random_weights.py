@@ -46,8 +46,8 @@ def random_matrix(layout: str, rows: int, columns: int, seed: int = 0, bf16: boo
         centroids = (even * (0.5 + np.abs(even))).astype(np.float32)
         return Table(**_packed_fields(rows, columns, bits, 64, [spread], seed), centroids=centroids)
     scale = spread * 12**0.5 / (1 << bits)
-    group, factors = (BLOCK, [scale]) if bits == 8 else (64, [scale, scale / 2])
-    return Affine(**_packed_fields(rows, columns, bits, group, factors, seed))
+    rotation = 64 if bits == 4 and columns % 64 == 0 else 0
+    return Affine(**_packed_fields(rows, columns, bits, BLOCK, [scale], seed), rotation=rotation)
 
 
 def _packed_fields(rows: int, columns: int, bits: int, group: int, means: list[float], seed: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ CODE = '''def summarize(records, minimum=0):
 # The prose is sampled: a small model's greedy text runs in circles, which would flatter speculation.
 TASKS = {
     "code": (f"Repeat this code exactly, but rename `kept` to `chosen`:\n\n```python\n{CODE}```", 0.0),
-    "prose": ("Write a long story about a lighthouse keeper who finds a map.", 0.8),
+    "prose": ("Write a long story about a lighthouse keeper who finds a map.", 0.7),
 }
 MAX_TOKENS = 160
 

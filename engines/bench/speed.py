@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 
 from chatui.engines.backends.native.engine import NativeEngine
 from chatui.engines.bench.contenders import Contender, EngineContender
@@ -17,6 +18,7 @@ from chatui.kernels.cpu import instruction_sets
 
 OURS = "chatui"
 STEPS_PER_TURN = 8
+SETTINGS_KEPT = 2
 _MEMORY = "memory"
 _REPLY_PROMPT_TOKENS = 8  # Room for the short prompt that goes before the prefix of a whole reply.
 
@@ -51,8 +53,8 @@ class Speed:
 def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, monitor: Monitor) -> list[Speed]:
     contenders = [EngineContender(OURS, engine), *peers]
     ids = _token_ids(engine.info, work)
-    for contender in contenders:  # Pages in the weights, and lets each one build what it builds lazily.
-        contender.time_decode(ids[:8], 2)
+    for contender in contenders:
+        contender.warm_up()
 
     def prefill(contender: Contender) -> float:
         return work.prompt_tokens / contender.time_prefill(ids[: work.prompt_tokens])
@@ -60,12 +62,15 @@ def measure_speed(engine: Engine, peers: Sequence[Contender], work: Workload, mo
     def decode(contender: Contender, depth: int) -> float:
         return work.decode_tokens / contender.time_decode(ids[: max(depth, 1)], work.decode_tokens)
 
-    samples = in_turns("Timing prefill", {c.name: partial(prefill, c) for c in contenders}, work.rounds, monitor)
+    prefills = _without_slow_settings(
+        {contender.name: partial(prefill, contender) for contender in contenders}, monitor
+    )
+    samples = in_turns("Timing prefill", prefills, work.rounds, monitor)
     speeds = [compare("prefill", work.prompt_tokens, 0, samples)]
     probe = _bandwidth_probe(engine.info) if isinstance(engine, NativeEngine) else None
     for depth in work.depths:
         rivals: dict[str, Callable[[], float]] = {_MEMORY: probe} if probe else {}
-        rivals |= {contender.name: partial(decode, contender, depth) for contender in contenders}
+        rivals |= _without_slow_settings({each.name: partial(decode, each, depth) for each in contenders}, monitor)
         samples = in_turns(f"Timing decode at depth {depth:,}", rivals, work.rounds, monitor)
         limit = share = None
         if (bandwidths := samples.pop(_MEMORY, None)) and isinstance(engine, NativeEngine):
@@ -118,6 +123,22 @@ def profile(engine: Engine, work: Workload) -> dict[str, dict[str, float]]:
     return results
 
 
+def _without_slow_settings(rivals: dict[str, Callable[[], float]], monitor: Monitor) -> dict[str, Callable[[], float]]:
+    """A peer with many settings tries each once, and only its fastest few go on."""
+    kept = dict(rivals)
+    for _, group in groupby(rivals, key=_peer_of):
+        if len(names := list(group)) > SETTINGS_KEPT:
+            rates = in_turns("Trying a peer's settings", {name: rivals[name] for name in names}, 1, monitor)
+            for name in sorted(names, key=rates.__getitem__)[:-SETTINGS_KEPT]:
+                del kept[name]
+    return kept
+
+
+def _peer_of(name: str) -> str:
+    """A peer's settings share the first word of their names."""
+    return name.split()[0]
+
+
 def _token_ids(info: EngineInfo, work: Workload) -> list[int]:
     if work.context > info.context:
         raise ChatuiError(
@@ -127,9 +148,8 @@ def _token_ids(info: EngineInfo, work: Workload) -> list[int]:
 
 
 def compare(test: str, tokens: int, depth: int, samples: dict[str, list[float]]) -> Speed:
-    # A peer's settings share the first word of their names.
     by_speed = sorted((name for name in samples if name != OURS), key=lambda name: statistics.median(samples[name]))
-    best = {name.split()[0]: samples[name] for name in by_speed}
+    best = {_peer_of(name): samples[name] for name in by_speed}
     return Speed(
         test=test,
         tokens=tokens,

@@ -29,6 +29,9 @@ class TransformersContender:
     def __init__(self, name: str, model: Any) -> None:
         self.name, self._model = name, model
 
+    def warm_up(self) -> None:
+        self.time_decode(list(range(8)), 2)
+
     def time_prefill(self, ids: Sequence[int]) -> float:
         times = self._generate(ids, 1)
         return times[1] - times[0]

@@ -43,10 +43,14 @@ def packed_size(shape: Shape, bits: int, group: int, factors: int) -> int:
     return height * width * bits // 8 + height * width // group * factors * 2
 
 
-def pack_in_pieces(shape: Shape, pack: Callable[[slice], Affine | Table]) -> Affine | Table:
+def pack_in_pieces(
+    shape: Shape, pack: Callable[[slice], Affine | Table], weights: int = WEIGHTS_AT_ONCE
+) -> Affine | Table:
     """A few rows at a time, so that a large matrix is held only once, and only packed."""
-    rows, step = shape[0], round_up(math.ceil(WEIGHTS_AT_ONCE / shape[1]), ROW_MULTIPLE)
+    rows, step = shape[0], round_up(math.ceil(weights / shape[1]), ROW_MULTIPLE)
     first = pack(slice(0, min(step, rows)))
+    if step >= rows:
+        return first
     panels = round_up(rows, ROW_MULTIPLE) // PANEL
     planes = np.empty((panels, *first.planes.shape[1:]), np.uint32)
     factors = np.empty((panels, *first.factors.shape[1:]), np.float16)

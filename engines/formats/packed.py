@@ -15,15 +15,20 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged, read_json_object
 from chatui.engines.formats.lazy_tensor import LazyTensor, Shape, pack_in_pieces, packed_size
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
-from chatui.kernels.layouts import GROUPS, TABLE_BITS, Affine, Array, Codes, Matrix, Table, round_up, widen
+from chatui.kernels.layouts import GROUPS, ROTATIONS, TABLE_BITS, Affine, Array, Codes, Matrix, Table, round_up, widen
 
 SETTINGS_FILE = "quantization_config.json"
-OWN_METHOD, OWN_VERSION, OWN_BITS = "chatui", 1, (4, 8)
+OWN_METHOD, OWN_BITS = "chatui", (4, 5, 6, 8)
+OWN_VERSIONS = {"int8": 1, "int4": 2}
+"""What each is written as. Version 2 adds 5 and 6 bits, and the rotation."""
 LUT_BLOCK = 64
 PACKED = ".weight_packed"
 
 
 def join_codes(codes: Codes, bits: int) -> Codes:
+    if 8 % bits:
+        single_bits = np.unpackbits(codes[:, :, None], axis=2)[:, :, 8 - bits :]
+        return np.packbits(single_bits.reshape(len(codes), -1), axis=1)
     per_byte = 8 // bits
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % per_byte)))
     packed = np.zeros((len(codes), padded.shape[1] // per_byte), np.uint8)
@@ -35,10 +40,20 @@ def join_codes(codes: Codes, bits: int) -> Codes:
 
 def split_codes(packed: Codes, bits: int) -> Codes:
     """By a table of each byte's codes. A row of it is viewed as one integer, so that a byte takes one lookup."""
+    if 8 % bits:
+        return _split_across_bytes(packed, bits)
     shifts = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
     by_byte = (np.arange(256, dtype=np.uint8)[:, None] >> shifts) & (2**bits - 1)
     codes: Codes = by_byte.view(f"u{8 // bits}").ravel().take(packed).view(np.uint8)
     return codes
+
+
+def _split_across_bytes(packed: Codes, bits: int) -> Codes:
+    """Every `bits` bytes hold eight codes."""
+    runs = np.pad(packed, ((0, 0), (0, -packed.shape[1] % bits))).reshape(len(packed), -1, bits)
+    words = np.pad(runs, ((0, 0), (0, 0), (8 - bits, 0))).view(">u8").astype(np.uint64)
+    codes = words >> np.arange(7 * bits, -1, -bits, dtype=np.uint64) & np.uint64(2**bits - 1)
+    return codes.astype(np.uint8).reshape(len(packed), -1)
 
 
 def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple[str | None, dict[str, LazyTensor]]:
@@ -47,13 +62,13 @@ def take_packed_entries(folder: Path, tensors: dict[str, StoredTensor]) -> tuple
     path = folder / SETTINGS_FILE
     settings = read_json_object(path) if modules else {}
     if settings.get("quant_method") == OWN_METHOD:
-        if settings.get("version") != OWN_VERSION:
+        if settings.get("version") not in OWN_VERSIONS.values():
             raise ChatuiError(f"{folder} is in version {settings.get('version')!r} of chatui's format. Upgrade chatui.")
         layouts = settings.get("matrices")
         if not isinstance(layouts, dict):
             raise damaged(path, "it lists no matrices")
         entries = {f"{module}.weight": _own_entry(tensors, module, layouts.get(module), path) for module in modules}
-        return f"int{min(layouts[module]['bits'] for module in modules)}", entries
+        return "int8" if all(layouts[module]["bits"] == 8 for module in modules) else "int4", entries
     # Only the centroids identify a LUT checkpoint: other formats use the same names, and `quant_method` varies.
     if not any(f"{module}.centroids" in tensors for module in modules):
         return None, {}
@@ -89,7 +104,9 @@ def _own_entry(tensors: dict[str, StoredTensor], module: str, layout: Any, origi
     packed = _take_codes(tensors, module)
     sizes = {key: size for key, size in layout.items() if type(size) is int} if isinstance(layout, dict) else {}
     columns, bits, group = (sizes.get(key, 0) for key in ("columns", "bits", "group"))
-    is_known_layout = bits in OWN_BITS and group in GROUPS
+    rotation = layout.get("rotation", 0) if sizes else 0
+    is_known_rotation = type(rotation) is int and rotation in ROTATIONS and columns % (rotation or 1) == 0
+    is_known_layout = bits in OWN_BITS and group in GROUPS and is_known_rotation
     row_bytes = round_up(columns * bits, 8) // 8
     if not is_known_layout or row_bytes != packed.shape[1]:
         raise damaged(origin, f"it has no layout that fits {packed.name}")
@@ -104,7 +121,9 @@ def _own_entry(tensors: dict[str, StoredTensor], module: str, layout: Any, origi
 
         def pack(rows: slice) -> Affine:
             unpacked = split_codes(codes[rows], bits)[:, :columns]
-            return Affine.pack(unpacked, *(values[rows] for values in factors), bits=bits, group=group)
+            return Affine.pack(
+                unpacked, *(values[rows] for values in factors), bits=bits, group=group, rotation=rotation
+            )
 
         return pack_in_pieces(shape, pack)
 

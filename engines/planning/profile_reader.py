@@ -19,8 +19,8 @@ from chatui.engines.models.specs import AttentionSpec, LatentAttentionSpec
 from chatui.engines.planning.planner import QUANTS
 from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, float_sizes, packed_sizes
 from chatui.engines.planning.transformers_support import refusal
-from chatui.engines.planning.weight_sizes import weight_bytes
-from chatui.engines.quantization.packing import BITS_PER_WEIGHT
+from chatui.engines.planning.weight_sizes import weight_sizes
+from chatui.engines.quantization.bit_widths import BITS_PER_WEIGHT
 from chatui.engines.sources.model_files import GgufFiles, ModelFiles
 from chatui.kernels.cache_spec import CacheSpec
 
@@ -85,9 +85,6 @@ def from_gguf_keys(keys: dict[str, Any], name: str, file_bytes: int, parameters:
 
 
 def native_profile(arch: Architecture, tensor_info: ShapeRecorder) -> Profile:
-    def sizes(quant: str) -> Sizes:
-        return Sizes(weight_bytes(arch, tensor_info, quant, False), weight_bytes(arch, tensor_info, quant, True))
-
     stored = tensor_info.stored_quant
     quants = [] if stored == "ternary" else list(QUANTS)
     if stored and stored not in quants:
@@ -97,7 +94,7 @@ def native_profile(arch: Architecture, tensor_info: ShapeRecorder) -> Profile:
         parameters=tensor_info.parameters,
         context=arch.max_context,
         stored_quant=stored,
-        sizes={quant: sizes(quant) for quant in quants},
+        sizes={quant: weight_sizes(arch, tensor_info, quant) for quant in quants},
         layers=arch.layers,
         hidden=arch.hidden,
         vocabulary=arch.vocabulary,

@@ -1,38 +1,45 @@
-"""GPTQ calibration: quantizes each layer to int4 while a short text passes through, one layer in memory at a time."""
+"""GPTQ calibration: quantizes each layer while a short text passes through, with one layer in memory at a time.
 
-from collections.abc import Iterator, Sequence
+A matrix's product is taken with its quantized weights, so each is fitted to the inputs that it will really get.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from importlib import resources
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Request, Role
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.hardware.cores_and_memory import compute_threads
+from chatui.engines.core.progress import Monitor
+from chatui.engines.hardware import cpu_device
 from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.checkpoints import family_template
-from chatui.engines.models.decoder import Embedding, record_shapes
+from chatui.engines.models.decoder import Embedding, Head, record_shapes
 from chatui.engines.models.layers import Layer
 from chatui.engines.models.rope import Rope
 from chatui.engines.models.weights import Weights
-from chatui.engines.quantization.gptq import HessianBlock, fit_int4, hessian_blocks
+from chatui.engines.quantization.bit_widths import head_name
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
 from chatui.kernels.cache_spec import CacheSpec, pages_for
-from chatui.kernels.layouts import Affine, Dense, Matrix, stack
-from chatui.kernels.ops import Buffer, Chunk, KvCache, RecurrentState
-from chatui.kernels.reference.matrices import TorchMatrix, to_tensor
-from chatui.kernels.reference.ops import TorchOps
+from chatui.kernels.effects import EFFECTS
+from chatui.kernels.layouts import Floats, Matrix
+from chatui.kernels.ops import Buffer, Chunk, KvCache, Ops, RecurrentState
 
 MAX_TOKENS = 4096
-STAGE = "Calibrating to int4 (first load only)"
+PIECE_TOKENS = (
+    512  # The text runs as several sequences, since attention over one long one would take a third of the time.
+)
+
+Observe = Callable[[Sequence[str], Floats], Iterable[Matrix]]
+"""Gets the names of some matrices and the inputs that they share, and gives the matrices to multiply by."""
 
 
 def calibration_tokens(files: ModelFiles) -> list[int]:
@@ -48,102 +55,104 @@ def calibration_tokens(files: ModelFiles) -> list[int]:
         return tokenizer.start_ids + tokenizer.encode(text)
 
 
-def calibrate(
-    arch: Architecture, weights: Weights, ids: Sequence[int], options: LoadOptions, monitor: Monitor
-) -> Iterator[tuple[str, Affine]]:
-    """The layers' dense matrices as 4-bit ones, by name."""
-    torch.set_num_threads(compute_threads(options.threads))
-    ids = [token for token in ids if token < arch.vocabulary][: min(MAX_TOKENS, arch.max_context)]
-    ops = _GptqOps(len(ids), monitor)
-    windows = {spec.window for spec in record_shapes(arch).caches}
-    ops.begin([Chunk(len(ids), page_tables=dict.fromkeys(windows, range(pages_for(len(ids)))))])
-    ops.set_tokens(ids)
-    allocator = _CalibrationAllocator(ops, weights)
-    embedding = Embedding(allocator, arch)
-    embedding.forward(ops)
-    hidden = embedding.hidden
-    del embedding
-    for index in range(arch.layers):
-        monitor.report(Progress(STAGE, index, arch.layers))
-        Layer(allocator, arch, index).forward(ops, hidden)
-        allocator.caches.clear()
-        allocator.states.clear()
-        yield from ops.fitted.items()
-        ops.fitted.clear()
+def run_layers(
+    arch: Architecture, weights: Weights, ids: Sequence[int], observe: Observe, threads: int | None, monitor: Monitor
+) -> Iterator[None]:
+    """Yields after each layer, and after the head. `weights` gives the embeddings and the vectors."""
+    ids, chunks = _in_pieces(arch, [token for token in ids if token < arch.vocabulary][:MAX_TOKENS])
+    quiet = Monitor()
+    with closing(cpu_device(LoadOptions(threads=threads, bf16=False), quiet).open(len(ids), quiet)) as device_ops:
+        ops = cast(Ops, _ObservedOps(device_ops, chunks, ids, observe, weights))
+        allocator = _CalibrationAllocator(device_ops, weights, chunks)
+        embedding = Embedding(allocator, arch)
+        embedding.forward(ops)
+        for index in range(arch.layers):
+            monitor.check()
+            Layer(allocator, arch, index).forward(ops, embedding.hidden)
+            allocator.caches.clear()
+            allocator.states.clear()
+            yield
+        final = Head(allocator, arch, embedding).norm.forward(ops, embedding.hidden)
+        observe([head_name(arch)], device_ops.read(final, len(ids)))
+        yield
 
 
-@dataclass
-class _Unfitted:
-    """A dense matrix, left as it was stored until its inputs are known."""
+def _in_pieces(arch: Architecture, text: list[int]) -> tuple[list[int], list[Chunk]]:
+    """Each piece begins with the text's first token, which attention leans on."""
+    size, windows = min(PIECE_TOKENS, arch.max_context), {spec.window for spec in record_shapes(arch).caches}
+    pieces = [[text[0], *text[start : start + size - 1]] for start in range(1, max(len(text), 2), max(size - 1, 1))]
+    chunks = []
+    for index, piece in enumerate(pieces):
+        pages = range(index * pages_for(size), (index + 1) * pages_for(size))
+        chunks.append(Chunk(len(piece), page_tables=dict.fromkeys(windows, pages), state_slot=index))
+    return [token for piece in pieces for token in piece], chunks
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """A matrix that is left on disk until the forward pass reaches it."""
 
     name: str
-    values: Tensor
     rows: int
     columns: int
 
-    def look_up(self, ids: Tensor) -> Tensor:
-        return self.values[ids]
-
-    def multiply(self, x: Tensor, first: int, end: int) -> Tensor:
-        return x @ self.values[first:end].float().T
-
 
 class _CalibrationAllocator(DeviceAllocator):
-    """What it hands out is ready for the one step that calibration runs: a whole text, from position 0."""
+    """What it hands out is ready for the one step that calibration runs: these chunks, each from position 0."""
 
-    def __init__(self, ops: TorchOps, weights: Weights) -> None:
+    def __init__(self, ops: Ops, weights: Weights, chunks: Sequence[Chunk]) -> None:
         super().__init__(ops, weights)
-        self._stored = weights
+        self._chunks = chunks
 
     def rope_table(self, rope: Rope) -> Buffer:
+        is_new = rope not in self.rope_tables
         table = super().rope_table(rope)
-        self.ops.write(table, rope.table(0, self.ops.capacity))
+        if is_new:
+            self.ops.write(table, np.concatenate([rope.table(0, chunk.tokens) for chunk in self._chunks]))
         return table
 
     def kv_cache(self, spec: CacheSpec, owner: int | None = None) -> KvCache:
         cache = super().kv_cache(spec, owner)
-        cache.grow(pages_for(self.ops.capacity))
+        cache.grow(len(self._chunks) * pages_for(PIECE_TOKENS))
         return cache
 
     def state(self, rows: int, width: int) -> RecurrentState:
         state = super().state(rows, width)
-        state.grow(1)
-        state.clear(0)
+        state.grow(len(self._chunks))
+        for chunk in self._chunks:
+            state.clear(chunk.state_slot)
         return state
 
-    def matrix(self, name: str, rows: int, columns: int) -> Any:
-        matrix = self._stored.matrix(name, rows, columns)
-        if isinstance(matrix, Dense):
-            return _Unfitted(name, to_tensor(matrix.values), rows, columns)
-        return self.ops.matrix(matrix)
+    def matrix(self, name: str, rows: int, columns: int) -> _Unread:
+        return _Unread(name, rows, columns)
 
 
-class _GptqOps(TorchOps):
-    """Runs GPTQ on each matrix when the forward pass reaches it, and so knows its inputs."""
+class _ObservedOps:
+    """Runs each operation at once, and shows `observe` the inputs of every product first."""
 
-    def __init__(self, capacity: int, monitor: Monitor) -> None:
-        super().__init__(capacity)
-        self.fitted: dict[str, Affine] = {}
-        self._monitor = monitor
+    def __init__(self, ops: Ops, chunks: Sequence[Chunk], ids: list[int], observe: Observe, weights: Weights) -> None:
+        self._ops, self._chunks, self._ids, self._observe, self._weights = ops, chunks, ids, observe, weights
 
-    def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, TorchMatrix]]) -> None:
-        blocks = hessian_blocks(x)
-        for _, matrix in projections:
-            self._fit(matrix, blocks)
-        super().linear(x, projections)
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name not in EFFECTS:
+            raise AttributeError(name)
+        return lambda *arguments, **keywords: self._run(name, *arguments, **keywords)
 
-    def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
+    def embed(self, out: Buffer, table: _Unread) -> None:
+        stored = self._weights.matrix(table.name, table.rows, table.columns)
+        self._ops.write(out, stored.take_rows(np.array(self._ids)).expand())
+
+    def linear(self, x: Buffer, projections: Sequence[tuple[Buffer, _Unread]]) -> None:
+        outs, unread = zip(*projections, strict=True)
+        self._run("linear", x, list(zip(outs, self._placed(unread, x), strict=True)))
+
+    def expert_linear(self, out: Buffer, x: Buffer, matrix: _Unread, choice: Buffer, experts: int) -> None:
         # One expert sees too few tokens for statistics of its own.
-        self._fit(matrix, hessian_blocks(x.reshape(-1, matrix.columns)))
-        super().expert_linear(out, x, matrix, choice, experts)
+        self._run("expert_linear", out, x, *self._placed([matrix], x), choice, experts)
 
-    def _fit(self, matrix: TorchMatrix, blocks: list[HessianBlock]) -> None:
-        if not isinstance(matrix, _Unfitted):
-            return
-        pieces: list[Matrix] = []
-        for rows in matrix.values.split(8192):
-            self._monitor.check()
-            pieces.append(fit_int4(rows, blocks))
-        fitted = stack(pieces)
-        assert isinstance(fitted, Affine)
-        self.fitted[matrix.name] = fitted
+    def _placed(self, unread: Sequence[_Unread], x: Buffer) -> list[Any]:
+        inputs = self._ops.read(x, len(self._ids)).reshape(-1, unread[0].columns)
+        return [self._ops.matrix(matrix) for matrix in self._observe([each.name for each in unread], inputs)]
+
+    def _run(self, name: str, *arguments: Any, **keywords: Any) -> None:
+        self._ops.record(lambda: getattr(self._ops, name)(*arguments, **keywords)).run(self._chunks)

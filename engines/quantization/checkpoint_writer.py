@@ -13,12 +13,13 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.formats.packed import LUT_BLOCK, OWN_METHOD, OWN_VERSION, PACKED, SETTINGS_FILE, join_codes
+from chatui.engines.formats.packed import LUT_BLOCK, OWN_METHOD, OWN_VERSIONS, PACKED, SETTINGS_FILE, join_codes
 from chatui.engines.formats.safetensors import write_shards
 from chatui.engines.models.checkpoints import Checkpoint
 from chatui.engines.models.weights import Expanded
+from chatui.engines.quantization.bit_widths import UNIFORM_INT4, bit_widths
 from chatui.engines.quantization.kmeans import fit_lut
-from chatui.engines.quantization.packing import packed_matrices, precision_of
+from chatui.engines.quantization.packing import packed_matrices
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Array, Dense, widen
 
@@ -42,10 +43,12 @@ def write_checkpoint(
     unpacked = dict.fromkeys(checkpoint.tensor_info.shapes)
 
     def own_tensors(quant: str) -> Tensors:
-        settings.update(quant_method=OWN_METHOD, version=OWN_VERSION, matrices={})
+        settings.update(quant_method=OWN_METHOD, version=OWN_VERSIONS[quant], matrices={})
         for name, matrix in packed_matrices(files, checkpoint, quant, options, monitor):
             module = name.removesuffix(".weight")
             settings["matrices"][module] = {"columns": matrix.columns, "bits": matrix.bits, "group": matrix.group}
+            if matrix.rotation:
+                settings["matrices"][module]["rotation"] = matrix.rotation
             del unpacked[name]
             yield module + PACKED, join_codes(matrix.codes(), matrix.bits)
             for suffix, factors in (("scales", matrix.scales()), ("offsets", matrix.offsets())):
@@ -86,9 +89,9 @@ def _copy(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
 
 def _lut_matrices(files: ModelFiles, checkpoint: Checkpoint, monitor: Monitor) -> dict[str, tuple[int, int]]:
     """Those that int4 would take too, if their rows are whole blocks."""
-    wanted = {
-        name: shape for name, shape in checkpoint.tensor_info.matrices.items() if precision_of(name, "int4") == "int4"
-    }
+    shapes = checkpoint.tensor_info.matrices
+    widths = bit_widths(checkpoint.arch, shapes, "int4", can_mix=False)
+    wanted = {name: shapes[name] for name, width in widths.items() if width == UNIFORM_INT4}
     fitting = {name: shape for name, shape in wanted.items() if shape[1] % LUT_BLOCK == 0}
     if not fitting:
         raise ChatuiError(f"No matrix of {files.name} has rows in whole blocks of {LUT_BLOCK}. Use --format int4.")

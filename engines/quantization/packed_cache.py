@@ -15,7 +15,7 @@ from chatui.kernels.layouts import Affine, Matrix, Table
 
 MAX_BYTES = 50_000_000_000
 SPARE_DISK_BYTES = 1_000_000_000
-QUANTIZER_VERSION = 1  # Raise it when a change to the quantizers outdates what users have cached.
+QUANTIZER_VERSION = 2  # Raise it when a change to the quantizers outdates what users have cached.
 _PATTERN = "*.packed"
 
 Packer = Callable[[], Iterable[tuple[str, Affine | Table]]]

@@ -16,7 +16,7 @@ from chatui.kernels.layouts import Affine, Array, Matrix, Table
 
 VERSION = 2
 TRAILER = struct.Struct("<QI")
-LAYOUT_FIELDS = ("rows", "columns", "bits", "group", "multiplier", "rounds_per_token")
+LAYOUT_FIELDS = ("rows", "columns", "bits", "group", "multiplier", "rounds_per_token", "rotation")
 
 
 class DamagedEntry(Exception):

@@ -1,6 +1,7 @@
 OPERATIONS: dict[str, tuple[int, int]]  # The opcode, and the bytes of the record.
 PAGE_TOKENS: int
 MAX_HEAD_SIZE: int
+MAX_FIT_COLUMNS: int
 
 def start(threads: int, model: int, /) -> object: ...
 def instruction_sets() -> tuple[str, ...]: ...

@@ -76,7 +76,8 @@ static int add_constants(PyObject *module) {
   PyObject *operations = Py_BuildValue("{" EACH_OPERATION(AS_FORMAT) "}" EACH_OPERATION(AS_VALUES));
   int status = PyModule_AddObjectRef(module, "OPERATIONS", operations);
   Py_XDECREF(operations);
-  if (status || PyModule_AddIntMacro(module, PAGE_TOKENS) || PyModule_AddIntMacro(module, MAX_HEAD_SIZE))
+  if (status || PyModule_AddIntMacro(module, PAGE_TOKENS) || PyModule_AddIntMacro(module, MAX_HEAD_SIZE) ||
+      PyModule_AddIntMacro(module, MAX_FIT_COLUMNS))
     return -1;
   return 0;
 }

@@ -12,6 +12,7 @@ enum {
   BLOCK = 32,         // Columns whose activations share one int8 scale.
   PAGE_TOKENS = 128,  // Positions in a page of the KV cache, as in `cache_spec.py`.
   MAX_HEAD_SIZE = 576,
+  MAX_FIT_COLUMNS = 2048,
   MAX_DECODE_TOKENS = 12, // A token and its drafts, as in `kernels/ops.py`.
 };
 
@@ -38,6 +39,7 @@ enum {
   X(CONVOLVE, convolve, Convolve) \
   X(DELTA_RULE, delta_rule, DeltaRule) \
   X(SELECTIVE_SCAN, selective_scan, SelectiveScan) \
+  X(FIT_COLUMNS, fit_columns, FitColumns) \
   X(READ_THROUGH, read_through, ReadThrough)
 
 #define AS_OPCODE(opcode, kernel, Record) opcode,
@@ -58,7 +60,7 @@ typedef struct {
   const uint8_t *values;
   int64_t bits, level_bits, group, blocks; // A level is what a code stands for, plus half its range.
   const uint16_t *scales; // NULL when all are 1.
-  int64_t has_offsets, rounds_per_token;
+  int64_t has_offsets, rounds_per_token, rotation;
   // For each code in a nibble, 16 bytes that give its centroid as a level, by the nibble's value.
   const uint8_t *centroids;
   const int32_t *column_order; // The input that each column multiplies, for each expert. NULL if they are in order.
@@ -111,6 +113,17 @@ typedef struct {
   const MemoryPool *state;
   int64_t groups;
 } SelectiveScan;
+// `size` columns from `first` on, of row-major `weights`. `width` includes the padding, which counts as zeros.
+typedef struct {
+  const uint8_t *weights;
+  int64_t format, rows, columns, width, bits, group, rotation;
+  uint8_t *planes;
+  uint16_t *scales;
+  const float *trial_levels;
+  int64_t trial_count, first, size;
+  const float *importance;
+  const float *feedback; // NULL for none.
+} FitColumns;
 typedef struct { const uint8_t *data; int64_t bytes; } ReadThrough;
 
 // The rows that one sequence has in a step.

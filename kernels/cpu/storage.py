@@ -43,10 +43,10 @@ def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
         *(form, matrix.rows, matrix.columns, arena.hold(matrix.planes)),
         *(matrix.bits, level_bits, matrix.group, matrix.width // BLOCK),
         arena.hold(matrix.factors) if factor_count else None,
-        *(factor_count == 2, matrix.rounds_per_token, centroids, order, float(matrix.multiplier)),
+        *(factor_count == 2, matrix.rounds_per_token, matrix.rotation, centroids, order, float(matrix.multiplier)),
     )
     order_key = None if order is None else order.tobytes()
-    kind = form, matrix.bits, level_bits, matrix.group, matrix.rounds_per_token, order_key
+    kind = form, matrix.bits, level_bits, matrix.group, matrix.rounds_per_token, matrix.rotation, order_key
     return CpuMatrix(matrix.rows, matrix.columns, kind, fields, 0 if order is None else len(order))
 
 
@@ -71,5 +71,5 @@ def _place_dense(matrix: Dense, arena: Arena) -> CpuMatrix:
     panels[:whole] = values[: whole * PANEL].reshape(whole, PANEL, matrix.columns).transpose(0, 2, 1)
     if rest:
         panels[whole, :, :rest] = values[whole * PANEL :].T
-    fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, 0, None, False, False, None, None, 1.0)
+    fields = (form, matrix.rows, matrix.columns, panels, 0, 0, 0, 0, None, False, False, 0, None, None, 1.0)
     return CpuMatrix(matrix.rows, matrix.columns, (form,), fields)

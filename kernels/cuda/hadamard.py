@@ -1,4 +1,4 @@
-"""The rotation of the int8 cache, as a fast Walsh-Hadamard transform."""
+"""The rotation of the int8 cache and of int4 weights, as a fast Walsh-Hadamard transform."""
 
 import triton.language as tl
 from torch import Tensor

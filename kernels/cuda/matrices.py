@@ -24,6 +24,7 @@ class Format:
     has_table: bool = False
     rounds_per_token: bool = False
     low_bits: int = 0
+    rotation: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,15 @@ def place_matrix(matrix: Matrix, device: str, dtype: torch.dtype) -> CudaMatrix:
     has_table = isinstance(matrix, Table)
     centroids = _place_table(matrix.levels, device) if has_table else planes
     count = matrix.factors.shape[2]
-    layout = matrix.bits, matrix.group, count, has_table, matrix.rounds_per_token, low_bits(matrix.bits)
+    layout = (
+        matrix.bits,
+        matrix.group,
+        count,
+        has_table,
+        matrix.rounds_per_token,
+        low_bits(matrix.bits),
+        matrix.rotation,
+    )
     form, parts = Format(matrix.columns, matrix.width, *layout), (planes, factors, centroids, float(matrix.multiplier))
     return CudaMatrix(form, matrix.rows, parts, column_order_of(matrix, device))
 

@@ -130,6 +130,8 @@ class TritonOps:
     def embed(self, out: Tensor, table: CudaMatrix) -> None:
         self._vocabulary = min(self._vocabulary, table.rows)
         self._add_stage(unpack.embed, out, self._inputs, table)
+        if table.format.rotation:
+            self._add_stage(hadamard.transform, out, out, table.format.rotation.bit_length() - 1)
 
     def norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> None:
         added = self._pop_stage_if(rowwise.elementwise, lambda formula, target, *_: formula == "add" and target is x)
@@ -285,11 +287,18 @@ class TritonOps:
             reordered = self._shared("reordered", (self.capacity, pieces * matrix.format.columns), self.dtype)
             self._add_stage(reorder.reorder, reordered, x, matrix.column_order, choice)
             x = reordered
+        if matrix.format.rotation:
+            x = self._rotated(x, matrix.format.rotation)
         if not matrix.format.rounds_per_token:
             return x
         rounded = self._shared("rounded", (self.capacity, x.shape[1]), self.dtype)
         self._add_stage(rowwise.round_to_int8, rounded, x, matrix.format.columns)
         return rounded
+
+    def _rotated(self, x: Tensor, rotation: int) -> Tensor:
+        rotated = self._shared("rotated input", (self.capacity, x.shape[1]), self.dtype)
+        self._add_stage(hadamard.transform, rotated, x, rotation.bit_length() - 1)
+        return rotated
 
 
 def _drop_graphs(steps: Iterable[TritonStep]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from chatui.kernels.layouts import BLOCK, ROW_MULTIPLE, Affine, Codes, Dense, Floats, Matrix, Packed, round_up
-from chatui.kernels.reference.matrices import column_order_of, round_to_int8, to_tensor
+from chatui.kernels.reference.matrices import column_order_of, rotate_like, round_to_int8, to_tensor
 
 TILE_ROWS = 8  # The first axis of a packed tensor counts these.
 EXPANDED_WEIGHTS = 1 << 24
@@ -67,6 +67,7 @@ class MpsMatrix:
         self.rows, self.columns, self._device = matrix.rows, matrix.columns, device
         self._rounds_per_token = isinstance(matrix, Packed) and matrix.rounds_per_token
         self._column_order = column_order_of(matrix, device)
+        self._rotation = matrix.rotation if isinstance(matrix, Packed) and stays_packed(matrix) else 0
         if isinstance(matrix, Packed):  # The terms keep the columns as they are stored.
             matrix = replace(matrix, column_order=None)
         self._terms: list[DenseTerm] | list[Int4Term]
@@ -97,6 +98,7 @@ class MpsMatrix:
         return self._product(x, *(term.pick(number, experts) for term in self._terms))
 
     def _product(self, x: Tensor, first: DenseTerm | Int4Term, second: DenseTerm | Int4Term | None = None) -> Tensor:
+        x = rotate_like(x, self._rotation)
         if self._rounds_per_token:
             x = round_to_int8(x, per_token=True)
         return first.multiply(x) if second is None else first.multiply(x) + second.multiply(x)

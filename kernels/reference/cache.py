@@ -6,21 +6,8 @@ import torch
 from torch import Tensor
 
 from chatui.kernels.cache_spec import PAGE_TOKENS, CacheSpec, pages_for
+from chatui.kernels.reference.matrices import hadamard_on, hadamard_transform
 from chatui.kernels.reference.pools import TorchPool
-
-
-def hadamard_matrix(size: int) -> Tensor:
-    """Sylvester's, orthonormal."""
-    matrix = torch.ones((1, 1))
-    while len(matrix) < size:
-        matrix = torch.cat([torch.cat([matrix, matrix], dim=1), torch.cat([matrix, -matrix], dim=1)])
-    scaled: Tensor = matrix * size**-0.5
-    return scaled
-
-
-def hadamard_transform(x: Tensor, matrix: Tensor) -> Tensor:
-    """Of each run of `len(matrix)` elements, in float32."""
-    return (x.float().reshape(-1, len(matrix)) @ matrix).view(x.shape)
 
 
 class TorchCache(TorchPool):
@@ -34,7 +21,7 @@ class TorchCache(TorchPool):
         shape = 2, spec.heads, 0, PAGE_TOKENS
         super().__init__([torch.empty((*shape, width), dtype=kind, device=device) for width, kind in columns], axis=2)
         self.spec = spec
-        self._hadamard = hadamard_matrix(spec.hadamard_size).to(device) if spec.int8 else None
+        self._hadamard = hadamard_on(device, spec.hadamard_size) if spec.int8 else None
         self._places: list[int] = []
 
     def grow(self, blocks: int) -> None:

@@ -1,6 +1,7 @@
 """Weight layouts as torch tensors. Packed ones stay packed, and are expanded a few rows at a time."""
 
 import warnings
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -8,7 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from chatui.kernels.layouts import BLOCK, PANEL, QUADS, Array, Dense, Matrix, Packed, Table, bit_fields, round_up
+from chatui.kernels.layouts import (
+    BLOCK,
+    PANEL,
+    QUADS,
+    Array,
+    Dense,
+    Matrix,
+    Packed,
+    Table,
+    bit_fields,
+    hadamard_matrix,
+    round_up,
+)
 
 EXPANDED_WEIGHTS = 1 << 20
 
@@ -29,6 +42,22 @@ def round_to_int8(x: Tensor, per_token: bool) -> Tensor:
     largest = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-5 if per_token else 1e-20)
     rounded: Tensor = (blocks * torch.full_like(largest, 127).div(largest)).round() * (largest / 127)
     return rounded.flatten(-2)[..., :columns].to(x.dtype)
+
+
+@cache
+def hadamard_on(device: torch.device | str, size: int) -> Tensor:
+    with torch.inference_mode(False):  # It is kept, and may be used outside that mode.
+        return to_tensor(hadamard_matrix(size)).to(device)
+
+
+def hadamard_transform(x: Tensor, matrix: Tensor) -> Tensor:
+    """Of each run of `len(matrix)` elements, in float32."""
+    return (x.float().reshape(-1, len(matrix)) @ matrix).view(x.shape)
+
+
+def rotate_like(x: Tensor, rotation: int) -> Tensor:
+    """As the columns of a matrix with this `rotation` are."""
+    return hadamard_transform(x, hadamard_on(x.device, rotation)).to(x.dtype) if rotation else x
 
 
 def column_order_of(matrix: Matrix, device: torch.device | str) -> Tensor | None:
@@ -67,18 +96,19 @@ class PackedMatrix:
         self.planes = to_tensor(matrix.planes.view(np.uint8)).unflatten(-1, (PANEL, 4)).to(device)
         self.factors = to_tensor(matrix.factors).to(device)
         self.centroids = to_tensor(matrix.centroids).to(device) if isinstance(matrix, Table) else None
-        self.column_order = column_order_of(matrix, device)
+        self.column_order, self.rotation = column_order_of(matrix, device), matrix.rotation
 
     def look_up(self, ids: Tensor) -> Tensor:
         panels, lanes = ids // PANEL, ids % PANEL
         rows = self._expand(self.planes[panels, :, :, lanes], self.factors[panels, :, :, lanes])
         if self.column_order is None:
-            return rows
+            return rotate_like(rows, self.rotation)
         return rows.gather(1, self.column_order.argsort()[ids * len(self.column_order) // self.rows])
 
     def multiply(self, x: Tensor, first: int, end: int) -> Tensor:
         if self.column_order is not None:
             x = x[:, self.column_order[first * len(self.column_order) // self.rows]]
+        x = rotate_like(x, self.rotation)
         if self.rounds_activations:
             x = round_to_int8(x, self.rounds_per_token)
         step = round_up(-(-EXPANDED_WEIGHTS // self.columns), PANEL)

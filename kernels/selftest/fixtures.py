@@ -9,6 +9,7 @@ import numpy as np
 from chatui.kernels.layouts import (
     AFFINE_BITS,
     GROUPS,
+    ROTATIONS,
     TABLE_BITS,
     Affine,
     Array,
@@ -28,7 +29,7 @@ FORMATS = [
     *("float32", "float16", "bfloat16", "ternary"),
     *(f"affine{bits}-{group}{offset}" for bits in AFFINE_BITS for group in GROUPS for offset in ("", "-offset")),
     *(f"table{bits}-{group}" for bits in TABLE_BITS for group in (32, 64)),
-    *("table4-16", "small_table4-32", "small_table4-16", "act-order"),
+    *("table4-16", "small_table4-32", "small_table4-16", "act-order", "rotated"),
 ]
 
 T = TypeVar("T")
@@ -42,6 +43,9 @@ def random_matrix(rng: np.random.Generator, form: str, rows: int, columns: int, 
     if form == "act-order":
         order = np.array([rng.permutation(columns) for _ in range(experts)], np.int32)
         return replace(cast(Affine, random_matrix(rng, "affine4-64-offset", rows, columns)), column_order=order)
+    if form == "rotated":
+        plain = cast(Affine, random_matrix(rng, "affine5-64", rows, columns))
+        return replace(plain, rotation=max(size for size in ROTATIONS if columns % (size or 1) == 0))
     if "float" in form:
         values = normal(rng, rows, columns)
         return Dense(to_bfloat16(values) if form == "bfloat16" else values.astype(form))

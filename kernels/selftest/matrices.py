@@ -22,7 +22,7 @@ def mixed_linear(builder: CaseBuilder, form: str) -> None:
 
 def embed(builder: CaseBuilder, form: str) -> None:
     form = "affine4-64-offset" if form == "act-order" else form  # An embedding's columns are always in order.
-    rows, columns = builder.size(1, 90), builder.size(1, 200)
+    rows, columns = builder.size(1, 90), builder.pick(96, 192) if form == "rotated" else builder.size(1, 200)
     out, table = builder.buffer(columns), builder.matrix(form, rows, columns)
     builder.ops.set_tokens([rows - 1, *builder.rng.integers(0, rows, builder.count - 1).tolist()])
     builder.run(lambda: builder.ops.embed(out, table))

@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from chatui.engines.formats.rounding import round_to_int8
-from chatui.engines.quantization.gptq import fit_int4, hessian_blocks
 from chatui.kernels.layouts import AFFINE_BITS, Affine, Dense, Table, stack, to_bfloat16, widen
 from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest.fixtures import FORMATS, normal, random_matrix
@@ -65,23 +64,3 @@ def test_int8_is_within_half_a_step_of_each_block(rng):
     steps = np.repeat(matrix.scales().astype(np.float32), 32, axis=1)[:, :100]
     assert (np.abs(matrix.expand() - weights) <= 0.5001 * steps).all()
     np.testing.assert_allclose(steps[:, 0], np.abs(weights[:, :32]).max(axis=1) / 127, rtol=1e-3, atol=1e-7)
-
-
-@pytest.mark.parametrize("columns", [100, 1100])
-def test_calibrated_int4_beats_a_blind_fit_on_unseen_inputs(rng, columns):
-    mixing = normal(rng, 40, columns) * np.exp(normal(rng, columns))
-    seen, unseen = normal(rng, 2, 600, 40) @ mixing + normal(rng, 2, 600, columns)
-    weights = normal(rng, 50, columns)
-
-    def error(inputs):
-        fitted = fit_int4(torch.from_numpy(weights), hessian_blocks(torch.from_numpy(inputs)))
-        return np.square(unseen @ (fitted.expand() - weights).T).mean()
-
-    blind = error(np.eye(columns, dtype=np.float32))
-    assert blind < 0.01 * np.square(unseen @ weights.T).mean()
-    assert error(seen) < 0.5 * blind
-
-
-def test_int4_copes_with_constant_weights_and_silent_inputs():
-    weights = torch.tensor([[0.0] * 64, [0.5] * 64])
-    np.testing.assert_allclose(fit_int4(weights, hessian_blocks(torch.zeros(9, 64))).expand(), weights, atol=1e-6)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from chatui.kernels.cache_spec import NO_PAGE, PAGE_TOKENS, CacheSpec
+from chatui.kernels.layouts import hadamard_matrix
 from chatui.kernels.ops import Chunk
-from chatui.kernels.reference.cache import hadamard_matrix
 from chatui.kernels.reference.ops import TorchOps
 
 SIZE = 32
@@ -54,7 +54,7 @@ def test_int8_keeps_small_channels_beside_an_outlier():
 
 
 def test_the_hadamard_matrix_is_its_own_inverse():
-    matrix = hadamard_matrix(128)
+    matrix = torch.from_numpy(hadamard_matrix(128))
     torch.testing.assert_close(matrix @ matrix, torch.eye(128))
 
 

@@ -39,14 +39,16 @@ def load_engine(
             monitor.notice(notice)
 
     def read_weights() -> tuple[Weights, str]:
-        key = source_key(checkpoint.files, checkpoint.arch, plan.quant)
+        # A device without a kernel for five bits would widen those matrices, and outgrow the plan.
+        can_mix = plan.quant != "int4" or plan.gpu is None or plan.gpu.backend.has_kernel_for("int5")
+        key = source_key(checkpoint.files, checkpoint.arch, plan.quant, can_mix)
         packed: dict[str, Matrix] = {}
         if plan.quant != "none":
             packed = PackedCache(options.cache_dir).fetch(
                 key,
                 {"model": files.name, "quant": plan.quant},
                 plan.weights,
-                lambda: packed_matrices(files, checkpoint, plan.quant, options, monitor),
+                lambda: packed_matrices(files, checkpoint, plan.quant, options, monitor, can_mix),
                 monitor,
             )
         return Overlay(Expanded(checkpoint), packed, plan.bf16), key

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from chatui.engines.backends.transformers.placement import Placement
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.quantization.gptq import HessianBlock, fit_int4, hessian_blocks
-from chatui.kernels.layouts import Affine, Matrix, stack
+from chatui.engines.quantization.bit_widths import UNIFORM_INT4
+from chatui.engines.quantization.gptq import STAGE, Gptq, Hessian
+from chatui.kernels.layouts import Affine, Dense, Matrix, stack
 from chatui.kernels.torch_layers import PackedEmbedding, PackedLinear, StandIn, Workspace
 
 MIN_CALIBRATION_TOKENS = 64  # A layer that sees fewer, such as a rare expert, stays int8.
@@ -59,28 +60,27 @@ class _ReachedHead(BaseException):
 
 
 def calibrate(
-    layers: Sequence[LazyLinear], run: Callable[[], object], vocabulary: int | None, monitor: Monitor
+    layers: Sequence[LazyLinear], run: Callable[[], object], vocabulary: int | None, threads: int, monitor: Monitor
 ) -> dict[str, Affine]:
     """The int4 matrices, by key, of the layers that `run` reaches, except the head."""
     linears = [layer for layer in layers if not layer.is_embedding]
     head = next((layer for layer in reversed(linears) if vocabulary in (layer.rows, None)), None)
     fitted: dict[str, Affine] = {}
-    last_input: Tensor | None = None
-    hessians: list[HessianBlock] = []
+    last_seen: tuple[Tensor, Hessian] | None = None
+    gptq = Gptq(threads, monitor)
 
     def fit(layer: LazyLinear, x: Tensor) -> None:
-        nonlocal last_input, hessians
-        monitor.report(Progress("Calibrating to int4 (first load only)", len(fitted), len(linears)))
+        nonlocal last_seen
+        monitor.report(Progress(STAGE, len(fitted), len(linears)))
         if layer is head and layer is linears[-1]:
             raise _ReachedHead
         tokens = x.numel() // x.shape[-1]
         if layer is head or layer.key in fitted or tokens < MIN_CALIBRATION_TOKENS:
             return
-        device = x.device if x.is_cuda else torch.device("cpu")
-        with torch.autocast(device.type, enabled=False):
-            if last_input is not x:  # Queries, keys and values share their input.
-                last_input, hessians = x, hessian_blocks(x.reshape(-1, x.shape[-1]).to(device))
-            fitted[layer.key] = layer.quantized(lambda weights: fit_int4(weights.to(device), hessians))
+        if last_seen is None or last_seen[0] is not x:  # Queries, keys and values share their input.
+            last_seen = x, gptq.hessian_of(x.reshape(-1, x.shape[-1]).float().cpu().numpy())
+        hessian = last_seen[1]
+        fitted[layer.key] = layer.quantized(lambda rows: gptq.fit(Dense(rows.float().numpy()), hessian, *UNIFORM_INT4))
 
     for layer in linears:
         layer.observe = fit

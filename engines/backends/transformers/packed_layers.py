@@ -15,6 +15,7 @@ from chatui.engines.backends.transformers.placement import Placement
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.rounding import round_to_int8
+from chatui.engines.hardware.cores_and_memory import compute_threads
 from chatui.engines.quantization.calibration import calibration_tokens
 from chatui.engines.quantization.packed_cache import PackedCache, source_key
 from chatui.engines.sources.model_files import ModelFiles
@@ -103,7 +104,10 @@ class Packing:
         def pack() -> Iterator[tuple[str, Affine]]:
             fitted: dict[str, Affine] = {}
             if quant == "int4":
-                fitted = calibrate(layers, partial(run, self._calibration_rows()), self.vocabulary, self.monitor)
+                threads = compute_threads(self.options.threads)
+                fitted = calibrate(
+                    layers, partial(run, self._calibration_rows()), self.vocabulary, threads, self.monitor
+                )
             for done, (key, layer) in enumerate(distinct.items()):
                 self.monitor.report(Progress(f"Quantizing to {quant} (first load only)", done, len(distinct)))
                 yield key, fitted.pop(key) if key in fitted else layer.quantized(_to_int8)

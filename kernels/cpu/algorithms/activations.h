@@ -1,6 +1,6 @@
 // Rounds a row of activations to int8, in the form that the packed products read.
 #pragma once
-#include "vector.h"
+#include "hadamard.h"
 
 typedef struct {
   int8_t values[BLOCK];
@@ -71,12 +71,21 @@ KERNEL void round_activations(const Matrix *stored, const float *row, const int3
                               int64_t first, int64_t end) {
   const Matrix matrix = *stored;
   const float row_largest = matrix.rounds_per_token ? largest_magnitude(row, matrix.columns, 1e-5f) : 0;
-  for (int64_t b = first; b < end; b++) {
-    const int64_t left = matrix.columns - b * BLOCK;
-    const bool is_in_place = !order && left >= BLOCK;
-    float gathered[BLOCK];
-    for (int64_t i = 0; i < BLOCK && !is_in_place; i++)
-      gathered[i] = i >= left ? 0 : row[order ? order[b * BLOCK + i] : b * BLOCK + i];
-    round_block(&matrix, is_in_place ? row + b * BLOCK : gathered, row_largest, blocks, b);
+  for (int64_t pair = first; pair < end; pair += 2) {
+    const int64_t column = pair * BLOCK, left = matrix.columns - column;
+    const float *x = row + column;
+    float changed[2 * BLOCK];
+    if (order || left < 2 * BLOCK) {
+      for (int64_t i = 0; i < 2 * BLOCK; i++)
+        changed[i] = i >= left ? 0 : row[order ? order[column + i] : column + i];
+      x = changed;
+    }
+    if (matrix.rotation == 2 * BLOCK)
+      hadamard_runs(changed, x, 2 * BLOCK, 2 * BLOCK);
+    else if (matrix.rotation)
+      hadamard_runs(changed, x, 2 * BLOCK, BLOCK);
+    x = matrix.rotation ? changed : x;
+    for (int64_t b = pair; b < MIN(pair + 2, end); b++, x += BLOCK)
+      round_block(&matrix, x, row_largest, blocks, b);
   }
 }

@@ -6,6 +6,7 @@
 #include "bandwidth.h"
 #include "embed.h"
 #include "experts.h"
+#include "gptq.h"
 #include "linear.h"
 #include "recurrent.h"
 #include "rowwise.h"

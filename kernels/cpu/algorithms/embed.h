@@ -37,6 +37,8 @@ KERNEL void expand_packed_row(const Matrix *matrix, int64_t row, float *out) {
       out[column] = ((float)level * scale + offset) * (float)matrix->multiplier;
     }
   }
+  if (matrix->rotation)
+    hadamard(out, out, matrix->columns, matrix->rotation);
 }
 
 KERNEL void embed_token(const void *record, const Runtime *runtime, int64_t token) {

@@ -1,4 +1,4 @@
-// The rotation of the int8 cache: a fast Walsh-Hadamard transform, scaled so that it is its own inverse.
+// The rotation of the int8 cache and of int4 weights: a fast Walsh-Hadamard transform, scaled so that it is its own inverse.
 #pragma once
 #include "vector.h"
 
@@ -6,7 +6,7 @@
 #define BUTTERFLY(x, distance) (SWAP(x, distance) + vf_select((vi_lane_numbers() & distance) != 0, -x, x))
 
 // Transforms each run of `run` floats, a power of two that divides `size`. `out` may be `x`.
-KERNEL void hadamard(float *out, const float *x, int64_t size, int64_t run) {
+INLINE void hadamard_runs(float *out, const float *x, int64_t size, int64_t run) {
   const float factor = 1.0f / sqrtf((float)run);
   const int64_t within_vector = MIN(run, LANES);
   for (int64_t i = 0; i < size; i += LANES) {
@@ -27,3 +27,5 @@ KERNEL void hadamard(float *out, const float *x, int64_t size, int64_t run) {
       }
   }
 }
+
+KERNEL void hadamard(float *out, const float *x, int64_t size, int64_t run) { hadamard_runs(out, x, size, run); }

@@ -1,6 +1,7 @@
 """That the benchmark runs and does its sums right. How fast anything is, no test asks."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,8 @@ from chatui.engines.bench.speed import Workload, measure_speed
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.loader import load
+from support.gguf_files import convert_case, write_gguf
+from support.programs import require_programs
 from support.tiny_models import save_tiny_model
 
 BRIEF = ("--rounds", "1", "--prompt-tokens", "20", "--decode-tokens", "4", "--device", "cpu")
@@ -63,6 +66,61 @@ def test_llama_cpp_runs_the_same_model(chatui, model):
     report = json.loads(chatui("bench", model, *BRIEF, "--against", "llama.cpp", "--quality", "--json"))
     assert report["quality"]["llama.cpp Q8_0"]["mean_kl"] < 0.01
     assert set(report["speeds"][1]["tokens_per_s"]) == {"chatui", "llama.cpp Q8_0", "llama.cpp Q8_0, flash"}
+
+
+def test_int4_also_meets_a_file_that_was_made_with_an_importance_matrix(chatui, tmp_path):
+    pytest.importorskip("llama_cpp", reason="llama-cpp-python takes minutes to compile, so it is an optional extra")
+    save_tiny_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, max_position_embeddings=1024)
+    flags = "--quant", "int4", "--against", "llama.cpp", "--quality", "--json"
+    quality = json.loads(chatui("bench", tmp_path / "wide", *BRIEF, *flags))["quality"]
+    assert 0 < quality["llama.cpp Q4_K_S, imatrix"]["mean_kl"] < quality["llama.cpp Q4_0"]["mean_kl"]
+
+
+def test_a_llama_bench_program_is_a_peer_at_each_of_its_settings(chatui, tmp_path):
+    require_programs("llama-bench")
+    file = write_gguf(tmp_path / "a model.gguf", *convert_case(tmp_path, "llama")[1:])
+    flags = "--against", shutil.which("llama-bench"), "--depth", 0, "--depth", 30, "--threads", 1, "--json"
+    speeds = json.loads(chatui("bench", file, *BRIEF, *flags))["speeds"]
+    assert len(speeds) == 3
+    for speed in speeds:
+        assert list(speed["tokens_per_s"]) == ["chatui", "llama-bench -fa 0", "llama-bench -fa 1"]
+        ours, *peers = (rate["median"] for rate in speed["tokens_per_s"].values())
+        assert speed["ratios"]["llama-bench"]["median"] == pytest.approx(ours / max(peers))
+
+
+FORK = """#!/bin/sh
+case "$*" in
+  --help) echo "-p, --n-prompt <n>  -fa, --flash-attn <0|1>  -rtr, --run-time-repack <0|1>  -gp <pp,tg>";;
+  *broken*) echo "error: failed to load model" >&2; exit 1;;
+  *"-fa 1 -rtr 1"*"-gp 30,4"*) echo '[{"samples_ts": [1, 40]}]';;
+  *"-fa 1 -rtr 0"*) echo '[{"samples_ts": [1, 30]}]';;
+  *"-fa 1"*) echo '[{"samples_ts": [1, 20]}]';;
+  *) echo '[{"samples_ts": [1, 10]}]';;
+esac
+"""
+
+
+def test_a_fork_runs_at_its_best_setting_for_each_test_and_its_faults_are_told(chatui, model, tmp_path):
+    program = tmp_path / "llama-bench"
+    program.write_text(FORK)
+    program.chmod(0o755)
+    for name in ("good.gguf", "broken.gguf"):
+        (tmp_path / name).touch()
+    flags = *BRIEF, "--against", program, "--depth", 30, "--json", "--gguf"
+    speeds = json.loads(chatui("bench", model, *flags, tmp_path / "good.gguf"))["speeds"]
+    rates = [{name: rate["median"] for name, rate in list(speed["tokens_per_s"].items())[1:]} for speed in speeds]
+    assert rates[0] == pytest.approx({"llama-bench -fa 1 -rtr 0": 30, "llama-bench -fa 1 -rtr 1": 20})
+    assert rates[1] == pytest.approx({"llama-bench -fa 1 -rtr 0": 30, "llama-bench -fa 1 -rtr 1": 40})
+    assert "failed to load model" in chatui("bench", model, *flags, tmp_path / "broken.gguf", status=1)
+    assert "Cannot run vllm" in chatui("bench", model, "--against", "vllm", status=2)
+    assert "is not llama-bench" in chatui("bench", model, "--against", shutil.which("true"), status=2)
+
+
+def test_more_threads_get_more_tasks_in_the_model(chatui):
+    flags = "--random-weights", "smollm2-135m", "--model-threads", 2, "--model-threads", 64, "--json"
+    few, _, many, prompt = json.loads(chatui("bench", *BRIEF, *flags))["modelled_threads"]
+    assert (few["threads"], few["tokens"], many["threads"], many["tokens"]) == (2, 1, 64, 1)
+    assert many["tasks"] > 2 * few["tasks"] and prompt["tasks"] > 64 * prompt["barriers"]
 
 
 def test_llama_cpp_decodes_separate_sequences_at_every_setting(chatui, model, tmp_path):

@@ -1,11 +1,9 @@
-from contextlib import asynccontextmanager
 
 import pytest
 
 from chatui.engines.sources.catalogue import models_on_disk
 from chatui.engines.sources.catalogue.folders import added_folders
 from chatui.engines.worker import load_model
-from support.app_driver import chat_app
 from support.model_files import (
     LLAMA_8B,
     SHARDS,
@@ -16,26 +14,8 @@ from support.model_files import (
     put_in_ollama,
     write_files,
 )
-from support.scripted import scripted_model
+from support.picker import picker
 from support.snapshots import assert_as_stored
-
-
-@asynccontextmanager
-async def picker(model=None, **details):
-    """The open picker. `app.loads` lists the names and options that a load was asked for."""
-
-    def loader(name, options, monitor):
-        loads.append((name, options))
-        return scripted_model("Still here.", name=name)
-
-    loads = []
-    async with chat_app(model=model, **{"loader": loader, **details}) as app:
-        app.loads = loads
-        if model:
-            await app.press("ctrl+l")
-        await app.see("Choose a model")
-        await app.until(lambda: "Looking for models" not in app.words)
-        yield app
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def test_the_estimate_is_within_15_percent_of_a_real_peak(smollm_folder):
 
 @pytest.mark.parametrize(
     ("gigabytes", "outcome"),
-    [(11, ("int8", 25600)), (9.3, ("int8", 8192)), (7, ("int4", 19456)), (5.5, ("int4", 4096)), (4, None)],
+    [(11, ("int8", 25600)), (9.3, ("int8", 8192)), (7, ("int4", 21504)), (5.5, ("int4", 4096)), (4, None)],
 )
 def test_precision_and_context_give_way_to_the_free_memory(gigabytes, outcome):
     one = expected_plan(EIGHT_B, Machine(int(gigabytes * GB)), CPU)

@@ -136,11 +136,12 @@ def test_nothing_is_overwritten_and_nothing_half_written_is_left(chatui, tmp_pat
     assert "already quantized (int4)" in chatui(SAMPLES / "int4", "-o", output)[2]
 
 
-@pytest.mark.parametrize("quant", ["int4", "lut2"])
-def test_version_1_still_opens(quant):
+@pytest.mark.parametrize(("version", "quant"), [(1, "int4"), (1, "lut2"), (2, "int4")])
+def test_every_version_still_opens(version, quant):
     """The expected logits came from transformers, run on the same weights expanded to floats."""
-    expected = json.loads((SAMPLES / "expected.json").read_text())
-    with loaded(SAMPLES / quant) as model, loaded(SAMPLES / quant, quant="none", bf16=False) as expanded:
+    samples = SAMPLES.with_name(f"version_{version}")
+    expected = json.loads((samples / "expected.json").read_text())
+    with loaded(samples / quant) as model, loaded(samples / quant, quant="none", bf16=False) as expanded:
         assert model.info.quant == quant
         for engine, tolerance in ((model.engine, 0.05), (expanded.engine, 1e-4)):
             found = engine.feed(model.tokenizer.encode(expected["text"]), "last")[0, :16]
@@ -150,6 +151,6 @@ def test_version_1_still_opens(quant):
 def test_a_newer_version_is_refused(tmp_path):
     for path in (SAMPLES / "int4").iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    write_json(tmp_path / "quantization_config.json", {"quant_method": "chatui", "version": 2})
-    with pytest.raises(ChatuiError, match=r"version 2 of chatui's format\. Upgrade"):
+    write_json(tmp_path / "quantization_config.json", {"quant_method": "chatui", "version": 3})
+    with pytest.raises(ChatuiError, match=r"version 3 of chatui's format\. Upgrade"):
         loaded(tmp_path)
