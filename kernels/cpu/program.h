@@ -80,7 +80,7 @@ typedef struct {
 typedef struct { Rows out; const int32_t *ids; Matrix table; } Embed;
 typedef struct { Rows out, x; const float *weight; int64_t size, weight_stride; double epsilon; } Norm;
 typedef struct { Rows out; Matrix matrix; } Projection;
-typedef struct { Rows x; int64_t count; Projection projections[]; } Linear; // All in one format.
+typedef struct { Rows x; int64_t count; Projection projections[]; } Linear; // All take the same rounded inputs.
 typedef struct { Rows x, rope_table; int64_t head_size; } Rotate;
 typedef struct { Cache cache; Rows keys, values; } Store;
 typedef struct { Rows out, queries; Cache cache; double scale, softcap; const float *sinks; } Attend;

@@ -46,7 +46,8 @@ def place_matrix(matrix: Matrix, arena: Arena) -> CpuMatrix:
         *(factor_count == 2, matrix.rounds_per_token, matrix.rotation, centroids, order, float(matrix.multiplier)),
     )
     order_key = None if order is None else order.tobytes()
-    kind = form, matrix.bits, level_bits, matrix.group, matrix.rounds_per_token, matrix.rotation, order_key
+    corrections = 4 if level_bits in (5, 6) and matrix.group >= BLOCK else level_bits  # See `correction_slot` in C.
+    kind = "packed", corrections, matrix.group, matrix.rounds_per_token, matrix.rotation, order_key
     return CpuMatrix(matrix.rows, matrix.columns, kind, fields, 0 if order is None else len(order))
 
 

@@ -1,5 +1,6 @@
 """Loads the small model that `--draft` asks for."""
 
+from dataclasses import replace
 from functools import partial
 
 from chatui.engines.backends.native.engine import NativeEngine
@@ -11,6 +12,7 @@ from chatui.engines.generation.drafters.draft_model import DRAFT_CONTEXT
 from chatui.engines.planning.draft_choice import draft_on_disk, same_tokens
 from chatui.engines.planning.guard import check_download
 from chatui.engines.planning.plan import Plan
+from chatui.engines.planning.profile_reader import from_files
 from chatui.engines.sources.resolve import resolve
 from chatui.engines.text.tokenizer import Tokenizer
 from chatui.kernels.cpu import instruction_sets
@@ -64,4 +66,6 @@ def _load(name: str, plan: Plan, tokenizer: Tokenizer, options: LoadOptions, mon
     files = resolve(name, own, monitor, check=partial(check_download, plan.machine, own, monitor))
     if not same_tokens(tokenizer, files.tokenizer):
         raise ChatuiError("It has another tokenizer. Name a small model of the same family.")
+    if own.device == "cpu" and not from_files(files).stored_quant:
+        own = replace(own, quant="int4")  # As many of its drafts are accepted as at int8, and they take a fifth less time.
     return open_engine(files, own, monitor)

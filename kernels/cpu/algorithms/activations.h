@@ -5,8 +5,14 @@
 typedef struct {
   int8_t values[BLOCK];
   float scale;
-  int32_t corrections[2]; // One for the block, or one for each half where groups are 16 wide.
+  int32_t corrections[3]; // See `correction_slot`.
 } Block;
+
+// Where groups are 16 wide, each half has a correction. Otherwise levels of 5 and of 6 bits have their own, beside that
+// of any other width, so that the matrices of an int4 model can share their inputs.
+INLINE int correction_slot(int64_t level_bits, bool has_halves, int half) {
+  return has_halves ? half : level_bits == 5 || level_bits == 6 ? (int)level_bits - 4 : 0;
+}
 
 // `bits` is the width of what a code stands for, and `columns` how many of them one integer sum takes.
 INLINE DotKind dot_kind(int64_t bits, int64_t columns) {
@@ -29,15 +35,21 @@ INLINE float largest_magnitude(const float *x, int64_t size, float floor) {
   return ((vf)vi_splat(vi_greatest(largest)))[0];
 }
 
-// From the lane by lane sums of some values. Returns their total.
-INLINE float set_correction(Block *block, int half, vi sums, int32_t zero, DotKind kind) {
+// Of the first two values of every quad, and of the last two.
+typedef struct { int32_t front, back; } QuadSums;
+
+INLINE QuadSums quad_sums(vi sums) {
   sums = LANES > 8 ? sums + SWAP(sums, 8) : sums;
   sums = LANES > 4 ? sums + SWAP(sums, 4) : sums;
   sums += SWAP(sums, 1);
-  const int32_t front = sums[0], back = sums[2]; // Of the first and the last two values of every quad.
-  const uint32_t side_by_side = (uint16_t)(-zero * front) | (uint32_t)(uint16_t)(-zero * back) << 16;
-  block->corrections[half] = SHORT_SUMS && kind == DOT_SHORT ? (int32_t)side_by_side : -zero * (front + back);
-  return block->scale * (float)(front + back);
+  return (QuadSums){sums[0], sums[2]};
+}
+
+INLINE int32_t correction(QuadSums sums, int64_t level_bits, int64_t columns) {
+  const int32_t zero = 1 << (level_bits - 1);
+  if (SHORT_SUMS && dot_kind(level_bits, columns) == DOT_SHORT)
+    return (int32_t)((uint16_t)(-zero * sums.front) | (uint32_t)(uint16_t)(-zero * sums.back) << 16);
+  return -zero * (sums.front + sums.back);
 }
 
 INLINE void round_block(const Matrix *matrix, const float *x, float row_largest, Block *blocks, int64_t index) {
@@ -45,8 +57,6 @@ INLINE void round_block(const Matrix *matrix, const float *x, float row_largest,
   float *totals = (float *)(blocks + matrix->blocks);
   const float largest = matrix->rounds_per_token ? row_largest : largest_magnitude(x, BLOCK, 1e-20f);
   const float inverse = 127.0f / largest;
-  const int32_t zero = 1 << (matrix->level_bits - 1);
-  const DotKind kind = dot_kind(matrix->level_bits, MIN(matrix->group, BLOCK));
   vi halves[2] = {{0}, {0}};
   UNROLL for (int i = 0; i < BLOCK; i += LANES) {
     vi values = vf_round(vf_load(x + i) * inverse) & vi_splat(isfinite(largest) ? -1 : 0);
@@ -55,11 +65,18 @@ INLINE void round_block(const Matrix *matrix, const float *x, float row_largest,
   }
   block->scale = largest / 127.0f;
   if (matrix->group == 16) {
-    totals[2 * index] = set_correction(block, 0, halves[0], zero, kind);
-    totals[2 * index + 1] = set_correction(block, 1, halves[1], zero, kind);
+    for (int half = 0; half < 2; half++) {
+      const QuadSums sums = quad_sums(halves[half]);
+      block->corrections[half] = correction(sums, matrix->level_bits, BLOCK / 2);
+      totals[2 * index + half] = block->scale * (float)(sums.front + sums.back);
+    }
     return;
   }
-  const float total = set_correction(block, 0, halves[0] + halves[1], zero, kind);
+  const QuadSums sums = quad_sums(halves[0] + halves[1]);
+  block->corrections[0] = correction(sums, correction_slot(matrix->level_bits, false, 0) ? 4 : matrix->level_bits, BLOCK);
+  block->corrections[1] = correction(sums, 5, BLOCK);
+  block->corrections[2] = correction(sums, 6, BLOCK);
+  const float total = block->scale * (float)(sums.front + sums.back);
   if (matrix->group == 32)
     totals[index] = total;
   else

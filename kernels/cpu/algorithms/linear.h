@@ -49,7 +49,7 @@ KERNEL void multiply_rows(const void *argument, int64_t index) {
   multiply_dense(matrix->format, panels, first, end, product->pairs + skipped, count);
 }
 
-// Large tasks stream better, and small ones share out more evenly. The products' matrices have one format and width.
+// Large tasks stream better, and small ones share out more evenly. The matrices are all packed or all dense.
 KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
   enum { TASKS_PER_THREAD = 8, MOST_BYTES = 1 << 16, LEAST_PART_TOKENS = 24 };
   const Matrix *matrix = products[0].matrix;

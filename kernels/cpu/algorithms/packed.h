@@ -5,10 +5,13 @@
 
 enum {
   // A tile keeps both integer and float sums. Where registers are few the float ones spill, once in eight steps.
-  // Tiles of two panels, and unpacking each block once for all tokens, were no faster on Zen 4.
-  PACKED_TOKENS = LANES == 16 ? 8 : MIN(4, ACCUMULATORS / PANEL_VECTORS),
+  // Tiles of two panels were no faster on Zen 4.
+  PACKED_TOKENS = LANES == 16 ? 8 : MIN(LANES == 8 ? 6 : 4, ACCUMULATORS / PANEL_VECTORS),
   TILE_VECTORS = STREAMS * PANEL_VECTORS,
   BATCH_FETCH_DISTANCE = 4096,
+  UNPACKED_FROM_TOKENS = 32,
+  UNPACKED_TILE_TOKENS = MIN(4, PACKED_TOKENS),
+  MOST_UNPACKED_BLOCKS = 512, // A quarter of a thread's stack.
 };
 
 INLINE int64_t scales_per_group(const Matrix *matrix) { return matrix->has_offsets ? 2 * PANEL : PANEL; }
@@ -41,6 +44,7 @@ typedef struct {
   int64_t row, row_step, rows_left, out_at;
   const Pair *pairs;
   int64_t count;
+  const uint8_t *unpacked; // The panel's codes, a byte each, if the tile is to read those.
   bool is_first_pass; // Later ones find the weights in the CPU's cache.
 } TileJob;
 
@@ -72,14 +76,14 @@ INLINE void packed_tile(const TileJob *job, Layout layout, int panels, int token
   const int64_t blocks = matrix->blocks, groups = group_count(matrix);
   const int64_t scale_step = matrix->scales ? scales_per_group(matrix) : 0;
   const int group_shift = matrix->group == 64, distance = tokens == 1 ? FETCH_DISTANCE : BATCH_FETCH_DISTANCE;
-  const bool prefetches = tokens < PACKED_TOKENS || job->is_first_pass;
+  const bool prefetches = !layout.is_unpacked && (tokens < PACKED_TOKENS || job->is_first_pass);
   const uint8_t *centroids = matrix->centroids;
 
   Tile tile;
   UNROLL for (int p = 0; p < panels; p++) {
     const int64_t offset = p * job->row_step; // Past the end, it repeats its first panel.
     const int64_t panel = (job->row + (offset < job->rows_left ? offset : 0)) / PANEL;
-    tile.planes[p] = matrix->values + panel * blocks * layout.bits * PLANE_BYTES;
+    tile.planes[p] = layout.is_unpacked ? job->unpacked : matrix->values + panel * blocks * layout.bits * PLANE_BYTES;
     tile.scales[p] = (matrix->scales ? matrix->scales : ones) + panel * groups * scale_step;
   }
   UNROLL for (int t = 0; t < tokens; t++) {
@@ -124,7 +128,25 @@ INLINE void batch_tile(const TileJob *job, Layout layout) {
     packed_tile(job, layout, 1, PACKED_TOKENS);
 }
 
-// A name, then the fields of a Layout. `storage.py` chooses a table's `level_bits`.
+// Tables and codes in two parts take long to unpack, and a small tile would do that again for every few tokens.
+INLINE bool unpacks_once(Layout layout) { return LANES < 16 && (layout.is_table || low_bits(layout.bits) < layout.bits); }
+
+// One panel times all of the job's tokens.
+INLINE void unpacked_panel(TileJob job, Layout layout) {
+  const int64_t blocks = job.matrix->blocks;
+  const uint8_t *planes = job.matrix->values + job.row / PANEL * blocks * layout.bits * PLANE_BYTES;
+  vi codes[blocks][QUADS][PANEL_VECTORS];
+  for (int64_t block = 0; block < blocks; block++, planes += layout.bits * PLANE_BYTES) {
+    UNROLL for (int line = 0; line < layout.bits; line++) __builtin_prefetch(planes + BATCH_FETCH_DISTANCE + line * CACHE_LINE);
+    UNROLL for (int quad = 0; quad < QUADS; quad++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+      codes[block][quad][v] = unpack(planes + 4 * LANES * v, job.matrix->centroids, quad, layout);
+  }
+  job.unpacked = (const uint8_t *)codes;
+  for (; job.count > 0; job.pairs += UNPACKED_TILE_TOKENS, job.count -= UNPACKED_TILE_TOKENS)
+    packed_tile(&job, (Layout){8, layout.level_bits, false, layout.has_halves, true}, 1, UNPACKED_TILE_TOKENS);
+}
+
+// A name, then the first four fields of a Layout. `storage.py` chooses a table's `level_bits`.
 #define EACH_LAYOUT(X) \
   X(affine4, 4, 4, false, false) \
   X(affine8, 8, 8, false, false) \
@@ -148,13 +170,17 @@ INLINE void batch_tile(const TileJob *job, Layout layout) {
 typedef void (*TileKernel)(const TileJob *job);
 typedef struct {
   Layout layout;
-  TileKernel single, batch;
+  TileKernel single, batch, whole_panel;
 } TileKernels;
 
 #define DEFINE_TILES(name, ...) \
-  KERNEL void name##_single(const TileJob *job) { packed_tile(job, (Layout){__VA_ARGS__}, STREAMS, 1); } \
-  KERNEL void name##_batch(const TileJob *job) { batch_tile(job, (Layout){__VA_ARGS__}); }
-#define AS_TILE_KERNELS(name, ...) {{__VA_ARGS__}, name##_single, name##_batch},
+  KERNEL void name##_single(const TileJob *job) { packed_tile(job, (Layout){__VA_ARGS__, false}, STREAMS, 1); } \
+  KERNEL void name##_batch(const TileJob *job) { batch_tile(job, (Layout){__VA_ARGS__, false}); } \
+  KERNEL void name##_panel(const TileJob *job) { \
+    if (unpacks_once((Layout){__VA_ARGS__, false})) \
+      unpacked_panel(*job, (Layout){__VA_ARGS__, false}); \
+  }
+#define AS_TILE_KERNELS(name, ...) {{__VA_ARGS__, false}, name##_single, name##_batch, name##_panel},
 
 EACH_LAYOUT(DEFINE_TILES)
 static const TileKernels tile_kernels[] = {EACH_LAYOUT(AS_TILE_KERNELS)};
@@ -177,8 +203,13 @@ KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t rows, in
   while (!has_layout(matrix, tiles->layout))
     tiles++;
   const TileKernel tile = count == 1 ? tiles->single : tiles->batch;
+  if (unpacks_once(tiles->layout) && count >= UNPACKED_FROM_TOKENS && matrix->blocks <= MOST_UNPACKED_BLOCKS) {
+    for (int64_t row = first; row < end; row += PANEL)
+      tiles->whole_panel(&(TileJob){matrix, base + row, extent, rows - row, row, pairs, count, NULL, true});
+    return;
+  }
   // Several panels meet a tile's inputs in turn, while those are in the L1 cache.
   for (int64_t done = 0; done < count; done += PACKED_TOKENS)
     for (int64_t row = first; row < end; row += PANEL)
-      tile(&(TileJob){matrix, base + row, extent, rows - row, row, pairs + done, count - done, done == 0});
+      tile(&(TileJob){matrix, base + row, extent, rows - row, row, pairs + done, count - done, NULL, done == 0});
 }

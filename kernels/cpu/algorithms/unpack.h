@@ -7,7 +7,9 @@ enum { PLANE_BYTES = PANEL * 4, QUADS = BLOCK / 4 };
 // All that a kernel is compiled for.
 typedef struct {
   int bits, level_bits;
-  bool is_table, has_halves; // The second if its groups are 16 wide.
+  bool is_table;
+  bool has_halves;  // Its groups are 16 wide.
+  bool is_unpacked; // The codes come from a buffer, not from the matrix.
 } Layout;
 
 INLINE int part_quads(Layout layout) { return layout.has_halves ? QUADS / 2 : QUADS; }
@@ -39,10 +41,11 @@ INLINE void part_dots(PanelDots *dots, const uint8_t *planes, const uint8_t *cen
                       int64_t block, int half, Layout layout, int tokens) {
   const DotKind kind = kind_of(layout);
   const int first = half * part_quads(layout), end = first + part_quads(layout);
+  const int slot = correction_slot(layout.level_bits, layout.has_halves, half);
 #if PAIRS_TOKENS
   if (tokens > 1) {
     UNROLL for (int t = 0; t < tokens; t += 2) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-      pair_begin(&dots[t][v], &dots[t + 1][v], x[t][block].corrections[half], x[t + 1][block].corrections[half], kind);
+      pair_begin(&dots[t][v], &dots[t + 1][v], x[t][block].corrections[slot], x[t + 1][block].corrections[slot], kind);
     UNROLL for (int quad = first; quad < end; quad += 2) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
       const vi codes = unpack(planes + 4 * LANES * v, centroids, quad, layout);
       const vi next_codes = unpack(planes + 4 * LANES * v, centroids, quad + 1, layout);
@@ -56,7 +59,7 @@ INLINE void part_dots(PanelDots *dots, const uint8_t *planes, const uint8_t *cen
   }
 #endif
   UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-    dots[t][v] = dot_begin(x[t][block].corrections[half], kind);
+    dots[t][v] = dot_begin(x[t][block].corrections[slot], kind);
   UNROLL for (int quad = first; quad < end; quad++) {
     vi codes[PANEL_VECTORS];
     UNROLL for (int v = 0; v < PANEL_VECTORS; v++) codes[v] = unpack(planes + 4 * LANES * v, centroids, quad, layout);
