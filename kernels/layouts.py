@@ -8,6 +8,7 @@ load and a mask give four neighbouring weights of 16 rows, which is what the CPU
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self
@@ -289,7 +290,7 @@ def _check_order(order: Array, rows: int, columns: int) -> None:
         raise ValueError(f"a column order names a column beyond {columns}")
 
 
-def _stacked_orders(matrices: list[Packed]) -> NDArray[np.int32] | None:
+def _stacked_orders(matrices: Sequence[Packed]) -> NDArray[np.int32] | None:
     if all(matrix.column_order is None for matrix in matrices):
         return None
     unchanged = np.arange(matrices[0].columns, dtype=np.int32)[None]

@@ -34,7 +34,7 @@ struct Pool {
   pthread_mutex_t mutex;
   pthread_cond_t woken;
   PoolModel *model;
-  alignas(SHARING_UNIT) _Atomic uint64_t generation; // Idle threads spin on this line, so nothing else is written there.
+  alignas(SHARING_UNIT) _Atomic uint64_t generation; // Idle threads spin on it, so it has its line to itself.
   alignas(SHARING_UNIT) Task task;
   const void *job;
   _Atomic int busy_lanes;

@@ -31,7 +31,8 @@ const InstructionSet *instruction_set(int index) {
   unsigned a, b, c, d;
   bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq"))
       sets[count++] = &avx512_vnni_set;
 #ifdef HAS_AVX_VNNI
     if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & (1 << 4)))

@@ -127,7 +127,9 @@ typedef struct {
 typedef struct { const uint8_t *data; int64_t bytes; } ReadThrough;
 
 // The rows that one sequence has in a step.
-typedef struct { int64_t first_row, tokens, position, state_slot, outputs, drafts, draft_slots[MAX_DECODE_TOKENS - 1]; } Chunk;
+typedef struct {
+  int64_t first_row, tokens, position, state_slot, outputs, drafts, draft_slots[MAX_DECODE_TOKENS - 1];
+} Chunk;
 
 typedef struct {
   Pool *pool;

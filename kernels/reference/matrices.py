@@ -60,7 +60,7 @@ def rotate_like(x: Tensor, rotation: int) -> Tensor:
     return hadamard_transform(x, hadamard_on(x.device, rotation)).to(x.dtype) if rotation else x
 
 
-def column_order_of(matrix: Matrix, device: torch.device | str) -> Tensor | None:
+def column_order_of(matrix: Dense | Packed, device: torch.device | str) -> Tensor | None:
     if isinstance(matrix, Dense) or matrix.column_order is None:
         return None
     return to_tensor(matrix.column_order).to(device).contiguous()

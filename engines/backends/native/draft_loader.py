@@ -67,5 +67,7 @@ def _load(name: str, plan: Plan, tokenizer: Tokenizer, options: LoadOptions, mon
     if not same_tokens(tokenizer, files.tokenizer):
         raise ChatuiError("It has another tokenizer. Name a small model of the same family.")
     if own.device == "cpu" and not from_files(files).stored_quant:
-        own = replace(own, quant="int4")  # As many of its drafts are accepted as at int8, and they take a fifth less time.
+        own = replace(
+            own, quant="int4"
+        )  # As many of its drafts are accepted as at int8, and they take a fifth less time.
     return open_engine(files, own, monitor)

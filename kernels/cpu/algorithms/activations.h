@@ -73,7 +73,8 @@ INLINE void round_block(const Matrix *matrix, const float *x, float row_largest,
     return;
   }
   const QuadSums sums = quad_sums(halves[0] + halves[1]);
-  block->corrections[0] = correction(sums, correction_slot(matrix->level_bits, false, 0) ? 4 : matrix->level_bits, BLOCK);
+  const int first_slot_bits = correction_slot(matrix->level_bits, false, 0) ? 4 : matrix->level_bits;
+  block->corrections[0] = correction(sums, first_slot_bits, BLOCK);
   block->corrections[1] = correction(sums, 5, BLOCK);
   block->corrections[2] = correction(sums, 6, BLOCK);
   const float total = block->scale * (float)(sums.front + sums.back);

@@ -12,7 +12,7 @@ typedef struct {
   float weighted[];
 } Partial;
 
-// One chunk's attention. A KV head's queries are numbered token by token, and within a token by the heads that share it.
+// One chunk's attention. A KV head's queries are numbered by token, and within a token by the heads that share it.
 typedef struct {
   const Attend *op;
   const Runtime *runtime;
@@ -65,8 +65,8 @@ INLINE void weigh(float *scores, int64_t size, int32_t first, int32_t end, const
 }
 
 // The partials of `count` queries over one page, `stride` floats apart. Meanwhile `next_keys` are fetched.
-KERNEL void attend_page(const Attention *job, int64_t head, int64_t index, int64_t first, int64_t count, float *partials,
-                        int64_t stride, const uint8_t *next_keys) {
+KERNEL void attend_page(const Attention *job, int64_t head, int64_t index, int64_t first, int64_t count,
+                        float *partials, int64_t stride, const uint8_t *next_keys) {
   const Cache *cache = &job->op->cache;
   const HeadPage page = page_of(job, index, head);
   const int64_t start = index * PAGE_TOKENS, used = MIN(PAGE_TOKENS, position_of(job, first + count - 1) + 1 - start);
@@ -124,11 +124,13 @@ INLINE void finish(const Attention *job, int64_t head, int64_t query, const Part
 
 // Many tokens: a task takes a block of queries through all its pages.
 KERNEL void attend_block(const Attention *job, int64_t task) {
-  const int64_t head = task / job->blocks, first = task % job->blocks * job->block_queries, stride = job->partial_floats;
+  const int64_t head = task / job->blocks, first = task % job->blocks * job->block_queries;
+  const int64_t stride = job->partial_floats;
   const int64_t count = MIN(job->block_queries, job->queries - first), size = padded_head(&job->op->cache);
   const int64_t first_page = earliest_seen(job, first) / PAGE_TOKENS;
   const int64_t last_page = position_of(job, first + count - 1) / PAGE_TOKENS;
-  _Alignas(CACHE_LINE) float merged[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)], latest[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)];
+  _Alignas(CACHE_LINE) float merged[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)];
+  _Alignas(CACHE_LINE) float latest[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)];
   for (int64_t index = first_page; index <= last_page; index++) {
     HeadPage next = index < last_page ? page_of(job, index + 1, head)
                                       : page_of(job, first_page, (task + 1) / job->blocks % job->op->cache.heads);

@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
   const uint8_t *values; // The first panel.
   int64_t panel_bytes, rows, columns;
-  const uint8_t *ahead; // As many bytes that are read next, to fetch meanwhile. If NULL, each tile fetches the next one.
+  const uint8_t *ahead; // As many bytes that are read next, to fetch meanwhile. If NULL, each tile fetches the next.
 } Panels;
 
 enum { DENSE_TOKENS = MIN(6, ACCUMULATORS / PANEL_VECTORS), DENSE_PANELS = 4 };

@@ -51,7 +51,8 @@ INLINE vf as_float16(vf x) {
 INLINE void run_trials(const FitColumns *op, int64_t column, const vf *weights, const vf *targets, Trial *trials) {
   const vf lowest = vf_splat(-(float)(1 << (op->bits - 1))), highest = -lowest - 1.0f;
   vf inverses[TRIALS_AT_ONCE], costs[TRIALS_AT_ONCE] = {{0}};
-  UNROLL for (int t = 0; t < TRIALS_AT_ONCE; t++) inverses[t] = vf_select(trials[t].scale == 0, (vf){0}, 1.0f / trials[t].scale);
+  UNROLL for (int t = 0; t < TRIALS_AT_ONCE; t++)
+    inverses[t] = vf_select(trials[t].scale == 0, (vf){0}, 1.0f / trials[t].scale);
   for (int64_t i = 0; i < op->group; i++) {
     vf wanted[TRIALS_AT_ONCE];
     UNROLL for (int t = 0; t < TRIALS_AT_ONCE; t++) wanted[t] = targets[i];
@@ -108,7 +109,8 @@ INLINE void store_group(const FitColumns *op, int64_t row, int64_t column, const
         planes[low + quad * high / 8] |= (codes >> low & 0x01010101u * ((1u << high) - 1)) << quad * high % 8;
     }
     for (int plane = 0; plane < bits; plane++)
-      memcpy(op->planes + ((at + first) / BLOCK * bits + plane) * PLANE_BYTES + row % PANEL * 4, planes + plane, sizeof(vu));
+      memcpy(op->planes + ((at + first) / BLOCK * bits + plane) * PLANE_BYTES + row % PANEL * 4,
+             planes + plane, sizeof(vu));
   }
 }
 

@@ -1,4 +1,4 @@
-// The rotation of the int8 cache and of int4 weights: a fast Walsh-Hadamard transform, scaled so that it is its own inverse.
+// The rotation of the int8 cache and of int4 weights: a fast Walsh-Hadamard transform, scaled to be its own inverse.
 #pragma once
 #include "vector.h"
 

@@ -94,5 +94,6 @@ KERNEL void store_head(const void *record, const Runtime *runtime, int64_t task)
 KERNEL bool store(Runtime *runtime, const void *record) {
   const Cache *cache = &((const Store *)record)->cache;
   // A key is spread over many cache lines, which makes it worth a thread sooner than its size suggests.
-  return for_each(runtime, cache->heads * store_parts(runtime), runtime->count * cache->head_size * 4 * PANEL, store_head, record);
+  const int64_t tasks = cache->heads * store_parts(runtime);
+  return for_each(runtime, tasks, runtime->count * cache->head_size * 4 * PANEL, store_head, record);
 }

@@ -106,7 +106,8 @@ INLINE void packed_tile(const TileJob *job, Layout layout, int panels, int token
 
   for (int64_t group = 0; !layout.is_table && matrix->has_offsets && group < groups; group++)
     UNROLL for (int v = 0; v < panels * PANEL_VECTORS; v++) {
-      vf offsets = vf_load_half(tile.scales[v / PANEL_VECTORS] + group * scale_step + PANEL + v % PANEL_VECTORS * LANES);
+      const uint16_t *scales = tile.scales[v / PANEL_VECTORS] + group * scale_step;
+      vf offsets = vf_load_half(scales + PANEL + v % PANEL_VECTORS * LANES);
       UNROLL for (int t = 0; t < tokens; t++) tile.sums[t][v] =
           vf_fma(offsets, vf_splat(((const float *)(tile.x[t] + blocks))[group]), tile.sums[t][v]);
     }
@@ -129,7 +130,9 @@ INLINE void batch_tile(const TileJob *job, Layout layout) {
 }
 
 // Tables and codes in two parts take long to unpack, and a small tile would do that again for every few tokens.
-INLINE bool unpacks_once(Layout layout) { return LANES < 16 && (layout.is_table || low_bits(layout.bits) < layout.bits); }
+INLINE bool unpacks_once(Layout layout) {
+  return LANES < 16 && (layout.is_table || low_bits(layout.bits) < layout.bits);
+}
 
 // One panel times all of the job's tokens.
 INLINE void unpacked_panel(TileJob job, Layout layout) {
@@ -137,7 +140,8 @@ INLINE void unpacked_panel(TileJob job, Layout layout) {
   const uint8_t *planes = job.matrix->values + job.row / PANEL * blocks * layout.bits * PLANE_BYTES;
   vi codes[blocks][QUADS][PANEL_VECTORS];
   for (int64_t block = 0; block < blocks; block++, planes += layout.bits * PLANE_BYTES) {
-    UNROLL for (int line = 0; line < layout.bits; line++) __builtin_prefetch(planes + BATCH_FETCH_DISTANCE + line * CACHE_LINE);
+    UNROLL for (int line = 0; line < layout.bits; line++)
+      __builtin_prefetch(planes + BATCH_FETCH_DISTANCE + line * CACHE_LINE);
     UNROLL for (int quad = 0; quad < QUADS; quad++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
       codes[block][quad][v] = unpack(planes + 4 * LANES * v, job.matrix->centroids, quad, layout);
   }

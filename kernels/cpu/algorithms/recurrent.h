@@ -95,7 +95,8 @@ KERNEL void store_tile(const StateRun *run, TileRow *tile, float *state) {
 }
 
 // Neighbouring tasks are one head of different chunks, so that each thread gets its share of a long chunk.
-INLINE StateRun first_run(const Runtime *runtime, const MemoryPool *states, int64_t task, int64_t height, int64_t width) {
+INLINE StateRun first_run(const Runtime *runtime, const MemoryPool *states, int64_t task, int64_t height,
+                          int64_t width) {
   const Chunk *chunk = runtime->chunks + task % runtime->chunk_count;
   return (StateRun){states, chunk, chunk->first_row, chunk->first_row, task / runtime->chunk_count, height, width, 0};
 }
@@ -117,7 +118,8 @@ KERNEL void delta_tile(const DeltaRule *op, const StateRun *run, const DeltaToke
   TileRow tile[height], recalled = {{0}};
   load_tile(run, tile);
   for (int64_t k = 0; k < height; k++)
-    UNROLL for (int v = 0; v < STATE_VECTORS; v++) recalled[v] = vf_fma(tile[k][v], vf_splat(token->key[k]), recalled[v]);
+    UNROLL for (int v = 0; v < STATE_VECTORS; v++)
+      recalled[v] = vf_fma(tile[k][v], vf_splat(token->key[k]), recalled[v]);
   for (int64_t row = run->first_row; row < run->end_row; row++, token++) {
     store_tile(run, tile, draft_state(run->states, run->chunk, row));
     const float *query = token->query, *key = token->key, *next_key = token[row + 1 < run->end_row].key;

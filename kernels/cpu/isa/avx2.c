@@ -9,7 +9,9 @@
 
 INLINE vi widen(__m256i pairs) { return (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
-INLINE vi dot_begin(int32_t correction, DotKind kind) { return (vi)_mm256_set1_epi32(kind == DOT_BYTES ? 0 : correction); }
+INLINE vi dot_begin(int32_t correction, DotKind kind) {
+  return (vi)_mm256_set1_epi32(kind == DOT_BYTES ? 0 : correction);
+}
 
 // Short sums are widened once, at the end; they may wrap around on the way. A single pair of 8-bit products would
 // overflow, so those codes are centred and their signs moved to the activations.

@@ -15,7 +15,8 @@ INLINE void pair_begin(vi *front, vi *back, int32_t correction, int32_t next_cor
   *front = *back = kind == DOT_BYTES ? (vi){0} : (vi){correction, correction, next_correction, next_correction};
 }
 
-INLINE void pair_step(vi *front, vi *back, vi codes, vi next_codes, const int8_t *x, const int8_t *next_x, DotKind kind) {
+INLINE void pair_step(vi *front, vi *back, vi codes, vi next_codes, const int8_t *x, const int8_t *next_x,
+                      DotKind kind) {
   const int8x16_t inputs = vcombine_s8(vld1_s8(x), vld1_s8(next_x));
   *front = vmmlaq_s32(*front, inputs, centred(vzip1q_s32(codes, next_codes), kind));
   *back = vmmlaq_s32(*back, inputs, centred(vzip2q_s32(codes, next_codes), kind));

@@ -1,4 +1,3 @@
-
 import pytest
 
 from chatui.engines.sources.catalogue import models_on_disk
