@@ -15,7 +15,6 @@ from chatui.kernels.layouts import (
     QUADS,
     Array,
     Dense,
-    Matrix,
     Packed,
     Table,
     bit_fields,
