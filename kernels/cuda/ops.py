@@ -139,13 +139,12 @@ class TritonOps:
         self._add_stage(rowwise.norm, out, x, weight, epsilon, addend, factor)
 
     def linear(self, x: Tensor, projections: Sequence[tuple[Tensor, CudaMatrix]]) -> None:
-        by_kind: dict[object, list[tuple[Tensor, CudaMatrix]]] = {}
-        for out, matrix in projections:
-            by_kind.setdefault((matrix.format, out.dtype, id(matrix.column_order)), []).append((out, matrix))
-        for alike in by_kind.values():
-            needs_slab = alike[0][1].format.bits and self.capacity >= products.slabs_from(x)
-            slab = self._shared("slab", (products.SLAB_WEIGHTS if needs_slab else 0,), self.dtype)
-            self._add_stage(products.linear, self._input(x, alike[0][1]), alike, slab, self.sm_count)
+        for same_input in _grouped(projections, _input_key):
+            inputs = self._input(x, same_input[0][1])
+            for alike in _grouped(same_input, lambda out, matrix: (matrix.format, out.dtype)):
+                needs_slab = alike[0][1].format.bits and self.capacity >= products.slabs_from(x)
+                slab = self._shared("slab", (products.SLAB_WEIGHTS if needs_slab else 0,), self.dtype)
+                self._add_stage(products.linear, inputs, alike, slab, self.sm_count)
 
     def rotate(self, x: Tensor, rope_table: Tensor, head_size: int) -> None:
         self._add_stage(rotary.rotate, x, rope_table, head_size)
@@ -299,6 +298,20 @@ class TritonOps:
         rotated = self._shared("rotated input", (self.capacity, x.shape[1]), self.dtype)
         self._add_stage(hadamard.transform, rotated, x, rotation.bit_length() - 1)
         return rotated
+
+
+def _input_key(_: Tensor, matrix: CudaMatrix) -> object:
+    """Equal for the matrices that `TritonOps._input` treats alike."""
+    return id(matrix.column_order), matrix.format.rotation, matrix.format.rounds_per_token
+
+
+def _grouped(
+    projections: Sequence[tuple[Tensor, CudaMatrix]], key: Callable[[Tensor, CudaMatrix], object]
+) -> Iterable[list[tuple[Tensor, CudaMatrix]]]:
+    groups: dict[object, list[tuple[Tensor, CudaMatrix]]] = {}
+    for projection in projections:
+        groups.setdefault(key(*projection), []).append(projection)
+    return groups.values()
 
 
 def _drop_graphs(steps: Iterable[TritonStep]) -> None:

@@ -55,6 +55,8 @@ def every_kernel() -> Iterator[Trial]:
         yield Trial(matrices.aligned_linear, (5, 40, 150)[seed % 3], seed, form)
     yield Trial(matrices.linear, 1, 1, "affine4-32")
     yield from (Trial(matrices.linear, 520, 1, form) for form in ("affine4-64-offset", "table4-64"))
+    for form, count in (("rotated", 1), ("act-order", 5), ("affine3-16", 1), ("small_table4-16", 1)):
+        yield Trial(matrices.linear, count, 1, form)
     for form in ("bfloat16", "affine6-16"):
         yield Trial(matrices.embed, 3, 1, form)
         yield from (Trial(matrices.expert_linear, count, 1, form) for count in (1, 40))

@@ -206,6 +206,9 @@ def test_a_peer_is_met_at_its_best_settings(model):
         def __init__(self, name, prefill_s, decode_s):
             self.name, self.time_prefill, self.time_decode = name, lambda _: prefill_s, lambda *_: decode_s
 
+        def warm_up(self):
+            pass
+
     with load(str(model)) as loaded:
         work = Workload(prompt_tokens=8, decode_tokens=8, rounds=1)
         speeds = measure_speed(loaded.engine, [Peer("peer a", 1, 4), Peer("peer b", 2, 2)], work, Monitor())

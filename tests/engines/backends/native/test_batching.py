@@ -27,10 +27,12 @@ LONGEST_PROMPT = 600
 def open_model(tmp_path_factory):
     folders = {}
 
-    def open_model(case, **options):
+    def open_model(case, drafts_for_itself=False, **options):
         if case not in folders:
             folders[case] = tmp_path_factory.mktemp(case)
             save_case(folders[case], case, max_position_embeddings=2048)
+        if drafts_for_itself:
+            options["draft"] = str(folders[case])
         return load(folders[case], LoadOptions(**{"device": "cpu", "quant": "none", "threads": 1, **options}))
 
     return open_model
@@ -153,7 +155,8 @@ def test_a_reply_is_the_same_to_the_last_bit_in_any_company(open_model, monkeypa
         waiting[submission := clients[-1].submission()] = clients[-1]
         return submission
 
-    with open_model(case, quant=quant, kv_cache=kv_cache, threads=2, parallel=5) as model:
+    needs_drafter = case in (RECURRENT, "nemotron_h-experts", "lfm3")  # These never repeat themselves.
+    with open_model(case, needs_drafter, quant=quant, kv_cache=kv_cache, threads=2, parallel=5) as model:
         assert model.info.kv_cache == kv_cache
         model.engine.chunk_tokens = rng.choice([37, 64, 100])
         budget = model.engine.cache.memory.budget = sequence_bytes(model, 900)

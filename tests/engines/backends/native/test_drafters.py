@@ -104,7 +104,7 @@ def test_an_mtp_head_that_does_not_fit_is_left_out_with_a_notice(tmp_path):
 @pytest.mark.parametrize("case", ["llama", "gemma3", "qwen3_5"])
 def test_a_model_that_drafts_for_itself_is_always_right(case, temperature, tmp_path):
     save_case(tmp_path, case, max_position_embeddings=512)
-    with opened(tmp_path, draft=str(tmp_path), quant="int8") as model:
+    with opened(tmp_path, draft=str(tmp_path), quant="int4") as model:
         expected = tokens(model, count=150, temperature=temperature, speculate=False)
         clock = StepClock(model, token_cost=0)
         model._draft_sources = model._draft_sources[1:]

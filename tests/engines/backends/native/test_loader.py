@@ -52,7 +52,7 @@ def torch_on_a_gpu(monkeypatch):
         ("llama-3-8b", 12, {}, ("int8", 8192, None), "Using int8"),
         ("llama-3-8b", 6.5, {}, ("int4", 4096, None), "int8 KV cache"),
         ("llama-3-8b", 6.5, {"kv_cache": "float"}, ("int4", 2048, None), "2,048 tokens"),
-        ("1bw-30b", 12, {}, ("int4", 8192, 35), "int8 KV cache"),
+        ("1bw-30b", 12, {}, ("int4", 8192, 34), "int8 KV cache"),
         ("1bw-30b", 12, {"kv_cache": "float"}, ("int4", 8192, 33), "33 of its 60 layers run there"),
         ("1bw-30b", 12, {"gpu_layers": 10}, ("int8", 8192, 10), ""),
         ("llama-3-8b", 80, {"gpu_layers": 99}, ("none", 8192, None), ""),

@@ -1,5 +1,7 @@
 """Whole models through the Triton operations, against transformers."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -125,11 +127,15 @@ def test_a_decode_step_reads_nothing_back_and_is_the_same_for_every_token(case, 
     assert plans[0] == plans[1] == plans[2]
 
 
-@interpreter_only
-def test_a_llama_layer_takes_ten_launches():
-    engine = random_engine("tiny", LoadOptions(device="cpu"), "int4")
+def decode_launches(layout):
+    engine = random_engine("tiny", LoadOptions(device="cpu"), layout)
     assert engine.reserve(engine.sequence, 1)
-    names = [launch.kernel.fn.__name__.removesuffix("_kernel") for launch in engine._forward._decode.actions(1)]
+    return [launch.kernel.fn.__name__.removesuffix("_kernel") for launch in engine._forward._decode.actions(1)]
+
+
+@interpreter_only
+def test_a_llama_layer_takes_ten_launches_and_int4_rotates_each_input_once():
+    names = decode_launches("int8")
     layer = [
         "norm",
         "matvec",
@@ -143,6 +149,7 @@ def test_a_llama_layer_takes_ten_launches():
         "matvec",
     ]
     assert names == ["embed", *layer, *layer, "norm", "matvec"]
+    assert Counter(decode_launches("int4")) - Counter(names) == {"hadamard": 2 * 4}
 
 
 @interpreter_only
