@@ -9,7 +9,7 @@ import click
 
 from chatui.app.benchmark import PARTS, measure_app
 from chatui.app.cli import completion
-from chatui.app.cli.bench_job import BenchJob, bench_model, bench_shape, llama_bench_programs
+from chatui.app.cli.bench_job import NAMED_PEERS, BenchJob, bench_model, bench_shape
 from chatui.app.cli.bench_report import describe
 from chatui.app.cli.bench_startup import as_flags
 from chatui.app.cli.options import given, loading_options
@@ -23,10 +23,22 @@ from chatui.engines.bench.shapes import SHAPES
 from chatui.engines.bench.speed import Workload
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
-from chatui.engines.core.paths import cache_folder
+from chatui.engines.core.paths import cache_folder, user_path
 from chatui.engines.core.progress import Monitor
 
 COUNT = click.IntRange(min=1)
+
+
+class _Peer(click.Choice[str]):
+    """One of the choices, or the path of a llama-bench program."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if value not in self.choices:
+            try:
+                read_help(user_path(value))
+            except ChatuiError as error:
+                self.fail(str(error), param, ctx)
+        return str(value)
 
 
 @click.command("bench")
@@ -34,6 +46,8 @@ COUNT = click.IntRange(min=1)
 @click.option(
     "--against",
     multiple=True,
+    type=_Peer(NAMED_PEERS),
+    shell_complete=completion.one_of(NAMED_PEERS, or_file=True),
     metavar="llama.cpp|transformers|PATH",
     help="A peer, or the path of any llama-bench program. Repeatable.",
 )
@@ -78,11 +92,6 @@ def bench_command(
     if bool(model) == bool(random_weights):
         raise click.UsageError("Name a MODEL, or a shape with --random-weights.")
     runs_gguf = any(peer != "transformers" for peer in parts["against"])
-    for program in llama_bench_programs(parts["against"]):
-        try:
-            read_help(program)
-        except ChatuiError as error:
-            raise click.UsageError(str(error)) from error
     if random_weights and (parts["quality"] or parts["speculation"] or runs_gguf):
         raise click.UsageError("--quality, --speculation and --against llama.cpp need a real model.")
     if (layout and not random_weights) or (parts["gguf"] and not runs_gguf):

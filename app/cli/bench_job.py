@@ -37,6 +37,7 @@ from chatui.engines.model import LocalModel, require_local
 from chatui.engines.planning.planner import QUANTS
 from chatui.engines.sources.locate import locate
 
+NAMED_PEERS = ("llama.cpp", "transformers")
 Load = Callable[[LoadOptions], LocalModel]
 
 
@@ -59,10 +60,6 @@ class BenchJob:
         if not self.compares_caches or self.options.context:
             return self.options
         return replace(self.options, context=max(self.work.context, kv_cache.KL_DEPTH + kv_cache.KL_TOKENS))
-
-
-def llama_bench_programs(against: tuple[str, ...]) -> list[Path]:
-    return [user_path(peer) for peer in dict.fromkeys(against) if peer not in ("llama.cpp", "transformers")]
 
 
 def bench_shape(shape: str, layout: str | None, job: BenchJob) -> Report:
@@ -95,7 +92,7 @@ def bench_model(name: str, job: BenchJob) -> Report:
     # The first load has filled the cache. It is closed, so that a large model is never in memory twice.
     startup = measure_startup(name, job.options, job.work.rounds, job.monitor)
     path = locate(name, job.monitor).path
-    programs = llama_bench_programs(job.against)
+    programs = [user_path(peer) for peer in dict.fromkeys(job.against) if peer not in NAMED_PEERS]
     gguf = _llama_cpp_file(path, info, job) if programs or "llama.cpp" in job.against else None
 
     with load_quietly(job.timed_options) as model, ExitStack() as stack:

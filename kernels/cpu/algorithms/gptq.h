@@ -134,7 +134,7 @@ KERNEL void fit_rows(const void *record, int64_t task) {
         weights[i] = vf_load(cell_of(cells, v, column + i));
         targets[i] = weights[i] + vf_load(carried[i] + v * LANES);
       }
-      Trial best;
+      Trial best = {0};
       best_trial(op, column, weights, targets, &best);
       store_group(op, task * FIT_ROWS + v * LANES, op->first + column, weights, &best);
       for (int64_t i = 0; i < op->group; i++)

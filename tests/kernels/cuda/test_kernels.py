@@ -148,7 +148,7 @@ def test_routing_names_real_experts_even_from_nan():
         (0, [Chunk(1, 0, {0: [2]})], "page is outside"),
         (0, [Chunk(1, PAGE_TOKENS, {0: [NO_PAGE, 0]})], "page is outside"),
         (0, [Chunk(1, 0, {0: [0]}, state_slot=2)], "slot is outside"),
-        (0, [Chunk(1, 0, {0: [0]}), Chunk(1, 0, {0: [1]})], "same state slot"),
+        (0, [Chunk(1, 0, {0: [0]}), Chunk(1, 0, {0: [1]})], "share a state slot"),
     ],
 )
 def test_a_step_that_would_leave_its_memory_is_refused(token, chunks, fault):
