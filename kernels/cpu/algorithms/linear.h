@@ -57,8 +57,10 @@ KERNEL void multiply_all(Runtime *runtime, Product *products, int64_t count) {
   int64_t rows = 0, tasks = 0;
   for (int64_t i = 0; i < count; i++)
     rows += extent_of(products + i);
+  const bool is_wide = WIDE_TILES && is_packed(matrix) && products[0].count >= WIDE_FROM_TOKENS;
   const int64_t most = is_packed(matrix) ? MOST_BYTES / (matrix->blocks * matrix->bits * 4) : DENSE_PANELS * PANEL;
-  const int64_t rows_per_task = ROUND_UP(MAX(1, MIN(most, rows / (TASKS_PER_THREAD * threads))), PANEL);
+  const int64_t even_share = rows / (TASKS_PER_THREAD * threads);
+  const int64_t rows_per_task = ROUND_UP(MAX(1, MIN(most, even_share)), is_wide ? 2 * PANEL : PANEL);
   for (int64_t i = 0; i < count; i++) {
     products[i].first_task = tasks;
     tasks += DIVIDE_UP(extent_of(products + i), rows_per_task);

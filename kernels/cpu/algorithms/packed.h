@@ -5,9 +5,11 @@
 
 enum {
   // A tile keeps both integer and float sums. Where registers are few the float ones spill, once in eight steps.
-  // Tiles of two panels were no faster on Zen 4.
   PACKED_TOKENS = LANES == 16 ? 8 : MIN(LANES == 8 ? 6 : 4, ACCUMULATORS / PANEL_VECTORS),
-  TILE_VECTORS = STREAMS * PANEL_VECTORS,
+  WIDE_TOKENS = 6, // In a wide tile, of two panels. Zen 5 is short of loads without it; Zen 4 is indifferent.
+  WIDE_FROM_TOKENS = 36, // With fewer, as experts have, its further passes over the weights cost more than it saves.
+  TILE_PANELS = MAX(STREAMS, 1 + WIDE_TILES),
+  TILE_VECTORS = TILE_PANELS * PANEL_VECTORS,
   BATCH_FETCH_DISTANCE = 4096,
   UNPACKED_FROM_TOKENS = 32,
   UNPACKED_TILE_TOKENS = MIN(4, PACKED_TOKENS),
@@ -17,24 +19,39 @@ enum {
 INLINE int64_t scales_per_group(const Matrix *matrix) { return matrix->has_offsets ? 2 * PANEL : PANEL; }
 
 typedef struct {
-  const uint8_t *planes[STREAMS];
-  const uint16_t *scales[STREAMS];
+  const uint8_t *planes[TILE_PANELS];
+  const uint16_t *scales[TILE_PANELS];
   const Block *x[PACKED_TOKENS];
   vf sums[PACKED_TOKENS][TILE_VECTORS];
 } Tile;
 
-// Adds a block, or a half of one, whose scales are at `scale_at`, to the sums of one panel.
-INLINE void add_part(Tile *tile, const uint8_t *centroids, int64_t block, int half, int64_t scale_at, Layout layout,
-                     int panel, int tokens) {
-  PanelDots dots[PACKED_TOKENS];
-  const uint8_t *planes = tile->planes[panel] + block * layout.bits * PLANE_BYTES;
-  part_dots(dots, planes, centroids, tile->x, block, half, layout, tokens);
+INLINE void add_scaled(Tile *tile, PanelDots *dots, int64_t block, int64_t scale_at, Layout layout, int panel,
+                       int tokens) {
   vf scales[PANEL_VECTORS];
   UNROLL for (int v = 0; v < PANEL_VECTORS; v++) scales[v] = vf_load_half(tile->scales[panel] + scale_at + v * LANES);
   UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
     const vf dot = __builtin_convertvector(dot_end(dots[t][v], kind_of(layout)), vf);
     vf *sum = &tile->sums[t][panel * PANEL_VECTORS + v];
     *sum = vf_fma(dot, scales[v] * tile->x[t][block].scale, *sum);
+  }
+}
+
+// Adds a block, or a half of one, whose scales are at `scale_at`, to the sums.
+INLINE void add_part(Tile *tile, const uint8_t *centroids, int64_t block, int half, int64_t scale_at, Layout layout,
+                     int panels, int tokens) {
+  const int64_t at = block * layout.bits * PLANE_BYTES;
+  PanelDots dots[TILE_PANELS][PACKED_TOKENS];
+#if WIDE_TILES
+  if (panels == 2 && tokens > 1) {
+    wide_dots(dots[0], dots[1], tile->planes[0] + at, tile->planes[1] + at, centroids, tile->x, block, half, layout,
+              tokens);
+    UNROLL for (int p = 0; p < 2; p++) add_scaled(tile, dots[p], block, scale_at, layout, p, tokens);
+    return;
+  }
+#endif
+  UNROLL for (int p = 0; p < panels; p++) {
+    part_dots(dots[p], tile->planes[p] + at, centroids, tile->x, block, half, layout, tokens);
+    add_scaled(tile, dots[p], block, scale_at, layout, p, tokens);
   }
 }
 
@@ -59,11 +76,11 @@ INLINE void store_sums(const TileJob *job, const Tile *tile, int panels, int tok
     return;
   }
   // A branch for each vector, as above, costs prefill a tenth of its speed.
-  float results[PACKED_TOKENS][PANEL];
-  bool is_whole = PANEL <= job->rows_left;
+  float results[PACKED_TOKENS][TILE_PANELS * PANEL];
+  bool is_whole = panels * PANEL <= job->rows_left;
   UNROLL for (int t = 0; t < tokens; t++) {
     float *to = is_whole && t < job->count ? job->pairs[t].y + job->out_at : results[t];
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) vf_store(to + v * LANES, tile->sums[t][v] * multiplier);
+    UNROLL for (int v = 0; v < panels * PANEL_VECTORS; v++) vf_store(to + v * LANES, tile->sums[t][v] * multiplier);
   }
   for (int t = 0; t < MIN(tokens, job->count) && !is_whole; t++)
     copy_floats(job->pairs[t].y + job->out_at, results[t], job->rows_left);
@@ -76,7 +93,7 @@ INLINE void packed_tile(const TileJob *job, Layout layout, int panels, int token
   const int64_t blocks = matrix->blocks, groups = group_count(matrix);
   const int64_t scale_step = matrix->scales ? scales_per_group(matrix) : 0;
   const int group_shift = matrix->group == 64, distance = tokens == 1 ? FETCH_DISTANCE : BATCH_FETCH_DISTANCE;
-  const bool prefetches = !layout.is_unpacked && (tokens < PACKED_TOKENS || job->is_first_pass);
+  const bool prefetches = !layout.is_unpacked && (panels * tokens < PACKED_TOKENS || job->is_first_pass);
   const uint8_t *centroids = matrix->centroids;
 
   Tile tile;
@@ -93,15 +110,14 @@ INLINE void packed_tile(const TileJob *job, Layout layout, int panels, int token
 
   for (int64_t block = 0; block < blocks; block++) {
     const int64_t scale_at = (layout.has_halves ? 2 * block : block >> group_shift) * scale_step;
-    UNROLL for (int p = 0; p < panels; p++) {
-      if (prefetches) {
+    if (prefetches)
+      UNROLL for (int p = 0; p < panels; p++) {
         const uint8_t *soon = tile.planes[p] + block * layout.bits * PLANE_BYTES + distance;
         UNROLL for (int line = 0; line < layout.bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
         __builtin_prefetch(tile.scales[p] + scale_at + distance / 4);
       }
-      UNROLL for (int half = 0; half <= layout.has_halves; half++)
-        add_part(&tile, centroids, block, half, scale_at + half * scale_step, layout, p, tokens);
-    }
+    UNROLL for (int half = 0; half <= layout.has_halves; half++)
+      add_part(&tile, centroids, block, half, scale_at + half * scale_step, layout, panels, tokens);
   }
 
   for (int64_t group = 0; !layout.is_table && matrix->has_offsets && group < groups; group++)
@@ -133,6 +149,8 @@ INLINE void batch_tile(const TileJob *job, Layout layout) {
 INLINE bool unpacks_once(Layout layout) {
   return LANES < 16 && (layout.is_table || low_bits(layout.bits) < layout.bits);
 }
+
+INLINE bool has_wide_tile(Layout layout) { return WIDE_TILES && layout.bits >= 4; }
 
 // One panel times all of the job's tokens.
 INLINE void unpacked_panel(TileJob job, Layout layout) {
@@ -174,17 +192,21 @@ INLINE void unpacked_panel(TileJob job, Layout layout) {
 typedef void (*TileKernel)(const TileJob *job);
 typedef struct {
   Layout layout;
-  TileKernel single, batch, whole_panel;
+  TileKernel single, batch, wide, whole_panel;
 } TileKernels;
 
 #define DEFINE_TILES(name, ...) \
   KERNEL void name##_single(const TileJob *job) { packed_tile(job, (Layout){__VA_ARGS__, false}, STREAMS, 1); } \
   KERNEL void name##_batch(const TileJob *job) { batch_tile(job, (Layout){__VA_ARGS__, false}); } \
+  KERNEL void name##_wide(const TileJob *job) { \
+    if (has_wide_tile((Layout){__VA_ARGS__, false})) \
+      packed_tile(job, (Layout){__VA_ARGS__, false}, 1 + WIDE_TILES, MIN(WIDE_TOKENS, PACKED_TOKENS)); \
+  } \
   KERNEL void name##_panel(const TileJob *job) { \
     if (unpacks_once((Layout){__VA_ARGS__, false})) \
       unpacked_panel(*job, (Layout){__VA_ARGS__, false}); \
   }
-#define AS_TILE_KERNELS(name, ...) {{__VA_ARGS__, false}, name##_single, name##_batch, name##_panel},
+#define AS_TILE_KERNELS(name, ...) {{__VA_ARGS__, false}, name##_single, name##_batch, name##_wide, name##_panel},
 
 EACH_LAYOUT(DEFINE_TILES)
 static const TileKernels tile_kernels[] = {EACH_LAYOUT(AS_TILE_KERNELS)};
@@ -213,7 +235,12 @@ KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t rows, in
     return;
   }
   // Several panels meet a tile's inputs in turn, while those are in the L1 cache.
-  for (int64_t done = 0; done < count; done += PACKED_TOKENS)
+  int64_t done = 0;
+  if (has_wide_tile(tiles->layout) && count >= WIDE_FROM_TOKENS && end - first > PANEL)
+    for (; count - done > PACKED_TOKENS || count - done == WIDE_TOKENS; done += WIDE_TOKENS)
+      for (int64_t row = first; row < end; row += 2 * PANEL)
+        tiles->wide(&(TileJob){matrix, base + row, PANEL, end - row, row, pairs + done, WIDE_TOKENS, NULL, done == 0});
+  for (; done < count; done += PACKED_TOKENS)
     for (int64_t row = first; row < end; row += PANEL)
       tile(&(TileJob){matrix, base + row, extent, rows - row, row, pairs + done, count - done, NULL, done == 0});
 }

@@ -67,3 +67,19 @@ INLINE void part_dots(PanelDots *dots, const uint8_t *planes, const uint8_t *cen
       dots[t][v] = dot_step(dots[t][v], codes[v], x[t][block].values + 4 * quad, kind);
   }
 }
+
+#if WIDE_TILES
+// `part_dots` for two panels, each of one vector.
+INLINE void wide_dots(PanelDots *first, PanelDots *second, const uint8_t *planes, const uint8_t *next_planes,
+                      const uint8_t *centroids, const Block *const *x, int64_t block, int half, Layout layout,
+                      int tokens) {
+  const int slot = correction_slot(layout.level_bits, layout.has_halves, half);
+  UNROLL for (int t = 0; t < tokens; t++)
+    *first[t] = *second[t] = dot_begin(x[t][block].corrections[slot], kind_of(layout));
+  UNROLL for (int quad = half * part_quads(layout); quad < (half + 1) * part_quads(layout); quad++) {
+    const vi codes = unpack(planes, centroids, quad, layout), next_codes = unpack(next_planes, centroids, quad, layout);
+    UNROLL for (int t = 0; t < tokens; t++)
+      wide_step(first[t], second[t], codes, next_codes, x[t][block].values + 4 * quad);
+  }
+}
+#endif

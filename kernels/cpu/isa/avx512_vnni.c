@@ -4,6 +4,7 @@
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vnni,avx2,fma,f16c")))
 #define LANES 16
 #define ACCUMULATORS 24
+#define WIDE_TILES 1
 #include "types.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
@@ -21,6 +22,12 @@ INLINE vi dot_step(vi sum, vi codes, const int8_t *x, DotKind kind) {
   // GCC does not fold the broadcast into the instruction, which makes a tile half as long again.
   __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*(const int8_t(*)[4])x));
   return sum;
+}
+INLINE void wide_step(vi *first, vi *second, vi codes, vi next_codes, const int8_t *x) {
+  vi inputs;
+  __asm__ volatile("vpbroadcastd %3, %2\n vpdpbusd %2, %4, %0\n vpdpbusd %2, %5, %1"
+                   : "+v"(*first), "+v"(*second), "=&v"(inputs)
+                   : "m"(*(const int8_t(*)[4])x), "v"(codes), "v"(next_codes));
 }
 INLINE vi dot_end(vi sum, DotKind kind) { return sum; }
 

@@ -22,6 +22,10 @@
 #ifndef SHORT_SUMS
 #define SHORT_SUMS 0
 #endif
+// Whether it has wide_step, which takes two panels' codes and loads the activations once for both.
+#ifndef WIDE_TILES
+#define WIDE_TILES 0
+#endif
 // Whether it has pair_begin, pair_step and pair_end, which take two tokens and two quads at once.
 #ifndef PAIRS_TOKENS
 #define PAIRS_TOKENS 0
