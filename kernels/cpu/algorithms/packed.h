@@ -7,10 +7,11 @@ enum {
   // A tile keeps both integer and float sums. Where registers are few the float ones spill, once in eight steps.
   PACKED_TOKENS = LANES == 16 ? 8 : MIN(LANES == 8 ? 6 : 4, ACCUMULATORS / PANEL_VECTORS),
   WIDE_TOKENS = 6, // In a wide tile, of two panels. Zen 5 is short of loads without it; Zen 4 is indifferent.
-  WIDE_FROM_TOKENS = 36, // With fewer, as experts have, its further passes over the weights cost more than it saves.
+  WIDE_FROM_TOKENS = 18, // With fewer, its further passes over the weights cost more than it saves.
   TILE_PANELS = MAX(STREAMS, 1 + WIDE_TILES),
   TILE_VECTORS = TILE_PANELS * PANEL_VECTORS,
   BATCH_FETCH_DISTANCE = 4096,
+  AHEAD_LINES = 2, // For each block.
   UNPACKED_FROM_TOKENS = 32,
   UNPACKED_TILE_TOKENS = MIN(4, PACKED_TOKENS),
   MOST_UNPACKED_BLOCKS = 512, // A quarter of a thread's stack.
@@ -63,6 +64,7 @@ typedef struct {
   int64_t count;
   const uint8_t *unpacked; // The panel's codes, a byte each, if the tile is to read those.
   bool is_first_pass; // Later ones find the weights in the CPU's cache.
+  const uint8_t *ahead; // For a wide tile: weights of the next task, to fetch meanwhile.
 } TileJob;
 
 INLINE void store_sums(const TileJob *job, const Tile *tile, int panels, int tokens) {
@@ -110,6 +112,9 @@ INLINE void packed_tile(const TileJob *job, Layout layout, int panels, int token
 
   for (int64_t block = 0; block < blocks; block++) {
     const int64_t scale_at = (layout.has_halves ? 2 * block : block >> group_shift) * scale_step;
+    if (panels > 1 && tokens > 1 && job->ahead)
+      UNROLL for (int line = 0; line < AHEAD_LINES; line++)
+        __builtin_prefetch(job->ahead + (block * AHEAD_LINES + line) * CACHE_LINE, 0, 2);
     if (prefetches)
       UNROLL for (int p = 0; p < panels; p++) {
         const uint8_t *soon = tile.planes[p] + block * layout.bits * PLANE_BYTES + distance;
@@ -221,6 +226,20 @@ INLINE int64_t packed_extent(int64_t rows, int64_t count) {
   return count == 1 ? ROUND_UP(DIVIDE_UP(rows, STREAMS), PANEL) : rows;
 }
 
+// Returns how many pairs it took. Memory would idle after the first pass, so the passes fetch the next rows.
+INLINE int64_t multiply_wide(TileKernel tile, const Matrix *matrix, int64_t base, int64_t first, int64_t end,
+                             const Pair *pairs, int64_t count) {
+  const int64_t row_bytes = matrix->blocks * matrix->bits * PLANE_BYTES / PANEL;
+  int64_t done = 0, fetched = 0;
+  for (; count - done > PACKED_TOKENS || count - done == WIDE_TOKENS; done += WIDE_TOKENS)
+    for (int64_t row = first; row < end; row += 2 * PANEL, fetched += matrix->blocks * AHEAD_LINES * CACHE_LINE) {
+      const bool fetches = fetched < (end - first) * row_bytes;
+      const uint8_t *ahead = fetches ? matrix->values + (base + end) * row_bytes + fetched : NULL;
+      tile(&(TileJob){matrix, base + row, PANEL, end - row, row, pairs + done, WIDE_TOKENS, NULL, done == 0, ahead});
+    }
+  return done;
+}
+
 // y[i] = matrix[base + i] · x for i below `rows`, for each pair: the part from `first` to `end` of `extent`, which is
 // the `packed_extent` of the whole product. `base` and `first` begin a panel.
 KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t rows, int64_t first, int64_t end,
@@ -231,16 +250,14 @@ KERNEL void multiply_packed(const Matrix *matrix, int64_t base, int64_t rows, in
   const TileKernel tile = count == 1 ? tiles->single : tiles->batch;
   if (unpacks_once(tiles->layout) && count >= UNPACKED_FROM_TOKENS && matrix->blocks <= MOST_UNPACKED_BLOCKS) {
     for (int64_t row = first; row < end; row += PANEL)
-      tiles->whole_panel(&(TileJob){matrix, base + row, extent, rows - row, row, pairs, count, NULL, true});
+      tiles->whole_panel(&(TileJob){matrix, base + row, extent, rows - row, row, pairs, count, NULL, true, NULL});
     return;
   }
   // Several panels meet a tile's inputs in turn, while those are in the L1 cache.
   int64_t done = 0;
   if (has_wide_tile(tiles->layout) && count >= WIDE_FROM_TOKENS && end - first > PANEL)
-    for (; count - done > PACKED_TOKENS || count - done == WIDE_TOKENS; done += WIDE_TOKENS)
-      for (int64_t row = first; row < end; row += 2 * PANEL)
-        tiles->wide(&(TileJob){matrix, base + row, PANEL, end - row, row, pairs + done, WIDE_TOKENS, NULL, done == 0});
+    done = multiply_wide(tiles->wide, matrix, base, first, end, pairs, count);
   for (; done < count; done += PACKED_TOKENS)
     for (int64_t row = first; row < end; row += PANEL)
-      tile(&(TileJob){matrix, base + row, extent, rows - row, row, pairs + done, count - done, NULL, done == 0});
+      tile(&(TileJob){matrix, base + row, extent, rows - row, row, pairs + done, count - done, NULL, done == 0, NULL});
 }
