@@ -1,4 +1,4 @@
-"""Draws performance.svg from the output of `chatui bench --against llama.cpp --json`. Needs matplotlib.
+"""Draws performance.svg from the output of `chatui bench --against LLAMA_BENCH --json`. Needs matplotlib.
 
 Usage: python -P docs/plot_performance.py RESULT.json...
 """
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-COLOURS = {"chatui": "#3b6fd4", "llama.cpp": "#b4b9c2"}
+COLOURS = {"chatui": "#3b6fd4", "llama-bench": "#b4b9c2"}
+LABELS = {"chatui": "chatui", "llama-bench": "ik_llama.cpp"}
 
 
 def best_of(engine, speed):
@@ -18,17 +19,17 @@ def best_of(engine, speed):
 
 
 def draw(axes, speeds):
-    """Each row is scaled to llama.cpp's median, as the models' speeds lie a factor of 15 apart."""
+    """Each row is scaled to the peer's median, as the models' speeds lie far apart."""
     for row, speed in enumerate(speeds):
-        unit = best_of("llama.cpp", speed)["median"]
+        unit = best_of("llama-bench", speed)["median"]
         for shift, (engine, colour) in zip((-0.19, 0.19), COLOURS.items(), strict=True):
             low, median, high = (best_of(engine, speed)[key] / unit for key in ("low", "median", "high"))
-            axes.barh(row + shift, median, 0.36, color=colour, label=None if row else engine)
+            axes.barh(row + shift, median, 0.36, color=colour, label=None if row else LABELS[engine])
             axes.plot([low, high], [row + shift] * 2, color="#222", linewidth=0.8)
             axes.annotate(f" {median * unit:,.0f}", (high, row + shift), va="center", fontsize=8)
     first = speeds[0]
     axes.set_title(first["test"].capitalize() + (f" at depth {first['depth']:,}" if first["depth"] else ""))
-    axes.set_xlabel("times llama.cpp's speed")
+    axes.set_xlabel("times ik_llama.cpp's speed")
     axes.margins(x=0.18)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -39,9 +40,7 @@ def main(paths):
     figure, panels = pyplot.subplots(1, len(reports[0]["speeds"]), figsize=(11, 4), sharey=True, layout="constrained")
     for index, axes in enumerate(panels):
         draw(axes, [report["speeds"][index] for report in reports])
-    names = [
-        f"{Path(report['model']).name.removesuffix('-Instruct')} {report['engine']['quant']}" for report in reports
-    ]
+    names = [Path(report["model"]).stem for report in reports]
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
     title = "Labels are median tokens per second; lines span the slowest and fastest round"

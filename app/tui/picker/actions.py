@@ -45,7 +45,8 @@ class RowActions:
         if item.name in self._downloads.running:
             return [("^d", "cancel", "ctrl+d")]
         facts = self._info.facts(item)
-        hints = [("enter", _verb(item, facts), "enter")]
+        is_refused = facts.refusal and _needs_download(item)
+        hints = [] if is_refused else [("enter", _verb(item, facts), "enter")]
         if facts.profile.sizes and not facts.refusal:
             if len(self._quants(item)) > 1:
                 hints.append(("tab", "precision", "tab"))
