@@ -12,9 +12,23 @@ if TYPE_CHECKING:
     from chatui.engines.core.messages import Control, Message, Request
     from chatui.engines.core.model import Model
     from chatui.engines.core.options import LoadOptions, Sampling
+    from chatui.engines.core.tools import Tool, ToolCall
     from chatui.engines.loader import load
 
-__all__ = ["ChatuiError", "Control", "LoadOptions", "Message", "Model", "Reply", "Request", "Sampling", "Text", "load"]
+__all__ = [
+    "ChatuiError",
+    "Control",
+    "LoadOptions",
+    "Message",
+    "Model",
+    "Reply",
+    "Request",
+    "Sampling",
+    "Text",
+    "Tool",
+    "ToolCall",
+    "load",
+]
 
 _MODULES = {
     "ChatuiError": "core.errors",
@@ -26,6 +40,8 @@ _MODULES = {
     "Request": "core.messages",
     "Sampling": "core.options",
     "Text": "core.events",
+    "Tool": "core.tools",
+    "ToolCall": "core.tools",
     "load": "loader",
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -21,11 +22,17 @@ from chatui.engines.generation.scheduler import Scheduler
 from chatui.engines.generation.single_sequence import SingleSequence
 from chatui.engines.generation.speculation import draft_sources
 from chatui.engines.text.clock import Clock
+from chatui.engines.text.earlier_reasoning import reasoning_tag
 from chatui.engines.text.prompt import build_prompt
-from chatui.engines.text.special_tokens import TURN_ENDS
-from chatui.engines.text.stream import TokenStream
+from chatui.engines.text.special_tokens import REASONING_TAGS, TURN_ENDS
+from chatui.engines.text.stream import TextStream, TokenStream
 from chatui.engines.text.template import ChatTemplate, named_template
 from chatui.engines.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from chatui.engines.generation.grammar import Grammar
+    from chatui.engines.generation.grammar_compiler import GrammarCompiler
+    from chatui.engines.text.tools.splitter import CallSplitter
 
 
 class LocalModel(protocol.Model):
@@ -55,6 +62,7 @@ class LocalModel(protocol.Model):
         self._draft_engine = draft_engine
         self._draft_sources = draft_sources(batch_engine, draft_engine)
         self._replies = ReplyRunner(name)
+        self._compilers: dict[frozenset[int], GrammarCompiler] = {}  # By the end tokens.
 
     @property
     def info(self) -> EngineInfo:
@@ -123,22 +131,53 @@ class LocalModel(protocol.Model):
         request = submission.request
         template, prompt = self._template_for(request), self.prompt(request)
         self._check_ids((*prompt.ids, *request.resume_ids))
-        for text in prompt.notices:
-            yield from self._replies.notice_once(text)
         controls, output_format = self.tokenizer.controls, template.output_format
+        calls = _call_splitter(request, template)
         ends = [*(end for end in TURN_ENDS if end in template.source), *output_format.turn_ends, *template.stops]
+        ends += calls.format.turn_ends if calls else ()
         end_ids = self.end_ids | {controls[end] for end in ends if end in controls}
         end_ids -= {controls[tag] for tag in output_format.reasoning.values() if tag in controls}
         # A model without a token for the end of a turn spells it out, as byte models do.
         spelled = [end for end in ends if end not in controls and not request.ignore_eos]
         if request.ignore_eos:
             output_format = replace(output_format, answer_ends=())
-        stream = TokenStream(
-            self.tokenizer, prompt, (*request.stop, *spelled), output_format, continues=template.is_plain
+        tags = self._reasoning_tags(request, template)
+        may_reason = not template.is_plain and bool(
+            not request.is_constrained or tags or prompt.opened or output_format.answer_starts
         )
+        output = TextStream((*request.stop, *spelled), prompt.opened, output_format, may_reason=may_reason, calls=calls)
+        grammar = self._grammar(request, output, end_ids, tags) if calls or request.is_constrained else None
+        for text in (*prompt.notices, *(grammar.notices if grammar else ())):
+            yield from self._replies.notice_once(text)
+        stream = TokenStream(self.tokenizer, output, prompt.ids if template.is_plain else ())
         yield from GenerationLoop(
-            self._scheduler, self.tokenizer, stream, end_ids, prompt, submission, is_cancelled, self._draft_sources
+            self._scheduler,
+            self.tokenizer,
+            stream,
+            end_ids,
+            prompt,
+            submission,
+            is_cancelled,
+            self._draft_sources,
+            grammar,
         ).run()
+
+    def _reasoning_tags(self, request: Request, template: ChatTemplate) -> dict[str, str]:
+        """Those that a grammar lets this model write. Another family's may well be the start of an answer."""
+        if template.is_plain or (request.thinking is False and template.can_switch_thinking):
+            return {}
+        tag = reasoning_tag(template, self.tokenizer.controls)
+        return {**template.output_format.reasoning, **({tag: REASONING_TAGS[tag]} if tag else {})}
+
+    def _grammar(
+        self, request: Request, output: TextStream, end_ids: frozenset[int], tags: dict[str, str]
+    ) -> "Grammar":
+        from chatui.engines.generation.grammar import Grammar
+        from chatui.engines.generation.grammar_compiler import GrammarCompiler
+
+        if end_ids not in self._compilers:
+            self._compilers[end_ids] = GrammarCompiler(self.tokenizer, self.info.vocab_size, end_ids)
+        return Grammar(self._compilers[end_ids], request, output, tags)
 
     def _template_for(self, request: Request) -> ChatTemplate:
         name = "plain" if request.raw else request.template
@@ -151,6 +190,14 @@ class LocalModel(protocol.Model):
                 f"Token {unknown} is outside the model's vocabulary of {size:,}. "
                 "Check that the tokenizer belongs to this model."
             )
+
+
+def _call_splitter(request: Request, template: ChatTemplate) -> "CallSplitter | None":
+    if not request.tools:
+        return None
+    from chatui.engines.text.tools.splitter import CallSplitter
+
+    return CallSplitter(template.tool_support.format, request.tools)
 
 
 def require_local(model: protocol.Model) -> LocalModel:

@@ -8,6 +8,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, ReasoningTags
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress
+from chatui.engines.core.tools import ToolCall
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -82,12 +83,19 @@ class Reply:
     prompt_time: datetime | None = None
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
+    tool_calls: tuple[ToolCall, ...] = ()
 
     @property
     def message(self) -> Message:
         """The reply as a part of the next request."""
-        tags = self.reasoning_tags
-        return Message("assistant", self.text, self.reasoning, reasoning_tags=tags, prompt_time=self.prompt_time)
+        return Message(
+            "assistant",
+            self.text,
+            self.reasoning,
+            reasoning_tags=self.reasoning_tags,
+            prompt_time=self.prompt_time,
+            tool_calls=self.tool_calls,
+        )
 
     @property
     def counts(self) -> Usage:
@@ -102,4 +110,4 @@ class BrokenReply(ChatuiError):
         self.reply = reply
 
 
-Event = Started | Progress | Notice | Token | Text | ReasoningTags | Reclassified | SamplingChanged | Reply
+Event = Started | Progress | Notice | Token | Text | ToolCall | ReasoningTags | Reclassified | SamplingChanged | Reply

@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple, get_args
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
 from chatui.engines.core.options import LoadOptions, Sampling
-from chatui.engines.core.validation import Number, OneOf, Switch, TextList, expect, plain
+from chatui.engines.core.tools import Tool, ToolCall, as_tool, as_tool_call, json_object
+from chatui.engines.core.validation import Number, OneOf, PromptText, Switch, TextList, expect, plain
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 
 
 class ReasoningTags(NamedTuple):
@@ -23,7 +24,7 @@ class ReasoningTags(NamedTuple):
 
 @dataclass(frozen=True)
 class Message:
-    """The last two fields let the next prompt repeat a reply token for token, so that its KV cache is reused."""
+    """With `reasoning_tags` and `prompt_time`, a prompt repeats a reply token for token, and reuses its cache."""
 
     role: Role
     content: str
@@ -31,14 +32,23 @@ class Message:
     reasoning_tags: ReasoningTags | None = field(default=None, kw_only=True)
     prompt_time: datetime | None = field(default=None, kw_only=True)
     """The local time that the template was given for this reply."""
+    tool_calls: tuple[ToolCall, ...] = field(default=(), kw_only=True)
+    tool_call_id: str = field(default="", kw_only=True)
+    """For the role `tool`: the call whose result this is."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.role, str) and self.role in get_args(Role)):
-            raise ChatuiError(f"A message's role must be system, user or assistant, not {reprlib.repr(self.role)}.")
+            raise ChatuiError(
+                f"A message's role must be system, user, assistant or tool, not {reprlib.repr(self.role)}."
+            )
         expect("A message's content", self.content, str, "text")
         if self.reasoning is None:
             object.__setattr__(self, "reasoning", "")
         expect("A message's reasoning", self.reasoning, str, "text")
+        expect("A message's tool_call_id", self.tool_call_id, str, "text")
+        object.__setattr__(self, "tool_calls", tuple(map(as_tool_call, _as_tuple("tool_calls", self.tool_calls))))
+        if self.tool_calls and self.role != "assistant":
+            raise ChatuiError("Only the assistant's messages hold tool calls.")
 
 
 def _as_message(given: Any) -> Message:
@@ -48,9 +58,16 @@ def _as_message(given: Any) -> Message:
     entries: dict[str, Any] = dict(given)
     role, content = entries.pop("role", None), entries.pop("content", None)
     reasoning = [entries.pop(key, None) for key in ("reasoning", "reasoning_content", "thinking")]
+    calls, call_id = entries.pop("tool_calls", None) or (), entries.pop("tool_call_id", None) or ""
+    if role == "tool":
+        entries.pop("name", None)  # Its call has that.
     if unknown := [key for key, value in entries.items() if value]:
-        raise ChatuiError(f"A message holds role, content and reasoning. Remove {reprlib.repr(unknown[0])}.")
-    return Message(role, content, next(filter(None, reasoning), ""))
+        raise ChatuiError(
+            f"A message holds role, content, reasoning, tool_calls and tool_call_id. Remove {reprlib.repr(unknown[0])}."
+        )
+    if calls and content is None:
+        content = ""
+    return Message(role, content, next(filter(None, reasoning), ""), tool_calls=calls, tool_call_id=call_id)
 
 
 def _as_tuple(name: str, given: Any) -> tuple[Any, ...]:
@@ -93,6 +110,15 @@ class Request:
         True, Switch(negatable=True), "Check guessed tokens in batches: the same reply, sooner. Default: on."
     )
     top_logprobs: int = option(0, Number(0, 1000, whole=True), "Record the N likeliest tokens at each step.")
+    regex: str = option(
+        "",
+        PromptText(),
+        "A regular expression that the whole answer must match.",
+        PanelRow("prompt", "Regex", unset="none", order=6),
+    )
+    schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    """The JSON Schema that the answer must keep to."""
+    tools: tuple[Tool, ...] = ()
     template: str | None = None
     """A built-in template's name or a file, in place of the one that was loaded."""
     resume_ids: tuple[int, ...] = ()
@@ -106,6 +132,17 @@ class Request:
         # From Python, a request's switches take any value that has a truth value.
         checked = [spec for spec in specs_of(Request).values() if not isinstance(spec.allowed, Switch)]
         validate_fields(self, [*checked, specs_of(LoadOptions)["template"]])
+        object.__setattr__(self, "tools", tuple(map(as_tool, _as_tuple("tools", self.tools))))
+        if len({tool.name for tool in self.tools}) < len(self.tools):
+            raise ChatuiError("Two tools have the same name. Rename one.")
+        if self.schema is not None:
+            object.__setattr__(self, "schema", json_object("The schema", self.schema))
+            if self.regex:
+                raise ChatuiError("An answer can keep to a schema or to a regex, not to both. Remove one.")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.schema is not None or bool(self.regex)
 
     def require_messages(self) -> None:
         if not self.messages:

@@ -4,13 +4,14 @@ import random
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import BrokenReply, Event, FinishReason, Reply, SamplingChanged, Started, Token
 from chatui.engines.core.messages import Prompt, Submission
-from chatui.engines.core.progress import Progress
+from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.generation.drafters.protocol import Draft
 from chatui.engines.generation.penalties import Penalties
 from chatui.engines.generation.reply_runner import AwaitStep, Events, IsCancelled
@@ -20,6 +21,9 @@ from chatui.engines.generation.speculation import DraftSource, Speculator
 from chatui.engines.generation.top_k import Floats
 from chatui.engines.text.stream import TokenStream
 from chatui.engines.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # It imports llguidance.
+    from chatui.engines.generation.grammar import Grammar
 
 _MAX_CLOSING_DELAY = 4
 
@@ -35,6 +39,7 @@ class GenerationLoop:
         submission: Submission,
         is_cancelled: IsCancelled,
         draft_sources: Sequence[DraftSource],
+        grammar: "Grammar | None" = None,
     ) -> None:
         engine, request, control = scheduler.engine, submission.request, submission.control
         self._scheduler, self._tokenizer, self._stream = scheduler, tokenizer, stream
@@ -48,7 +53,7 @@ class GenerationLoop:
         self._penalties = Penalties(tokenizer, engine.info.vocab_size, self._ids)
         self._draft_sources = draft_sources if request.speculate and engine.draft_tokens else ()
         self._vocab_size = engine.info.vocab_size
-        self._is_cancelled = is_cancelled
+        self._is_cancelled, self._grammar = is_cancelled, grammar
         self._forced: deque[int] = deque()
         if prompt.reply_start and not self._ids:
             self._forced.extend(tokenizer.encode_markup(prompt.reply_start))
@@ -72,6 +77,8 @@ class GenerationLoop:
             self._scheduler.remove(sequence)
             self._speculator.close()
         yield from self._stream.finish()
+        if reason == "stop" and (calls := self._stream.output.calls) and calls.has_broken_call:
+            yield Notice("The model began a tool call that cannot be read, so it stands as text. Try again.")
         yield self._reply(reason, prefilled - began, prefilled)
 
     def _reply(self, reason: FinishReason, prefill_s: float, prefilled: float) -> Reply:
@@ -88,6 +95,7 @@ class GenerationLoop:
             reasoning_tags=self._stream.output.reasoning_tags,
             prompt_time=self._prompt.time,
             cached_tokens=min(self._cached_tokens, len(self._prompt.ids)),
+            tool_calls=tuple(self._stream.output.tool_calls),
         )
 
     def _prefill(self, sequence: ScheduledSequence) -> Generator[Event | AwaitStep, None, Floats | None]:
@@ -95,8 +103,11 @@ class GenerationLoop:
             yield _progress(sequence, 0)
             yield self._await_step
         reused = self._cached_tokens = sequence.computed
+        resumed = self._stream.resume(self._ids)
+        if self._grammar:
+            self._grammar.resume(self._ids)
         yield Started(self._prompt.ids, reused, self._prompt.left_out, self._seed, self._prompt.time)
-        yield from self._stream.resume(self._ids)
+        yield from resumed
         return (yield from self._logits(sequence, reused, is_prompt=True))
 
     def _decode(self, sequence: ScheduledSequence, rows: Floats) -> Generator[Event | AwaitStep, None, FinishReason]:
@@ -113,11 +124,18 @@ class GenerationLoop:
             if reason:
                 return reason
             room = min(self._tokens_left() - 1, self._scheduler.draft_room(len(self._prompt.ids) + len(self._ids)))
-            draft = self._speculator.propose(room, self._choose_draft)
+            draft = self._drafts(room)
             self._scheduler.extend(sequence, [self._ids[-1], *draft])
             if (next_rows := (yield from self._logits(sequence))) is None:
                 return "cancelled"
             rows = next_rows
+
+    def _drafts(self, room: int) -> list[int]:
+        """Text that a grammar forces is a draft that cannot fail."""
+        if self._grammar and room > 0 and (forced := self._grammar.forced()):
+            return forced[:room]
+        drafts = self._speculator.propose(room, self._choose_draft)
+        return self._grammar.allowed_start(drafts) if self._grammar else drafts
 
     def _logits(
         self, sequence: ScheduledSequence, reused: int = 0, is_prompt: bool = False
@@ -142,7 +160,7 @@ class GenerationLoop:
         if reason := self._finish_reason():
             return reason
         token = self._choose(logits)
-        if token in self._end_ids:
+        if token in self._end_ids or (self._grammar and token in self._grammar.end_ids):
             return "stop"
         self._ids.append(token)
         self._penalties.add(token)
@@ -153,6 +171,8 @@ class GenerationLoop:
         else:
             yield Token(token, text=text)
         yield from events
+        if self._grammar:
+            self._grammar.add(token)
         return "stop" if self._stream.output.stopped else self._finish_reason()
 
     def _choose(self, logits: Floats) -> int:
@@ -160,7 +180,8 @@ class GenerationLoop:
             self._forced.extend(self._closing_tokens(end_tag))
         if self._forced:
             return self._forced.popleft()
-        return sample(self._penalties.apply(logits, self._sampling), self._sampling, self._draw(0))
+        logits = self._penalties.apply(logits, self._sampling)
+        return sample(self._grammar.apply(logits) if self._grammar else logits, self._sampling, self._draw(0))
 
     def _choose_draft(self, logits: Floats, ahead: int) -> Draft:
         """With the draw that the model will get there, so that the two agree as often as they can."""
@@ -184,6 +205,8 @@ class GenerationLoop:
         tail = self._tokenizer.decode(self._ids[-4:])
         closing = f"{end_tag}\n\n" if tail.endswith("\n") else f"\n{end_tag}\n\n"
         self._closing_delay += 1
+        if self._grammar and self._request.is_constrained:
+            return encode(end_tag)  # The grammar decides about the whitespace.
         would_merge = encode(tail + closing) != encode(tail) + encode(closing)
         if would_merge and self._closing_delay <= _MAX_CLOSING_DELAY:
             return []
@@ -192,6 +215,8 @@ class GenerationLoop:
     def _finish_reason(self) -> FinishReason | None:
         if self._is_cancelled():
             return "cancelled"
+        if self._grammar and self._grammar.is_complete:
+            return "stop"
         return "length" if self._tokens_left() <= 0 else None
 
     def _tokens_left(self) -> int:

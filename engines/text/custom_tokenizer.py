@@ -73,7 +73,7 @@ class CustomTokenizer(Tokenizer):
                 return ids[0]
         return None
 
-    def mask(self, text: str, *, describes_format: bool = False) -> str:
+    def mask(self, text: str, *, describes_format: bool = False, strict: bool = False) -> str:
         text = text.encode("utf-8", "replace").decode().replace(_BREAK, "")
         if not self.controls:
             return text

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 
 from chatui.engines.core.errors import ChatuiError
@@ -72,7 +72,7 @@ def _keeps_reasoning(request: Request, template: ChatTemplate, tokenizer: Tokeni
     reasoning = "A thought to look for."
     probe = [Message("user", "question"), Message("assistant", "answer", reasoning), Message("user", "question")]
     try:
-        return reasoning in _render_with_reasoning(probe, template, tokenizer, request, Clock())[0]
+        return reasoning in _render_with_reasoning(probe, template, tokenizer, replace(request, tools=()), Clock())[0]
     except TemplateRefused:
         return False
 
@@ -81,14 +81,16 @@ def _encode(
     messages: Sequence[Message], request: Request, template: ChatTemplate, tokenizer: Tokenizer, clock: Clock
 ) -> Prompt:
     def mask(message: Message, text: str) -> str:
-        masked = tokenizer.mask(text, describes_format=message.role == "system")
+        masked = tokenizer.mask(text, describes_format=message.role == "system", strict=message.role == "tool")
         return tokenizer.unmask(masked) if request.raw else masked  # A raw prompt is markup that the user wrote.
 
     masked_messages = [
         replace(message, content=mask(message, message.content), reasoning=mask(message, message.reasoning))
         for message in without_empty(messages)
     ]
-    text, notices = _render_with_reasoning(masked_messages, template, tokenizer, request, clock)
+    uses_tools = request.tools or any(message.tool_calls or message.role == "tool" for message in messages)
+    render = _render_with_tools if uses_tools else _render_with_reasoning
+    text, notices = render(masked_messages, template, tokenizer, request, clock)
     ids = tokenizer.encode_markup(text)
     # A model's own template decides about the start token; ours leave it to the tokenizer.
     start = tokenizer.start_ids if template.built_in else []
@@ -109,6 +111,30 @@ def _encode(
     )
 
 
+def _render_with_tools(
+    messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, request: Request, clock: Clock
+) -> tuple[str, tuple[str, ...]]:
+    from chatui.engines.text.tools import history
+
+    mask, support = partial(tokenizer.mask, strict=True), template.tool_support
+    tools = tuple(history.masked_tool(tool, mask) for tool in request.tools)
+    messages = [
+        replace(message, tool_calls=tuple(history.masked_call(call, mask) for call in message.tool_calls))
+        for message in messages
+    ]
+
+    def render(support: history.ToolSupport) -> tuple[str, tuple[str, ...]]:
+        listed = replace(request, tools=tools if support.lists_tools else ())
+        shaped = history.adapted(messages, tools, support)
+        text, notices = _render_with_reasoning(shaped, template, tokenizer, listed, clock)
+        return text, (*notices, history.NO_TOOL_FORMAT) if tools and not support.lists_tools else notices
+
+    try:
+        return render(support)
+    except TemplateRefused:  # Such as for several calls in a turn, which another model may have made.
+        return render(support._replace(writes_calls=False, writes_results=False))
+
+
 def _render_with_reasoning(
     messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, request: Request, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
@@ -127,7 +153,8 @@ def _render(
     messages: list[Message], template: ChatTemplate, tokenizer: Tokenizer, request: Request, clock: Clock
 ) -> tuple[str, tuple[str, ...]]:
     def render(variant: Sequence[Message]) -> str:
-        return template.render(variant, tokenizer.named_tokens, request.thinking, clock, request.reasoning_effort)
+        named = tokenizer.named_tokens
+        return template.render(variant, named, request.thinking, clock, request.reasoning_effort, request.tools)
 
     def drops_system(variant: list[Message], text: str) -> bool:
         if not variant or variant[0].role != "system" or variant[0].content.strip() in text:
@@ -154,5 +181,8 @@ def role_fallbacks(messages: list[Message]) -> Iterator[tuple[list[Message], tup
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    runs = (list(run) for _, run in groupby(messages, key=lambda message: message.role))
+    def merge_key(message: Message) -> object:
+        return id(message) if message.tool_calls or message.role == "tool" else message.role
+
+    runs = (list(run) for _, run in groupby(messages, key=merge_key))
     return [replace(run[-1], content="\n\n".join(message.content for message in run)) for run in runs]

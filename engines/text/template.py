@@ -1,11 +1,12 @@
 """Chat templates: the model's own, a built-in one, or the user's file."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import jinja2
 
@@ -15,11 +16,15 @@ from chatui.engines.core.messages import Message
 from chatui.engines.core.options import TEMPLATES
 from chatui.engines.core.paths import user_path
 from chatui.engines.core.progress import Monitor
+from chatui.engines.core.tools import CALL_ID_LENGTH, Tool, ToolCall
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.output_formats import COMMON, OutputFormat, detect_format
 from chatui.engines.text.sandbox import LimitExceeded, compile_template, render_template
 from chatui.engines.text.special_tokens import TEMPLATE_MARKERS
 from chatui.engines.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from chatui.engines.text.tools.history import ToolSupport
 
 _BUILT_IN_FOLDER = Path(__file__).parents[2] / "assets" / "templates"
 # Where a model folder may keep its chat template. The first that holds one counts.
@@ -34,14 +39,14 @@ class TemplateRefused(ChatuiError):
     """The template does not take these messages; it may take them in another shape."""
 
 
-class _WatchedMessage(dict[str, str]):
+class _WatchedMessage(dict[str, Any]):
     """Notes the keys that a template asks for."""
 
     def __init__(self, message: Message, asked: set[object]) -> None:
         super().__init__(_as_variable(message))
         self._asked = asked
 
-    def __getitem__(self, key: str) -> str:
+    def __getitem__(self, key: str) -> Any:
         self._asked.add(key)
         return super().__getitem__(key)
 
@@ -87,7 +92,7 @@ class ChatTemplate:
         """Some templates put their markers together as they run, so what one renders counts too."""
         if (found := detect_format(self.source)) is COMMON:
             with suppress(ChatuiError):
-                return detect_format(self._run([*map(_as_variable, _PROBE[:2])], _PROBE_TOKENS, Clock()))
+                return detect_format(self._run(_as_variables(_PROBE[:2]), _PROBE_TOKENS, Clock()))
         return found
 
     @cached_property
@@ -100,6 +105,30 @@ class ChatTemplate:
                 self._run(watched, {**_PROBE_TOKENS, "enable_thinking": True}, Clock())
         return not self.built_in and asked.isdisjoint(_REASONING_KEYS)
 
+    @cached_property
+    def tool_support(self) -> "ToolSupport":
+        """Found by trying it."""
+        from chatui.engines.text.tools.formats import detect_tool_format  # A chat without tools needs neither.
+        from chatui.engines.text.tools.history import ToolSupport
+
+        tool = Tool("probe_tool", "Its purpose.", {"properties": {"key": {"type": "string", "description": "A key."}}})
+        call = ToolCall(tool.name, {"key": "probe argument"})
+        result = Message("tool", "probe result", tool_call_id=call.id)
+
+        def rendered(*messages: Message) -> str:
+            with suppress(TemplateRefused):
+                return self.render([_PROBE[0], *messages], _PROBE_TOKENS, tools=[tool])
+            return ""
+
+        listed, used = rendered(), rendered(Message("assistant", "", tool_calls=(call,)), result)
+        tool_format = detect_tool_format(self.source + listed + used)
+        if self.built_in or not tool_format or tool.name not in listed:
+            return ToolSupport()
+        before, writes_calls, _ = used.rpartition(_PROBE[0].content)[2].partition(call.arguments["key"])
+        if writes_calls and not any(one in before for one in (*tool_format.openings, *tool_format.bare_openings)):
+            return ToolSupport()
+        return ToolSupport(tool_format, True, bool(writes_calls), result.content in used)
+
     def render(
         self,
         messages: Sequence[Message],
@@ -107,15 +136,20 @@ class ChatTemplate:
         thinking: bool | None = None,
         clock: Clock | None = None,
         reasoning_effort: str = "auto",
+        tools: Sequence[Tool] = (),
     ) -> str:
         settings: dict[str, object] = dict(named_tokens)
+        if tools and "xml_tools" in self.source:  # SmolLM3's.
+            settings["xml_tools"] = [tool.declaration for tool in tools]
+        elif tools:
+            settings["tools"] = [{"type": "function", "function": tool.declaration} for tool in tools]
         if thinking is not None:
             settings[self.output_format.thinking_variable] = thinking
         if reasoning_effort != "auto":
             settings["reasoning_effort"] = reasoning_effort
 
         def run(shape: Sequence[Message]) -> str:
-            return self._run([_as_variable(message) for message in shape], settings, clock or Clock())
+            return self._run(_as_variables(shape), settings, clock or Clock())
 
         lacks_system = bool(messages) and messages[0].role != "system"
         if self.system and lacks_system and not self.is_plain:
@@ -126,16 +160,16 @@ class ChatTemplate:
             messages = [replace(messages[0], content=f"{self.system}\n\n{messages[0].content}"), *messages[1:]]
         return run(messages)
 
-    def _run(self, messages: Sequence[dict[str, str]], settings: Mapping[str, object], clock: Clock) -> str:
+    def _run(self, messages: Sequence[dict[str, Any]], settings: Mapping[str, object], clock: Clock) -> str:
         variables = {
+            "tools": None,
             **settings,
             "messages": messages,
-            "tools": None,
             "documents": None,
             "add_generation_prompt": True,
             "strftime_now": clock.strftime,
         }
-        given = sum(len(text) for message in messages for text in message.values())
+        given = sum(len(str(part)) for entries in (*messages, settings) for part in entries.values())
         try:
             return render_template(self._compiled, variables, given)
         except LimitExceeded as error:
@@ -144,9 +178,28 @@ class ChatTemplate:
             raise TemplateRefused(f"The chat template {self.name} failed: {error}. {_ADVICE}") from error
 
 
-def _as_variable(message: Message) -> dict[str, str]:
-    reasoning = dict.fromkeys(_REASONING_KEYS, message.reasoning) if message.reasoning else {}
-    return {"role": message.role, "content": message.content, **reasoning}
+def _as_variables(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    names = {call.id: call.name for message in messages for call in message.tool_calls}
+    return [_as_variable(message, names.get(message.tool_call_id, "")) for message in messages]
+
+
+def _as_variable(message: Message, tool_name: str = "") -> dict[str, Any]:
+    variable: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        variable |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
+    if message.tool_calls:
+        variable["tool_calls"] = [
+            {"id": _plain_id(call.id), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+    if message.role == "tool":
+        variable |= {"tool_call_id": _plain_id(message.tool_call_id), "name": tool_name}
+    return variable
+
+
+def _plain_id(call_id: str) -> str:
+    """Whatever made the id, every template takes this."""
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:CALL_ID_LENGTH]
 
 
 def named_template(name: str) -> ChatTemplate:

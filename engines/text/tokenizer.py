@@ -36,10 +36,11 @@ class Tokenizer(ABC):
         """None unless the text is exactly one token."""
 
     @abstractmethod
-    def mask(self, text: str, *, describes_format: bool = False) -> str:
+    def mask(self, text: str, *, describes_format: bool = False, strict: bool = False) -> str:
         """Escapes what looks like a control token, so that `encode_markup` encodes it as ordinary text.
 
-        A text that `describes_format`, as a system prompt may, can keep its reasoning tags as tokens.
+        A text that `describes_format`, as a system prompt may, can keep its reasoning tags as tokens. Tool
+        markup that is not special stays a token too, unless `strict`, which is for text that the user did not write.
         """
 
     @abstractmethod
@@ -90,9 +91,12 @@ class FastTokenizer(Tokenizer):
         self.control_ids = frozenset(self.controls.values())
         self._ordinary_added = frozenset(added) - self.control_ids
         ordinary = [text for text, index in self.controls.items() if index not in self.special_ids]
-        tool_markup = set(filter(TOOL_PATTERN.fullmatch, ordinary))
+        self._tool_markup = set(filter(TOOL_PATTERN.fullmatch, ordinary))
         self._reasoning_markup = set(filter(REASONING_PATTERN.fullmatch, ordinary))
-        self._maskable = [_OPEN, *sorted(self.controls.keys() - tool_markup, key=lambda text: (-len(text), text))]
+        self._maskable = [_OPEN, *sorted(self.controls, key=lambda text: (-len(text), text))]
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -106,11 +110,10 @@ class FastTokenizer(Tokenizer):
         added = encoding.special_tokens_mask
         return list(encoding.ids[: added.index(0)]) if 0 in added else []
 
-    def mask(self, text: str, *, describes_format: bool = False) -> str:
+    def mask(self, text: str, *, describes_format: bool = False, strict: bool = False) -> str:
         text = text.encode("utf-8", "replace").decode()  # The backend refuses lone surrogates.
-        present = {spelling: index for index, spelling in enumerate(self._maskable) if spelling in text}
-        if describes_format:
-            present = {spelling: index for spelling, index in present.items() if spelling not in self._reasoning_markup}
+        kept = set() if strict else self._tool_markup | (self._reasoning_markup if describes_format else set())
+        present = {one: index for index, one in enumerate(self._maskable) if one in text and one not in kept}
         if not present:
             return text
         return re.sub("|".join(map(re.escape, present)), lambda match: f"{_OPEN}{present[match[0]]}{_CLOSE}", text)

@@ -23,7 +23,9 @@ def split_system(messages: Sequence[Message]) -> tuple[Sequence[Message], Sequen
 
 def without_empty(messages: Sequence[Message]) -> list[Message]:
     """Drop an empty system prompt, and replies that were stopped before their first token."""
-    return [message for message in messages if message.content or message.role == "user"]
+    return [
+        message for message in messages if message.content or message.tool_calls or message.role in ("user", "tool")
+    ]
 
 
 def first_kept(

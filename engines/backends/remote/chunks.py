@@ -30,6 +30,16 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """`index` tells the calls apart, where the server gives one."""
+
+    index: int | None
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Chunk:
     """Its texts may hold half of a surrogate pair, which the next chunk completes."""
 
@@ -40,7 +50,7 @@ class Chunk:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     progress: Progress | None = None
-    calls_a_tool: bool = False
+    calls: tuple[CallPiece, ...] = ()
 
 
 async def read_chunks(pieces: AsyncIterator[str], endpoint: Endpoint) -> AsyncIterator[Chunk]:
@@ -51,7 +61,7 @@ async def read_chunks(pieces: AsyncIterator[str], endpoint: Endpoint) -> AsyncIt
     if start.startswith("{"):  # The server does not stream.
         whole = start + await read_up_to(pieces, MAX_BODY_CHARACTERS)
         chunks = list(_decoded(whole, endpoint))
-        if not any(chunk.finish_reason or chunk.text or chunk.reasoning for chunk in chunks):
+        if not any(chunk.finish_reason or chunk.text or chunk.reasoning or chunk.calls for chunk in chunks):
             raise errors.malformed(endpoint, whole)
         for chunk in chunks:
             yield chunk
@@ -141,8 +151,16 @@ def _chunk(entries: dict[str, Any]) -> Chunk:
         prompt_tokens=count(usage, "prompt_tokens") or total,
         completion_tokens=count(usage, "completion_tokens"),
         progress=Progress("Reading the prompt", count(progress, "processed"), total, "tokens") if total else None,
-        calls_a_tool=bool(delta.get("tool_calls")),
+        calls=tuple(map(_call_piece, field(delta, "tool_calls", list))),
     )
+
+
+def _call_piece(entry: object) -> CallPiece:
+    function = field(entry, "function", dict)
+    as_object = field(function, "arguments", dict)
+    arguments = json.dumps(as_object) if as_object else field(function, "arguments", str)
+    index = count(entry, "index") if isinstance(entry, dict) and "index" in entry else None
+    return CallPiece(index, field(entry, "id", str), field(function, "name", str), arguments)
 
 
 def _text_of(value: object) -> str:

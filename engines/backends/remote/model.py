@@ -207,8 +207,8 @@ class RemoteModel(Model):
             )
         if stream.finish_reason == "content_filter":
             yield Notice("The server's content filter ended this reply.")
-        elif stream.calls_a_tool:
-            yield Notice("The model called a tool, and chatui has none. Ask it to answer without.")
+        elif stream.calls_a_tool and not request.tools:
+            yield Notice("The model called a tool, and none was offered. Ask it to answer without.")
         elif stream.is_empty and reason != "cancelled" and not stream.stopped:
             yield Notice(f"{self._endpoint.host} sent an empty reply. Try again, or look at the server's log.")
 

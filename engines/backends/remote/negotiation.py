@@ -12,7 +12,7 @@ from chatui.engines.core.options import Sampling
 from chatui.engines.text.prompt import role_fallbacks
 from chatui.engines.text.truncation import prompt_budget
 
-_ESSENTIAL = ("model", "messages", "stream")
+_ESSENTIAL = ("model", "messages", "stream", "tools", "response_format", "structured_outputs", "regex")
 _LOGPROBS = {"logprobs", "top_logprobs"}
 _LIMITS = {"max_tokens", "max_completion_tokens"}
 _EXTRAS = {*_LOGPROBS, "stream_options", "return_progress", "reasoning_content"}

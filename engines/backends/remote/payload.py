@@ -1,9 +1,11 @@
 """The body of a chat request, in the dialect of its server."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.options import Sampling
 
@@ -39,15 +41,42 @@ DIALECTS = {
 }
 
 
-def wire_messages(messages: Sequence[Message], server: str) -> list[dict[str, str]]:
+def wire_messages(messages: Sequence[Message], server: str) -> list[dict[str, Any]]:
     """Earlier reasoning goes back in a field, and the server's template decides about it."""
     key, sent = DIALECTS.get(server, _UNKNOWN).reasoning_field, []
     for message in messages:
-        entry = {"role": message.role, "content": message.content}
+        texts = {"role": message.role, "content": message.content}
         if message.reasoning and key:
-            entry[key] = message.reasoning
-        sent.append({name: text.encode(errors="replace").decode() for name, text in entry.items()})
+            texts[key] = message.reasoning
+        if message.role == "tool":
+            texts["tool_call_id"] = message.tool_call_id
+        entry: dict[str, Any] = {name: text.encode(errors="replace").decode() for name, text in texts.items()}
+        if message.tool_calls:
+            entry["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+                }
+                for call in message.tool_calls
+            ]
+        sent.append(entry)
     return sent
+
+
+def _constraints(server: str, request: Request) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if request.tools:
+        fields["tools"] = [{"type": "function", "function": tool.declaration} for tool in request.tools]
+    if request.schema is not None:
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
+    elif request.regex and server == "vllm":
+        fields["structured_outputs"] = {"regex": request.regex}
+    elif request.regex and server == "sglang":
+        fields["regex"] = request.regex
+    elif request.regex:
+        raise ChatuiError("This server's API takes no regex. Use a schema with a pattern, or a local model.")
+    return fields
 
 
 def build_body(
@@ -64,6 +93,7 @@ def build_body(
         "top_p": max(sampling.top_p, 1e-6),  # Some servers refuse 0.
         "seed": seed,
         **dialect.always,
+        **_constraints(server, request),
     }
     values = _values(request, sampling)
     body |= {key: values[key] for key in ("max_tokens", "presence_penalty", "frequency_penalty") if values[key]}
@@ -73,7 +103,7 @@ def build_body(
             body[name] = -1 if is_top_k_off else values[key]
     if dialect is _UNKNOWN and "repetition_penalty" in body:
         body["repeat_penalty"] = body["repetition_penalty"]
-    if request.top_logprobs:
+    if request.top_logprobs and not (request.tools and server == "llamacpp"):  # It refuses the two together.
         body |= {"logprobs": True, "top_logprobs": min(request.top_logprobs, MAX_TOP_LOGPROBS)}
     if request.thinking is not None and "chat_template_kwargs" in dialect.thinking:
         body["chat_template_kwargs"] = {"enable_thinking": request.thinking}
@@ -89,6 +119,8 @@ def unsupported_notices(server: str, request: Request, sampling: Sampling) -> It
     dialect, values = DIALECTS.get(server, _UNKNOWN), _values(request, sampling)
     if request.raw or request.template:
         yield "A server applies its own chat template, so raw mode and other templates have no effect."
+    if request.is_constrained:
+        yield "The server holds the answer to the schema or regex, and may pass over parts that it cannot enforce."
     if sampling.dry_multiplier and "dry_multiplier" not in dialect.settings:
         yield "This server has no DRY penalty, so that setting has no effect."
     chosen = [key for key in _BEYOND_OPENAI if values[key] != _OFF[key]]

@@ -4,10 +4,12 @@ import codecs
 import time
 from collections.abc import Iterator
 
-from chatui.engines.backends.remote.chunks import MIN_LOGPROB, Chunk, TokenLogprob
+from chatui.engines.backends.remote.calls import joined_calls
+from chatui.engines.backends.remote.chunks import MIN_LOGPROB, CallPiece, Chunk, TokenLogprob
 from chatui.engines.backends.remote.tokenizer import ServerVocabulary
 from chatui.engines.core.events import Event, FinishReason, Reclassified, Reply, Token, Usage
 from chatui.engines.core.messages import Request
+from chatui.engines.core.tools import ToolCall
 from chatui.engines.text.special_tokens import REASONING_TAGS, THINK_TAG
 from chatui.engines.text.stream import TextStream
 
@@ -45,6 +47,9 @@ class ChunkStream:
         self._first_token_at = 0.0
         self.ids: list[int] = []
         self.prompt_tokens = self._completion_tokens = 0
+        self._has_tools = bool(request.tools)
+        self._call_pieces: list[CallPiece] = []
+        self.tool_calls: list[ToolCall] = []
         self.has_logprobs = self.calls_a_tool = self.passed_limit = False
         self.finish_reason = ""
         """The server's own word."""
@@ -56,21 +61,23 @@ class ChunkStream:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._output.text or self._output.reasoning)
+        return not (self._output.text or self._output.reasoning or self.tool_calls)
 
     def push(self, chunk: Chunk) -> Iterator[Event]:
         self.prompt_tokens = chunk.prompt_tokens or self.prompt_tokens
         self.finish_reason = chunk.finish_reason or self.finish_reason
-        self.calls_a_tool |= chunk.calls_a_tool
+        self.calls_a_tool |= bool(chunk.calls)
         reasoning, content = self._reasoning_joiner.push(chunk.reasoning), self._content_joiner.push(chunk.text)
-        if (reasoning or content) and self._is_at_limit():
+        called = "".join(piece.name + piece.arguments for piece in chunk.calls if self._has_tools)
+        if (reasoning or content or called) and self._is_at_limit():
             self.passed_limit, self.finish_reason = True, "length"
             return
         self._completion_tokens = chunk.completion_tokens or self._completion_tokens
         self.has_logprobs |= bool(chunk.logprobs)
         tokens = chunk.logprobs
-        if not tokens and (reasoning or content):  # A chunk then stands for one token, as it does on most servers.
-            tokens = (TokenLogprob(reasoning + content),)
+        if not tokens and (reasoning or content or called):  # A chunk then stands for one token, as on most servers.
+            tokens = (TokenLogprob(reasoning + content + called.encode(errors="replace").decode()),)
+        self._call_pieces += chunk.calls if self._has_tools else ()
         for token in tokens:
             self._first_token_at = self._first_token_at or time.perf_counter()
             yield self._token(token)
@@ -84,6 +91,12 @@ class ChunkStream:
             if self._starts_in_reasoning and self._output.reasoning_end:
                 yield from self._reclassify(in_reasoning=False)
             self.opens_in_reasoning = self._starts_in_reasoning
+        for call in joined_calls(self._call_pieces):
+            if isinstance(call, ToolCall):
+                self.tool_calls.append(call)
+                yield call
+            else:
+                yield from self._output.push(call.text)
         yield from self._output.finish()
 
     def reply(self, reason: FinishReason, seed: int, estimated_prompt_tokens: int) -> Reply:
@@ -101,6 +114,7 @@ class ChunkStream:
             decode_s=max(now - (self._first_token_at or now), 1e-9),
             usage=Usage(self.prompt_tokens or estimated_prompt_tokens, counted or len(self.ids)),
             reasoning_tags=self._output.reasoning_tags,
+            tool_calls=tuple(self.tool_calls),
         )
 
     def _is_at_limit(self) -> bool:

@@ -210,7 +210,7 @@ async def test_what_a_load_would_refuse_is_said_in_place_of_an_estimate(hub, siz
     async with picker(size=size) as app:
         await app.paste("org/odd")
         await app.see(words)
-        assert not any(word in app.words for word in ("tok/s", "native", "transformers"))
+        assert not any(word in app.words for word in ("tok/s", "native", "transformers", "enter download"))
         await app.press("enter")
         await app.idle()
         assert (app.loads, list(models_on_disk())) == ([], [])
