@@ -1,18 +1,22 @@
 """The user's config.toml, and the order in which flags, the panel, that file and the model decide a setting."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from chatui.engines.core.config_file import misconfigured, read_document
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.files import read_text
 from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.option_spec import OptionSpec, PanelRow, by_name, specs_of
 from chatui.engines.core.options import LoadOptions, Sampling
-from chatui.engines.core.validation import Name, Number, PromptText
+from chatui.engines.core.paths import config_folder, user_path
+from chatui.engines.core.validation import Name, Number, PromptText, TextList
 
 VERSION = 1
+MAX_SCHEMA_BYTES = 1_000_000
 LOAD_OPTIONS = specs_of(LoadOptions)
 SAMPLING_OPTIONS = specs_of(Sampling)
 REQUEST_OPTIONS = specs_of(Request)
@@ -24,6 +28,17 @@ CHAT_OPTIONS = by_name(
         "System prompt.",
         PanelRow("prompt", "System", "Instructions that the model reads before the chat.", unset="none", order=1),
     ),
+    OptionSpec(
+        "schema",
+        "",
+        Name("FILE"),
+        "A JSON Schema that the answer must keep to: a file, or the JSON itself.",
+        PanelRow("prompt", "Schema", unset="none", order=5),
+    ),
+)
+TOOL_OPTIONS = by_name(
+    OptionSpec("mcp", "", Name("FILE"), "A JSON file with mcpServers, whose tools the model may call."),
+    OptionSpec("allow_tool", (), TextList("NAME"), "Run this tool without asking. Repeatable."),
 )
 APP_OPTIONS = by_name(
     OptionSpec("idle_minutes", None, Number(0, 100_000), "Unload the model after this long without use; 0 is never."),
@@ -32,7 +47,7 @@ _WITHOUT_FLAGS = by_name(
     OptionSpec("model", "", Name("MODEL"), "The model to load when none is named."),
     OptionSpec("theme", "", Name(), "The app's colours."),
 )
-OPTIONS = LOAD_OPTIONS | SAMPLING_OPTIONS | REQUEST_OPTIONS | CHAT_OPTIONS | APP_OPTIONS | _WITHOUT_FLAGS
+OPTIONS = LOAD_OPTIONS | SAMPLING_OPTIONS | REQUEST_OPTIONS | CHAT_OPTIONS | TOOL_OPTIONS | APP_OPTIONS | _WITHOUT_FLAGS
 """Every config key."""
 TABLES = ("keys", "models", "endpoints")
 
@@ -62,10 +77,25 @@ class LayeredSettings:
         return replace(model_defaults, **self._only(SAMPLING_OPTIONS))
 
     def request(self, messages: tuple[Message, ...]) -> Request:
-        return Request(messages=messages, **self._only(REQUEST_OPTIONS))
+        return Request(messages=messages, schema=read_schema(self.values.get("schema")), **self._only(REQUEST_OPTIONS))
 
     def _only(self, keys: Iterable[str]) -> dict[str, Any]:
         return {key: self.values[key] for key in keys if key in self.values}
+
+
+def read_schema(given: str | None) -> dict[str, Any] | None:
+    """From its JSON or its file."""
+    if not given:
+        return None
+    is_inline = given.lstrip().startswith("{")
+    subject = "The schema" if is_inline else given
+    try:
+        schema = json.loads(given if is_inline else read_text(user_path(given), MAX_SCHEMA_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise ChatuiError(f"{subject} is not valid JSON ({error}). Correct it.") from error
+    if not isinstance(schema, dict):
+        raise ChatuiError(f'{subject} holds no JSON Schema, which is an object such as {{"type": "integer"}}.')
+    return schema
 
 
 def layer(
@@ -106,7 +136,9 @@ def _checked(key: str, value: object) -> object:
         )
     if key not in OPTIONS:
         raise ChatuiError(f"there is no setting {key!r}. Did you mean {nearest(key, OPTIONS)!r}?")
-    return checked_value(key, value)
+    value = checked_value(key, value)
+    # That file starts programs, so the folder that chatui happens to run in must not decide which it is.
+    return str(config_folder() / user_path(str(value))) if key == "mcp" and value else value
 
 
 def checked_value(key: str, value: object) -> object:

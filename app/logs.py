@@ -20,7 +20,7 @@ def log_path() -> Path:
     return data_folder() / "chatui.log"
 
 
-def _open_log() -> TextIO:
+def open_log() -> TextIO:
     """A log that cannot be written must not stop the program, so its text is then dropped."""
     path = log_path()
     try:
@@ -34,7 +34,7 @@ def _open_log() -> TextIO:
 
 
 def log_exception(error: BaseException) -> None:
-    with suppress(OSError), _open_log() as log:
+    with suppress(OSError), open_log() as log:
         log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {''.join(traceback.format_exception(error))}\n")
 
 
@@ -64,7 +64,7 @@ def stderr_to_log() -> Iterator[TextIO]:
     original = sys.__stderr__
     encoding = original.encoding if original else "utf-8"
     sys.stderr.flush()
-    with _open_log() as log, os.fdopen(os.dup(2), "w", encoding=encoding, errors="backslashreplace") as real:
+    with open_log() as log, os.fdopen(os.dup(2), "w", encoding=encoding, errors="backslashreplace") as real:
         handler = logging.StreamHandler(log)
         handler.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
         logging.getLogger().addHandler(handler)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from chatui.engines.core.messages import Control, Message, Request
     from chatui.engines.core.model import Model
     from chatui.engines.core.options import LoadOptions, Sampling
+    from chatui.engines.core.pictures import Picture
     from chatui.engines.core.tools import Tool, ToolCall
     from chatui.engines.loader import load
 
@@ -21,6 +22,7 @@ __all__ = [
     "LoadOptions",
     "Message",
     "Model",
+    "Picture",
     "Reply",
     "Request",
     "Sampling",
@@ -36,6 +38,7 @@ _MODULES = {
     "LoadOptions": "core.options",
     "Message": "core.messages",
     "Model": "core.model",
+    "Picture": "core.pictures",
     "Reply": "core.events",
     "Request": "core.messages",
     "Sampling": "core.options",

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from chatui.engines.backends.native import loader as native
 from chatui.engines.backends.native.device_timing import with_timed_gpu
 from chatui.engines.backends.remote.loader import is_remote, open_remote
+from chatui.engines.backends.vision import vision_of
 from chatui.engines.core.contract import Engine
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Model
@@ -109,6 +110,8 @@ def _load_local(name: str, options: LoadOptions, monitor: Monitor) -> LocalModel
         defaults=defaults,
         states_folder=states_folder(options.cache_dir),
         draft_engine=draft_engine,
+        vision=vision_of(files, engine.info),
+        longest_context=profile.context,
     )
 
 

@@ -13,6 +13,7 @@ from chatui.engines.core.events import Event
 from chatui.engines.core.messages import Control, Prompt, Request, Submission
 from chatui.engines.core.model import Ability
 from chatui.engines.core.options import Sampling
+from chatui.engines.core.pictures import Picture, Vision
 from chatui.engines.core.validation import expect
 from chatui.engines.generation.loop import GenerationLoop
 from chatui.engines.generation.prefix_cache import PrefixCache
@@ -23,6 +24,7 @@ from chatui.engines.generation.single_sequence import SingleSequence
 from chatui.engines.generation.speculation import draft_sources
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.earlier_reasoning import reasoning_tag
+from chatui.engines.text.pictures import CANNOT_SEE
 from chatui.engines.text.prompt import build_prompt
 from chatui.engines.text.special_tokens import REASONING_TAGS, TURN_ENDS
 from chatui.engines.text.stream import TextStream, TokenStream
@@ -48,7 +50,10 @@ class LocalModel(protocol.Model):
         defaults: Sampling,
         states_folder: Path | None = None,
         draft_engine: BatchEngine | None = None,
+        vision: Vision | None = None,
+        longest_context: int = 0,
     ) -> None:
+        self.vision, self.longest_context = vision, longest_context
         self.name = name
         self.engine = engine
         self.engine_reason = engine_reason
@@ -77,6 +82,8 @@ class LocalModel(protocol.Model):
             abilities |= Ability.REASONING_EFFORT
         if self.info.parallel > 1:
             abilities |= Ability.BATCH
+        if self.vision:
+            abilities |= Ability.PICTURES
         return abilities
 
     @property
@@ -86,12 +93,17 @@ class LocalModel(protocol.Model):
     def may_reclassify(self, request: Request) -> bool:
         return False
 
+    def picture_tokens(self, picture: Picture, detail: str) -> int:
+        if not self.vision:
+            raise ChatuiError(CANNOT_SEE)
+        return self.vision.layout(picture, detail).tokens
+
     def prompt(self, request: Request) -> Prompt:
         expect("request", request, Request, "a Request")
         template = self._template_for(request)
 
         def at(clock: Clock) -> Prompt:
-            return build_prompt(request, template, self.tokenizer, self.info.context, clock)
+            return build_prompt(request, template, self.tokenizer, self.info.context, clock, self.vision)
 
         # A template may print the date, near the start. A chat keeps its old date if that saves a prefill.
         times = [message.prompt_time for message in request.messages if message.prompt_time is not None]
@@ -99,7 +111,8 @@ class LocalModel(protocol.Model):
         if not times or clock.is_current():
             return earlier
         current = at(Clock())
-        saves_work = self.prefix_cache.covered(earlier.ids) > self.prefix_cache.covered(current.ids) + MIN_SAVED_TOKENS
+        covered = self.prefix_cache.covered
+        saves_work = covered(earlier.cache_ids) > covered(current.cache_ids) + MIN_SAVED_TOKENS
         return earlier if saves_work else current
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:
@@ -116,7 +129,7 @@ class LocalModel(protocol.Model):
     def recall_state(self, request: Request) -> None:
         with self._replies.lock:
             if not self._replies.is_closed:
-                self.prefix_cache.recall(self.prompt(request).ids)
+                self.prefix_cache.recall(self.prompt(request).cache_ids)
 
     def close(self) -> None:
         with self._replies.idle():
@@ -126,6 +139,8 @@ class LocalModel(protocol.Model):
                 self.engine.close()
                 if self._draft_engine:
                     self._draft_engine.close()
+                if self.vision:
+                    self.vision.close()
 
     def _events(self, submission: Submission, is_cancelled: IsCancelled) -> Events:
         request = submission.request

@@ -63,7 +63,7 @@ def _checked(key: str, value: object) -> object:
         raise ChatuiError(
             f"There is no field {reprlib.repr(key)}. Did you mean {nearest(key, (*_OWN_KEYS, *_OPTIONS))!r}?"
         )
-    return checked_value(key, value)
+    return checked_value(key, json.dumps(value) if key == "schema" and isinstance(value, dict) else value)
 
 
 def _messages(fields: dict[str, Any]) -> tuple[Message, ...]:

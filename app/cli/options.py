@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from chatui.app.cli import completion
-from chatui.app.config import APP_OPTIONS, CHAT_OPTIONS, LOAD_OPTIONS, REQUEST_OPTIONS, SAMPLING_OPTIONS
+from chatui.app.config import APP_OPTIONS, CHAT_OPTIONS, LOAD_OPTIONS, REQUEST_OPTIONS, SAMPLING_OPTIONS, TOOL_OPTIONS
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.option_spec import OptionSpec
 from chatui.engines.core.validation import Switch, TextList
@@ -64,4 +64,4 @@ def app_options(command: F) -> F:
 
 
 def generating_options(command: F) -> F:
-    return _with_flags(command, (SAMPLING_OPTIONS | CHAT_OPTIONS | REQUEST_OPTIONS).values())
+    return _with_flags(command, (SAMPLING_OPTIONS | CHAT_OPTIONS | REQUEST_OPTIONS | TOOL_OPTIONS).values())

@@ -2,14 +2,20 @@
 
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import click
 
 from chatui.app.cli.reporter import Reporter, silence
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.events import Event, Reclassified, Reply, Text, Token
+from chatui.engines.core.events import BrokenReply, Event, Reclassified, Reply, Text, Token
+from chatui.engines.core.messages import Control, Request
+from chatui.engines.core.model import Model
 from chatui.engines.core.progress import Notice, Progress
+
+if TYPE_CHECKING:
+    from chatui.app.store.records import Ending
 
 
 class ReplyOutput:
@@ -76,10 +82,43 @@ class ReplyOutput:
             raise ChatuiError(f"Cannot write the reply: {self._failure.strerror}. Send it to another place.")
 
 
+class Turn:
+    """Shows a reply as it comes, and keeps it with the error that cut it short, if any."""
+
+    reply: Reply
+
+    def __init__(self, model: Model, control: Control, output: ReplyOutput, *, with_text: bool) -> None:
+        self.model, self.control, self._output, self._with_text = model, control, output, with_text
+        self.tokens: list[Token] = []
+        self.error: ChatuiError | None = None
+
+    @property
+    def ending(self) -> "Ending":
+        if self.error:
+            return "error"
+        return "context" if self.reply.context_full else self.reply.finish_reason
+
+    def run(self, request: Request) -> None:
+        self.tokens = []
+        try:
+            for event in self.model.generate(request, self.control):
+                if isinstance(event, Token):
+                    self.tokens.append(event)
+                elif isinstance(event, Reply):
+                    self.reply = event
+                elif self._with_text or not isinstance(event, Text | Reclassified):
+                    self._output.show(event)
+        except BrokenReply as error:
+            self.reply, self.error = error.reply, error
+        finally:
+            self._output.end_line()
+
+
 def reply_as_json(reply: Reply, tokens: list[Token], info: EngineInfo, load_s: float) -> dict[str, object]:
     return {
         "text": reply.text,
         "reasoning": reply.reasoning,
+        "tool_calls": [],
         "finish_reason": reply.finish_reason,
         "seed": reply.seed,
         "prompt_token_ids": reply.prompt_token_ids,

@@ -7,35 +7,35 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Iterable
-from contextlib import closing
-from dataclasses import asdict
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from chatui.app.cli import completion
 from chatui.app.cli.options import flag, generating_options, given, loading_options
-from chatui.app.cli.reply_output import ReplyOutput, reply_as_json
+from chatui.app.cli.reply_output import ReplyOutput, Turn, reply_as_json
 from chatui.app.cli.reporter import Reporter
 from chatui.app.cli.signals import cancel_on_signals
 from chatui.app.cli.startup import without_gc
 from chatui.app.config import LayeredSettings, layer, read_config
 from chatui.app.logs import stderr_to_log
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.events import BrokenReply, Event, Reclassified, Reply, Text, Token
+from chatui.engines.core.events import Reply
 from chatui.engines.core.files import decode_text
-from chatui.engines.core.messages import Control, Message
+from chatui.engines.core.messages import Control, Message, Request
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.option_spec import OptionSpec
-from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Monitor
 from chatui.engines.core.validation import PromptText
 
 if TYPE_CHECKING:  # The store is imported only after the reply, for a quicker first token.
+    from chatui.app.attachments.excerpts import Excerpt
     from chatui.app.store.chat import Chat
     from chatui.app.store.records import Ending
+    from chatui.app.tools.toolbox import Toolbox
 
 MAX_PIPED_BYTES = 16_000_000
 
@@ -43,6 +43,18 @@ MAX_PIPED_BYTES = 16_000_000
 @click.command("run")
 @click.argument("model", required=False, shell_complete=completion.models)
 @flag(OptionSpec("prompt", None, PromptText(), "The message. Piped input is added after it."), "-p")
+@click.option(
+    "--attach",
+    multiple=True,
+    metavar="PATH",
+    shell_complete=completion.files,
+    help="A text, PDF, docx or picture file, FILE:FIRST-LAST for lines, a folder or a glob. Repeatable.",
+)
+@click.option(
+    "--excerpt",
+    type=click.Choice(["start", "passages"]),
+    help="What to take of attached text that is too long: its start, or the passages that best match the message.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streaming.")
 @click.option("--save", is_flag=True, help="Keep the exchange as a chat.")
 @click.option(
@@ -54,11 +66,20 @@ MAX_PIPED_BYTES = 16_000_000
 @loading_options
 @generating_options
 def run_command(
-    model: str | None, prompt: str | None, as_json: bool, save: bool, batch: str | None, **flags: Any
+    model: str | None,
+    prompt: str | None,
+    attach: tuple[str, ...],
+    excerpt: Excerpt | None,
+    as_json: bool,
+    save: bool,
+    batch: str | None,
+    **flags: Any,
 ) -> None:
     """Print one reply. MODEL is a Hub id or a path; without it, the last one used."""
     if batch is not None and (prompt is not None or save):
         raise click.UsageError("--batch goes with neither -p nor --save. For a shared instruction, use --system.")
+    if batch is not None and (attach or flags["mcp"]):
+        raise click.UsageError("--batch takes neither --attach nor --mcp. Run such prompts one at a time.")
     settings = layer(read_config(), given(flags))
     name = model or settings.values.get("model") or _last_model()
     message = _read_message(prompt) if batch is None else ""
@@ -67,48 +88,97 @@ def run_command(
         _hint_at_escapes(flags["stop"], reporter)
         try:
             if batch is None:
-                _answer(name, message, settings, reporter, as_json=as_json, save=save)
+                _answer(name, _Question(message, attach, excerpt), settings, reporter, as_json=as_json, save=save)
             else:
                 _answer_batch(name, batch, settings, reporter)
         finally:
             reporter.wipe()
 
 
+class _Question(NamedTuple):
+    text: str
+    attach: tuple[str, ...]
+    excerpt: Excerpt | None
+
+
 def _answer(
-    name: str, message: str, settings: LayeredSettings, reporter: Reporter, *, as_json: bool, save: bool
+    name: str, question: _Question, settings: LayeredSettings, reporter: Reporter, *, as_json: bool, save: bool
 ) -> None:
     system = (Message("system", settings.system),) if settings.system else ()
-    request = settings.request((*system, Message("user", message)))
-    model, load_s = _timed_load(name, settings, reporter)
-    with model:
+    request = settings.request((*system, Message("user", question.text)))
+    with ExitStack() as stack:
+        chat = toolbox = None
+        if question.attach or settings.values.get("mcp"):
+            from chatui.app.cli import run_chat
+
+            chat = run_chat.new_chat(
+                settings.system, question.text, run_chat.read_attachments(question.attach, reporter)
+            )
+            toolbox = stack.enter_context(closing(run_chat.open_toolbox(settings)))
+        model, load_s = _timed_load(name, settings, reporter)
+        stack.enter_context(model)
+        if chat and toolbox:
+            run_chat.fit_attachments(chat, model, question.excerpt, reporter)
+            run_chat.wait_for_servers(toolbox, reporter)
         control, info = Control(settings.sampling(model.defaults)), model.info
         cancel = partial(setattr, control, "cancelled", True)
         output = ReplyOutput(reporter, cancel, may_reclassify=model.may_reclassify(request))
-        with cancel_on_signals(cancel) as signals:
-            events, broken = _stream(model.generate(request, control), output, with_text=not as_json)
-    reply = next(event for event in events if isinstance(event, Reply))
+        signals = stack.enter_context(cancel_on_signals(cancel))
+        turn = Turn(model, control, output, with_text=not as_json)
+        if chat and toolbox:
+            _converse(chat, toolbox, replace(request, messages=system), turn, reporter)
+        else:
+            turn.run(request)
+    reply = turn.reply
     if as_json:
-        tokens = [event for event in events if isinstance(event, Token)] if request.top_logprobs else []
-        output.print(json.dumps(reply_as_json(reply, tokens, info, load_s)) + "\n")
+        result = reply_as_json(reply, turn.tokens if request.top_logprobs else [], info, load_s)
+        calls = [call for message in chat.branch() for call in message.calls] if chat else []
+        result["tool_calls"] = [
+            {"name": one.name, "arguments": one.arguments, "result": one.for_model} for one in calls
+        ]
+        output.print(json.dumps(result) + "\n")
     if reply.context_full and Ability.LOCAL in model.abilities:
         reporter.notice(f"The reply filled the context of {info.context:,} tokens. Raise it with --context.")
-    ending: Ending = "context" if reply.context_full else reply.finish_reason
-    if broken:
-        ending = "error"
-    reporter.write(f"{_summary(reply, model, load_s, ending)}\n")
-    chat = _as_chat(settings.system, message, reply, model.name, control.sampling, ending) if save else None
-    _remember(model.name, chat, reporter)
-    if broken:
-        raise broken
+    reporter.write(f"{_summary(reply, model, load_s, turn.ending)}\n")
+    if save and not chat:
+        from chatui.app.cli import run_chat
+
+        chat = run_chat.new_chat(settings.system, question.text)
+        run_chat.add_reply(chat, reply, model.name, control.sampling, turn.ending)
+    _remember(model.name, chat if save else None, reporter)
+    if turn.error:
+        raise turn.error
     output.raise_failure()
-    if reply.finish_reason == "cancelled":
+    if reply.finish_reason == "cancelled" or (signals and reply.tool_calls):
         raise click.exceptions.Exit(128 + (signals[0] if signals else signal.SIGINT))
+
+
+def _converse(chat: Chat, toolbox: Toolbox, start: Request, turn: Turn, reporter: Reporter) -> None:
+    """Replies and their calls take turns, until a reply has none. `start` has the system prompt and the settings."""
+    from chatui.app.cli import run_chat
+
+    try:
+        while True:
+            messages = (*start.messages, *(part for message in chat.branch() for part in message.for_model()))
+            turn.run(replace(start, messages=messages, tools=() if start.raw else toolbox.tools))
+            run_chat.add_reply(chat, turn.reply, turn.model.name, turn.control.sampling, turn.ending)
+            if turn.ending != "stop" or not turn.reply.tool_calls:
+                return
+            run_chat.run_calls(chat, toolbox, turn.model.info.context, turn.control, reporter)
+            if turn.control.cancelled:
+                return
+    except ChatuiError as error:
+        if len(chat.messages) == 1:
+            raise
+        turn.error = error  # Calls have run, so their record is still printed and saved.
 
 
 def _answer_batch(name: str, path: str, settings: LayeredSettings, reporter: Reporter) -> None:
     from chatui.app.cli.batch import Batch
     from chatui.app.cli.batch_file import BatchFile
 
+    if settings.values.get("mcp"):
+        reporter.notice("A batch runs without the config file's MCP servers.")
     with closing(BatchFile(path)) as file:
         model, load_s = _timed_load(name, settings, reporter)
         batch = Batch(file, model, settings, reporter, load_s)
@@ -150,21 +220,6 @@ def _read_message(prompt: str | None) -> str:
     return "\n\n".join(part for part in (prompt, piped) if part)
 
 
-def _stream(events: Iterable[Event], output: ReplyOutput, *, with_text: bool) -> tuple[list[Event], BrokenReply | None]:
-    """Show the events as they come, and return them with the error that cut them short, if any."""
-    seen = []
-    try:
-        for event in events:
-            seen.append(event)
-            if with_text or not isinstance(event, Text | Reclassified):
-                output.show(event)
-    except BrokenReply as error:
-        return [*seen, error.reply], error
-    finally:
-        output.end_line()
-    return seen, None
-
-
 def _summary(reply: Reply, model: Model, load_s: float, ending: Ending) -> str:
     from chatui.app import formatting
 
@@ -189,30 +244,6 @@ def _last_model() -> str:
     if not name:
         raise click.UsageError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct: none has been used yet.")
     return name
-
-
-def _as_chat(system: str, prompt: str, reply: Reply, model: str, sampling: Sampling, ending: Ending) -> Chat:
-    from msgspec import UNSET
-
-    from chatui.app.store.chat import Chat
-    from chatui.app.store.records import ChatMessage, Generation
-
-    generation = Generation(
-        model=model,
-        settings=asdict(sampling) | {"seed": reply.seed},
-        ending=ending,
-        prompt_tokens=reply.counts.prompt_tokens,
-        tokens=reply.counts.tokens,
-        prefill_s=reply.prefill_s,
-        tokens_per_s=reply.counts.tokens / reply.decode_s if reply.decode_s else 0.0,
-        reasoning_tags=reply.reasoning_tags or UNSET,
-        prompt_time=reply.prompt_time or UNSET,
-    )
-    chat = Chat(system=system)
-    question = chat.add(ChatMessage(role="user", content=prompt))
-    answer = chat.add(ChatMessage(parent=question.id, role="assistant", generation=generation))
-    answer.content, answer.reasoning = reply.text, reply.reasoning
-    return chat
 
 
 def _remember(model: str, chat: Chat | None, reporter: Reporter) -> None:

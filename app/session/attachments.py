@@ -1,26 +1,25 @@
-"""`@path` in a message, and the limits on what can be sent."""
+"""`@path` in a message, and the limit on its length."""
 
-import os
 import re
 from collections.abc import Sequence
-from itertools import islice
 from typing import NamedTuple
 
+from chatui.app.attachments.mentions import Found, find
 from chatui.app.store.records import Attachment
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import read_text
-from chatui.engines.core.paths import user_path
 
 MESSAGE_LIMIT = 1_000_000
-ATTACHMENT_LIMIT_BYTES = 2_000_000
-_MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]{1,4096})"|(\S{1,4096}))')
-_UNFINISHED_MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]*)|([^\s"]*))$')
-_MOST_LISTED = 5000
+_MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]{1,4096})"(:[\d-]+)?|(\S{1,4096}))')
+_CODE_BLOCK = re.compile(r"^ *```.*?(^ *```|\Z)", re.DOTALL | re.MULTILINE)
+_LIKE_A_PATH = re.compile(r"[^()]*(/|\.[A-Za-z]\w{0,4}(:[\d-]+)?$)[^()]*")
 
 
 class Outgoing(NamedTuple):
     text: str
     attachments: tuple[Attachment, ...]
+    notices: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    """The mentions that look like a path, and attach nothing."""
 
 
 def check_length(characters: int) -> None:
@@ -31,35 +30,24 @@ def check_length(characters: int) -> None:
 def prepare(text: str, attached: Sequence[Attachment] = ()) -> Outgoing:
     """Read the files that `text` mentions, unless they are `attached` already. `@words` that name no file are text."""
     check_length(len(text))
-    known = {attachment.name: attachment for attachment in attached}
-    found: dict[str, Attachment] = {}
-    for mention in dict.fromkeys(quoted or bare for quoted, bare in _MENTION.findall(text)):
-        for name in (mention, mention.rstrip(".,;:!?)")):
-            if name in known or os.path.isfile(user_path(name)):  # noqa: PTH113 (pathlib raises for odd names)
-                found[name] = known.get(name) or Attachment(name, read_text(user_path(name), ATTACHMENT_LIMIT_BYTES))
-                break
-    return Outgoing(text, tuple(found.values()))
+    attachments: dict[str, Attachment] = {}
+    notices, missing, prose = [], [], set(_mentions(_CODE_BLOCK.sub("", text)))
+    for mention in _mentions(text):
+        bare = mention.rstrip(".,;:!?)")
+        found = _find(mention, attached)
+        if not found.attachments:
+            found = _find(bare, attached)
+        attachments |= {one.name: one for one in found.attachments}
+        notices.append(found.notice)
+        if not found.attachments and mention in prose and _LIKE_A_PATH.fullmatch(bare):
+            missing.append(bare)
+    return Outgoing(text, tuple(attachments.values()), tuple(filter(None, notices)), tuple(missing))
 
 
-def path_completions(before_cursor: str) -> tuple[int, list[str]]:
-    """How many characters before the cursor are an unfinished mention, and the mentions that could replace them."""
-    if not (match := _UNFINISHED_MENTION.search(before_cursor[-4096:])):
-        return 0, []
-    folder, slash, start = (match[1] or match[2] or "").rpartition("/")
-    try:
-        with os.scandir(user_path(folder + slash)) as entries:
-            names = [
-                f"{entry.name}/" if entry.is_dir() else entry.name
-                for entry in islice(entries, _MOST_LISTED)
-                if entry.name.lower().startswith(start.lower()) and (start or not entry.name.startswith("."))
-            ]
-    except (OSError, ValueError):
-        return 0, []
-    paths = [folder + slash + name for name in sorted(names, key=str.lower) if name.isprintable()]
-    return len(match[0]), [_mention(path) for path in paths]
+def _mentions(text: str) -> list[str]:
+    return list(dict.fromkeys(quoted + lines or bare for quoted, lines, bare in _MENTION.findall(text)))
 
 
-def _mention(path: str) -> str:
-    if path.endswith("/"):
-        return f'@"{path}' if " " in path else f"@{path}"
-    return f'@"{path}" ' if " " in path else f"@{path} "
+def _find(mention: str, attached: Sequence[Attachment]) -> Found:
+    known = tuple(one for one in attached if mention == (one.mention or one.name))
+    return Found(known) if known else find(mention)

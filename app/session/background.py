@@ -48,7 +48,10 @@ class Background:
         for conversation in self:
             chat_id = conversation.chat.id
             if self.states[chat_id] == "replying":
+                asked = _asking(conversation)
                 conversation.tick()
+                if _asking(conversation) not in (None, asked):
+                    self.news = f"A tool call in “{one_line(conversation.chat.title, _TITLE_LENGTH)}” waits for you."
                 if not conversation.is_active:
                     self._ended(conversation)
             elif self.states[chat_id] == "sweep open" and not conversation.replies.sweep:
@@ -72,3 +75,8 @@ class Background:
         self.news = f"The {'sweep' if replies.sweep else 'reply'} in “{one_line(chat.title, _TITLE_LENGTH)}” {state}."
         conversation.outbox.keep()
         self._worker.keep_state(chat.id)
+
+
+def _asking(conversation: Conversation) -> str | None:
+    calls = conversation.replies.round
+    return calls.asking.id if calls and calls.asking else None

@@ -16,6 +16,7 @@ def edit(chat: Chat, message: ChatMessage, text: str, attachments: tuple[Attachm
             reasoning=message.reasoning,
             attachments=attachments,
             edited=True,
+            tool_calls=message.tool_calls,
             generation=generation and replace(generation, ending="stop", changes=[], tokens=0, tokens_per_s=0.0),
         )
     )
@@ -25,8 +26,9 @@ def delete(chat: Chat, message: ChatMessage) -> list[ChatMessage]:
     """Make a branch without `message`, nor the reply to it, and return the messages that this added."""
     branch = chat.branch()
     later = branch[branch.index(message) + 1 :]
-    if message.role == "user" and later and later[0].role == "assistant":
-        later = later[1:]
+    answered = message
+    while (answered.role == "user" or answered.calls) and later and later[0].role == "assistant":
+        answered, *later = later
     chat.current = message.parent
     return [
         chat.add(replace(kept, id=new_message_id(), parent=chat.current, copy_of=kept.copy_of or kept.id))

@@ -11,53 +11,62 @@ from chatui.app.session.settings import ModelSettings
 from chatui.app.session.sweep import Variant
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import Candidate, ChatMessage, SampledToken
+from chatui.app.store.records import Attachment, Candidate, ChatMessage, SampledToken
+from chatui.app.tools.toolbox import Toolbox
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Ability
 from chatui.engines.worker import Worker
 
 
 class Conversation:
-    def __init__(self, store: Store, worker: Worker, slot: ModelSlot, settings: ModelSettings, chat: Chat) -> None:
-        self._store, self._slot = store, slot
+    def __init__(
+        self, store: Store, worker: Worker, slot: ModelSlot, settings: ModelSettings, toolbox: Toolbox, chat: Chat
+    ) -> None:
+        self._store, self._slot, self._toolbox = store, slot, toolbox
         self.chat = chat
         self.outbox = Outbox(store, chat)
-        self.replies = Replies(store, worker, slot, settings, chat, self.outbox)
+        self.replies = Replies(store, worker, slot, settings, chat, self.outbox, toolbox)
         self._before_deletions: list[str | None] = []  # The leaf that was in view before each deletion.
         self._pending_reply: Callable[[], None] | None = None
 
     @property
     def is_active(self) -> bool:
         """Whether a reply runs, or will start without the user."""
-        return bool(self.replies.running or self._pending_reply or (self.outbox.queue and not self.replies.sweep))
+        return bool(self.replies.is_busy or self._pending_reply or (self.outbox.queue and not self.replies.sweep))
 
     def tick(self) -> None:
         self.replies.tick()
-        if not self._slot.model:
+        if not (self._slot.model and self._toolbox.is_ready):
             return
         if start_reply := self._pending_reply:
             self._pending_reply = None
             start_reply()
-        elif self.outbox.queue and not (self.replies.running or self.replies.sweep):
+        elif self.outbox.queue and not (self.replies.is_busy or self.replies.sweep):
             self._send(self.outbox.queue.pop(0))
 
     def submit(self, outgoing: Outgoing, variants: tuple[Variant, ...] = ()) -> None:
         """Send the draft now, or as soon as the reply before it has ended. It follows a sweep's reply in focus."""
         self.replies.keep_focused()
-        if not (self.replies.running or self._slot.load):
+        if not (self.replies.is_busy or self._slot.load):
             self.replies.notes.clear()
             self._store.notices.clear()
+        for notice in outgoing.notices:
+            self.replies.notes.tell(notice)
         self.outbox.draft = ""
         self.outbox.queue.append(Queued(outgoing, variants))
         self.outbox.keep()
         self._slot.wake()
         self.tick()
 
-    def edit(self, message: ChatMessage, text: str) -> None:
-        """Add the edited text as a branch beside `message`. An edited prompt is answered, if there is a model."""
+    def edit(self, message: ChatMessage, text: str, attachments: tuple[Attachment, ...] | None = None) -> None:
+        """Add the edited text as a branch beside `message`. An edited prompt is answered, if there is a model.
+
+        Without `attachments`, it keeps those that it still mentions.
+        """
         if not text.strip():
             raise ChatuiError("A message cannot be empty. To remove it, close this and delete it.")
-        attachments = prepare(text, message.attachments).attachments if message.role == "user" else ()
+        if attachments is None:
+            attachments = prepare(text, message.attachments).attachments if message.role == "user" else ()
         self.end_replies()
         edited = branching.edit(self.chat, message, text, attachments)
         self._store.keep(self.chat, edited)
@@ -114,7 +123,7 @@ class Conversation:
         """Bring a branch through `message` into view. The chat opens with that branch from now on."""
         if self._focus_if_swept(message):
             return
-        if self.replies.in_view or self.replies.sweep:
+        if self.replies.in_view or self.replies.sweep or self.replies.round:
             self.end_replies()
         self.chat.show(message)
         self._store.keep(self.chat)
@@ -123,6 +132,7 @@ class Conversation:
         """Show a search result. Replies go on, also in a branch that is then out of view."""
         if not self._focus_if_swept(message) and message not in self.chat.branch():
             self.drop_waiting()
+            self.replies.stop_calls()
             self.replies.sweep = None
             self.chat.show(message)
 
@@ -180,7 +190,7 @@ class Conversation:
         self.tick()
 
     def _send(self, queued: Queued) -> None:
-        text, attachments = queued.outgoing
+        text, attachments = queued.outgoing.text, queued.outgoing.attachments
         message = ChatMessage(parent=self.chat.current, role="user", content=text, attachments=attachments)
         self._store.keep(self.chat, self.chat.add(message))
         self.outbox.keep()

@@ -12,6 +12,8 @@ from chatui.app.session.sweep import Sweep, Variant
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage, Ending, SampledToken, Value
+from chatui.app.tools.round import TOO_MANY_ROUNDS, Answer, ToolRound, is_past_the_limit
+from chatui.app.tools.toolbox import Toolbox
 from chatui.engines.worker import Worker
 
 SAVE_EVERY_S = 0.5
@@ -19,18 +21,31 @@ SAVE_EVERY_S = 0.5
 
 class Replies:
     def __init__(
-        self, store: Store, worker: Worker, slot: ModelSlot, settings: ModelSettings, chat: Chat, outbox: Outbox
+        self,
+        store: Store,
+        worker: Worker,
+        slot: ModelSlot,
+        settings: ModelSettings,
+        chat: Chat,
+        outbox: Outbox,
+        toolbox: Toolbox,
     ) -> None:
         self._store, self._worker, self._slot, self._settings = store, worker, slot, settings
-        self._chat, self._outbox = chat, outbox
+        self._chat, self._outbox, self._toolbox = chat, outbox, toolbox
         self.notes = Notes()
         self.running: list[RunningReply] = []
+        self.round: ToolRound | None = None
+        """The calls of the reply that has just ended. Only that starts one, so a saved call never runs."""
         self.sweep: Sweep | None = None
         """Open until a reply is kept, also after all have ended."""
         self.endings: set[Ending] = set()
         """How the replies to the latest message ended."""
         self._just_sent: ChatMessage | None = None
         self._saved_at = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running or self.round)
 
     @property
     def in_view(self) -> RunningReply | None:
@@ -53,7 +68,8 @@ class Replies:
         def start_reply(values: Mapping[str, Value]) -> RunningReply:
             assert self._slot.model
             self._chat.current = parent
-            self.running.append(RunningReply(self._worker, self._slot.model, self._settings, self._chat, values, start))
+            model, tools = self._slot.model, self._toolbox.tools
+            self.running.append(RunningReply(self._worker, model, self._settings, self._chat, values, start, tools))
             return self.running[-1]
 
         self._just_sent, self.endings, self._saved_at = None, set(), time.monotonic()
@@ -81,7 +97,10 @@ class Replies:
     def tick(self) -> None:
         for reply in self.running:
             reply.absorb(self.notes)
+        finished = [reply.message for reply in self.running if reply.generation.ending == "stop"]
         self._finish_ended()
+        if not self.sweep:
+            self._run_calls(finished)
         if time.monotonic() - self._saved_at >= SAVE_EVERY_S and any(reply.started for reply in self.running):
             self.save()
 
@@ -92,11 +111,38 @@ class Replies:
                 reply.absorb(self.notes)
                 reply.end("cancelled")
         self._finish_ended()
+        if replies is None:
+            self.stop_calls()
+
+    def answer_call(self, answer: Answer) -> None:
+        if self.round:
+            self.round.answer(answer)
+            self._store.keep(self._chat, self.round.message)
+
+    def stop_calls(self) -> None:
+        if self.round:
+            self.round.stop()
+            self._store.keep(self._chat, self.round.message)
+            self.round, self.endings = None, {"cancelled"}
 
     def save(self) -> None:
         if self.running or self.sweep:
             self._store.keep(self._chat, *(reply.message for reply in self.running), running=bool(self.running))
             self._saved_at = time.monotonic()
+
+    def _run_calls(self, finished: Sequence[ChatMessage]) -> None:
+        for message in finished:
+            if message.calls and is_past_the_limit(self._chat.path_to(message.id)):
+                self.notes.fail(TOO_MANY_ROUNDS)
+            elif message.calls and self._slot.model:
+                self.round = ToolRound(self._toolbox, message, self._slot.model.info.context)
+        if not (calls := self.round):
+            return
+        if calls.tick():
+            self._store.keep(self._chat, calls.message)
+        if calls.is_done:
+            self.round = None
+            self.answer(calls.message.id, ())
 
     def _finish_ended(self) -> None:
         if not (ended := [reply for reply in self.running if reply.ended]):

@@ -10,22 +10,27 @@ from msgspec import UNSET
 from chatui.app.config import SAMPLING_OPTIONS
 from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
-from chatui.app.session.settings import PROMPT_KEYS, REPLY_KEYS, ModelSettings
+from chatui.app.session.settings import REPLY_KEYS, ModelSettings
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import Candidate, ChatMessage, Ending, Generation, SampledToken, SettingChange, Value
+from chatui.app.store.records import (
+    Call,
+    Candidate,
+    ChatMessage,
+    Ending,
+    Generation,
+    SampledToken,
+    SettingChange,
+    Value,
+)
 from chatui.engines.core.events import Reclassified, Reply, SamplingChanged, Started, Text, Token
 from chatui.engines.core.messages import Control, Message, ReasoningTags, Request
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress
+from chatui.engines.core.tools import Tool, ToolCall
 from chatui.engines.worker import Failed, Worker
 
 _MIN_LOGPROB = -99.0  # JSON has no minus infinity.
-
-
-def readable(branch: Sequence[ChatMessage]) -> list[int]:
-    """The indices of the messages that the model is given: all but replies with no answer in them."""
-    return [index for index, message in enumerate(branch) if message.content or message.attachments]
 
 
 def present_values(chat: Chat, settings: ModelSettings) -> dict[str, Value]:
@@ -33,26 +38,17 @@ def present_values(chat: Chat, settings: ModelSettings) -> dict[str, Value]:
     return {key: settings[key] for key in REPLY_KEYS} | {"system": chat.system}
 
 
-def request_for(branch: Sequence[ChatMessage], settings: ModelSettings, values: Mapping[str, Any]) -> Request:
+def request_for(
+    branch: Sequence[ChatMessage], settings: ModelSettings, values: Mapping[str, Any], tools: Sequence[Tool] = ()
+) -> Request:
     """`values` has every key of `REPLY_KEYS`."""
-    turns = [_as_message(branch[at]) for at in readable(branch)]
-    request = settings.request((Message("system", values["system"]), *turns) if values["system"] else tuple(turns))
-    return replace(request, **{key: values[key] for key in PROMPT_KEYS})
+    system = [Message("system", values["system"])] if values["system"] else []
+    request = settings.request((*system, *(part for message in branch for part in message.for_model())), values)
+    return replace(request, tools=tuple(tools)) if tools and not request.raw else request
 
 
 def sampling_in(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in SAMPLING_OPTIONS}
-
-
-def _as_message(saved: ChatMessage) -> Message:
-    generation = saved.generation
-    return Message(
-        saved.role,
-        saved.prompt_text,
-        saved.reasoning,
-        reasoning_tags=ReasoningTags(*generation.reasoning_tags) if generation and generation.reasoning_tags else None,
-        prompt_time=generation.prompt_time if generation and generation.prompt_time else None,
-    )
 
 
 class RunningReply:
@@ -64,11 +60,12 @@ class RunningReply:
         chat: Chat,
         values: Mapping[str, Value],
         start: Sequence[SampledToken],
+        tools: Sequence[Tool],
     ) -> None:
         """Answer the branch in view, with the settings `values`. The reply begins with the tokens `start`."""
         branch = chat.branch()
-        request = replace(request_for(branch, settings, values), resume_ids=tuple(token.id for token in start))
-        self._sent_indices = readable(branch)
+        request = replace(request_for(branch, settings, values, tools), resume_ids=tuple(token.id for token in start))
+        self._branch = branch
         self._piece = cache(model.tokenizer.piece)
         self._sampling = sampling_in(values)
         self._resumed = len(start)
@@ -112,6 +109,8 @@ class RunningReply:
                         generation.reasoning_s = self.job.last_token_at - self.job.first_token_at
                     else:
                         self.message.content += text
+                case ToolCall():
+                    self.message.tool_calls = [*self.message.calls, Call.of(event)]
                 case ReasoningTags(opening, closing):
                     generation.reasoning_tags = opening, closing
                 case Reclassified(text, reasoning):
@@ -123,7 +122,7 @@ class RunningReply:
                 case Started():
                     self.started = True
                     generation.prompt_tokens = len(event.prompt_token_ids)
-                    generation.left_out = self._sent_indices[event.left_out] if event.left_out else 0
+                    generation.left_out = self._first_kept(event.left_out)
                     generation.settings["seed"] = event.seed
                     generation.prompt_time = event.prompt_time or UNSET
                 case SamplingChanged():
@@ -147,6 +146,12 @@ class RunningReply:
         if not self.ended:
             self.ended, self.is_thinking = True, False
             self.generation.ending = ending
+
+    def _first_kept(self, left_out: int) -> int:
+        """Its index in the branch. A saved message may stand for none of the model's, or for several."""
+        if not left_out:
+            return 0
+        return [index for index, message in enumerate(self._branch) for _ in message.for_model()][left_out]
 
     def _sampled(self, token: Token) -> SampledToken:
         piece = self._piece

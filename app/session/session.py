@@ -1,6 +1,7 @@
 """The model in use, its settings, and the open chats: the one in view, and those whose replies go on out of view."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from chatui.app.config import Config
@@ -15,6 +16,7 @@ from chatui.app.session.sweep import Sweep
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage, Value
+from chatui.app.tools.toolbox import Toolbox
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import Sampling
 from chatui.engines.worker import Loader, Worker, load_model
@@ -29,6 +31,7 @@ class Session:
         self.worker = Worker(loader)
         self.settings = ModelSettings(config, flags, store.preferences)
         self.slot = ModelSlot(self.worker, self.settings, store.preferences, self.notes)
+        self.toolbox = Toolbox(self.settings["mcp"], self.settings["allow_tool"])
         self.background = Background(self.worker, self.notes)
         self.conversation = self._new_conversation(Chat(system=self.settings["system"]))
         """The one in view."""
@@ -57,16 +60,18 @@ class Session:
     @property
     def can_stop(self) -> bool:
         """Whether there is a load, or a reply in the chat in view."""
-        return bool(self.slot.load or self.conversation.replies.running)
+        waits_for_tools = not self.toolbox.is_ready and self.conversation.is_active
+        return bool(self.slot.load or self.conversation.replies.is_busy or waits_for_tools)
 
     @property
     def busy(self) -> bool:
         will_start = self.slot.model is not None and self.conversation.is_active
-        return self.can_stop or will_start or self.background.count("replying") > 0
+        has_tool_news = not self.toolbox.is_ready or bool(self.toolbox.problems)
+        return self.can_stop or will_start or has_tool_news or self.background.count("replying") > 0
 
     def is_replying(self, chat_id: str) -> bool:
         conversation = self.conversation if chat_id == self.chat.id else self.background.get(chat_id)
-        return conversation is not None and bool(conversation.replies.running)
+        return conversation is not None and conversation.replies.is_busy
 
     @property
     def save_warning(self) -> str:
@@ -92,6 +97,8 @@ class Session:
             self._prepare_reply()
         self.conversation.tick()
         self.background.tick()
+        while self.toolbox.problems:
+            self.notes.fail(self.toolbox.problems.pop(0))
 
     def stop(self) -> None:
         """Stop the load, or the replies in the chat in view. Messages that were waiting go back into the draft."""
@@ -218,6 +225,7 @@ class Session:
         for conversation in self._conversations():
             conversation.close()
         self.store.backlog.flush()
+        self.toolbox.close()
         if self.slot.load:
             self.slot.load.job.monitor.cancel()
         return self.worker.close(0 if self.slot.load else wait_s)
@@ -226,7 +234,7 @@ class Session:
         return [self.conversation, *self.background]
 
     def _new_conversation(self, chat: Chat) -> Conversation:
-        return Conversation(self.store, self.worker, self.slot, self.settings, chat)
+        return Conversation(self.store, self.worker, self.slot, self.settings, self.toolbox, chat)
 
     def _leave_chat(self) -> None:
         """A chat without messages is in no list, and without a model nothing would ever answer."""
@@ -254,4 +262,6 @@ class Session:
         """The chat's KV cache is read from disk while the user is still writing."""
         replies = self.conversation.replies
         if self.slot.model and self.chat.messages and not replies.running:
-            self.worker.recall_state(request_for(self.chat.branch(), self.settings, replies.values))
+            with suppress(ChatuiError):  # The reply itself will tell of a schema that cannot be read.
+                request = request_for(self.chat.branch(), self.settings, replies.values, self.toolbox.tools)
+                self.worker.recall_state(request)

@@ -16,7 +16,7 @@ from chatui.engines.core.paths import user_path
 # A request can name its own template, which spares the reload.
 RELOAD_KEYS = tuple(key for key in LOAD_OPTIONS if key != "template")
 PRESET_KEYS = (*SAMPLING_OPTIONS, "system")
-PROMPT_KEYS = ("stop", "template", "raw", "thinking", "reasoning_effort")
+PROMPT_KEYS = ("stop", "template", "raw", "thinking", "reasoning_effort", "schema", "regex", "picture_detail")
 REPLY_KEYS = (*SAMPLING_OPTIONS, *PROMPT_KEYS, "system")
 """The settings in which two replies of one loaded model can differ."""
 INSPECTOR_LOGPROBS = 8
@@ -94,9 +94,12 @@ class ModelSettings:
     def sampling(self) -> Sampling:
         return self._layered().sampling(self.defaults)
 
-    def request(self, messages: tuple[Message, ...]) -> Request:
-        request = self._layered().request(messages)
-        return replace(request, template=self["template"], top_logprobs=max(request.top_logprobs, INSPECTOR_LOGPROBS))
+    def request(self, messages: tuple[Message, ...], values: Mapping[str, Any]) -> Request:
+        """`values` has every key of `PROMPT_KEYS`."""
+        request = LayeredSettings({**self._layered().values, **{key: values[key] for key in PROMPT_KEYS}}).request(
+            messages
+        )
+        return replace(request, template=values["template"], top_logprobs=max(request.top_logprobs, INSPECTOR_LOGPROBS))
 
     def _saved_for(self, model: str) -> dict[str, Value]:
         """Another version of chatui may have saved settings that this one refuses."""

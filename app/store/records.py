@@ -1,14 +1,18 @@
 """The plain data of a saved chat. Field names are part of the store's and the export's formats."""
 
+import base64
 import re
 import secrets
 import time
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType, field, json
 
 from chatui.app import formatting
+from chatui.engines.core.messages import Message, ReasoningTags
+from chatui.engines.core.pictures import Picture
+from chatui.engines.core.tools import ToolCall
 
 Value = str | float | int | bool | tuple[str, ...] | None
 Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
@@ -18,9 +22,52 @@ def new_message_id() -> str:
     return secrets.token_hex(8)
 
 
-class Attachment(Struct, frozen=True):
+class Attachment(Struct, frozen=True, omit_defaults=True):
     name: str
     text: str
+    picture: str = ""
+    """A PNG or JPEG file in Base64, in place of a text."""
+    mention: str = ""
+    """The folder or pattern that found it, if it was not named itself."""
+    folder: str = ""
+    """Where a relative name was looked up."""
+    taken: str = ""
+    """If `text` is only an excerpt: which, in words."""
+    whole_digest: str = ""
+    """Of the text that an excerpt was taken from."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.taken})" if self.taken else self.name
+
+    def as_picture(self) -> Picture:
+        """One that a damaged store has spoiled fails when it is looked at."""
+        digits = re.sub("[^A-Za-z0-9+/]", "", self.picture)
+        return Picture(base64.b64decode(digits[: len(digits) - (len(digits) % 4 == 1)] + "=="))
+
+
+class Call(Struct, kw_only=True):
+    """A tool call in a reply, with its result."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    outcome: Literal["not run", "done", "failed", "refused", "stopped"] = "not run"
+    result: str = ""
+
+    @classmethod
+    def of(cls, call: ToolCall) -> "Call":
+        return cls(id=call.id, name=call.name, arguments=dict(call.arguments))
+
+    @property
+    def arguments_text(self) -> str:
+        return json.format(json.encode(self.arguments), indent=0).decode()
+
+    @property
+    def for_model(self) -> str:
+        if self.outcome == "done":
+            return self.result
+        return f"Error: {self.result or f'the call was {self.outcome}.'}"
 
 
 class Candidate(NamedTuple):
@@ -88,6 +135,12 @@ class ChatMessage(Struct, kw_only=True, eq=False):
     edited: bool = False
     copy_of: str | None = None
     """Set where a branch repeats a message of another branch, whose tokens it shares."""
+    tool_calls: list[Call] | UnsetType = UNSET
+    """The reply that follows from their results is this one's child."""
+
+    @property
+    def calls(self) -> list[Call]:
+        return self.tool_calls or []
 
     @property
     def speaker(self) -> str:
@@ -98,8 +151,26 @@ class ChatMessage(Struct, kw_only=True, eq=False):
     @property
     def prompt_text(self) -> str:
         """What the model reads: the attached files, then the message."""
-        files = (f"{attachment.name}:\n{fenced(attachment.text)}" for attachment in self.attachments)
+        files = (f"{one.label}:\n{fenced(one.text)}" for one in self.attachments if not one.picture)
         return "\n\n".join([*files, self.content])
+
+    def for_model(self) -> list[Message]:
+        """Itself and the results of its calls. A reply with no answer in it gives none."""
+        if not (self.content or self.attachments or self.calls):
+            return []
+        tags, time = (self.generation.reasoning_tags, self.generation.prompt_time) if self.generation else (None, None)
+        is_reply = self.role == "assistant"
+        calls = self.calls if is_reply else []
+        message = Message(
+            self.role,
+            self.prompt_text,
+            self.reasoning,
+            reasoning_tags=ReasoningTags(*tags) if tags else None,
+            prompt_time=time or None,
+            tool_calls=tuple(ToolCall(call.name, call.arguments, call.id) for call in calls),
+            pictures=tuple(one.as_picture() for one in self.attachments if one.picture and not is_reply),
+        )
+        return [message, *(Message("tool", call.for_model, tool_call_id=call.id) for call in calls)]
 
 
 decode_message = json.Decoder(ChatMessage).decode

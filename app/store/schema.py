@@ -1,8 +1,9 @@
 """The store's tables."""
 
-VERSION = 1
+VERSION = 2
+"""Version 2 has the same tables. Its records may hold pictures and tool calls, which an older chatui would drop."""
 
-STATEMENTS = (
+_TABLES = (
     """CREATE TABLE chats (
         id TEXT PRIMARY KEY,
         title TEXT NOT NULL,
@@ -36,5 +37,7 @@ STATEMENTS = (
     END""",
     # Preferences and drafts, as JSON.
     "CREATE TABLE memory (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    f"PRAGMA user_version = {VERSION}",
 )
+_SET_VERSION = f"PRAGMA user_version = {VERSION}"
+UPGRADES = {0: (*_TABLES, _SET_VERSION), 1: (_SET_VERSION,)}
+"""By the version that a file has; 0 is a new one."""

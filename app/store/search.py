@@ -53,17 +53,18 @@ def is_in_title(query: str, title: str) -> bool:
     return all(word in fold(title) for word in fold(query).split())
 
 
-def _indexed(text: str) -> str:
+def as_indexed(text: str) -> str:
     return _UNSPACED.sub(r" \g<0> ", fold(text)).replace("\0", " ")
 
 
 def _text(message: ChatMessage) -> str:
-    return "\n".join([message.content, message.reasoning, *(attachment.name for attachment in message.attachments)])
+    calls = (f"{call.name} {call.arguments_text}\n{call.result}" for call in message.calls)
+    return "\n".join([message.content, message.reasoning, *(one.name for one in message.attachments), *calls])
 
 
 def index(connection: sqlite3.Connection, number: int, message: ChatMessage) -> None:
     if not message.copy_of:
-        text = _indexed(_text(message))
+        text = as_indexed(_text(message))
         connection.execute("INSERT OR REPLACE INTO search (rowid, text) VALUES (?, ?)", (number, text))
 
 
@@ -72,14 +73,14 @@ class Query:
 
     def __init__(self, text: str) -> None:
         self._words = [word for word in text.encode(errors="replace").decode().split() if _WORD.search(word)]
-        self.expression = " ".join('"{}"*'.format(_indexed(word).replace('"', " ")) for word in self._words)
-        phrases = (r"[\W_]+".join(_TOKEN.findall(_indexed(word))) for word in self._words)
+        self.expression = " ".join('"{}"*'.format(as_indexed(word).replace('"', " ")) for word in self._words)
+        phrases = (r"[\W_]+".join(_TOKEN.findall(as_indexed(word))) for word in self._words)
         self._patterns = [re.compile(rf"(?<![^\W_]){phrase}") for phrase in phrases]
         self.matches = cache(self._matches)
 
     def _matches(self, text: str) -> bool:
         """Match as the index would, for text that is not indexed."""
-        indexed = _indexed(text)
+        indexed = as_indexed(text)
         return bool(self._patterns) and all(pattern.search(indexed) for pattern in self._patterns)
 
     def excerpt(self, text: str) -> tuple[str, str, str]:

@@ -65,9 +65,8 @@ def prepare(connection: sqlite3.Connection) -> None:
     connection.text_factory = bytes.decode  # The default hides its UnicodeDecodeError in a general one.
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA secure_delete = ON")
-    if version_of(connection) == 0:
-        with connection:
+    if version_of(connection) < schema.VERSION:
+        with connection:  # One transaction, so that a kill leaves the old version or the new.
             connection.execute("BEGIN IMMEDIATE")
-            if version_of(connection) == 0:
-                for statement in schema.STATEMENTS:
-                    connection.execute(statement)
+            for statement in schema.UPGRADES.get(version_of(connection), ()):
+                connection.execute(statement)

@@ -1,5 +1,6 @@
 """The branch in view as one HTML page, which loads nothing and runs nothing."""
 
+import base64
 import time
 from collections.abc import Sequence
 from html import escape
@@ -17,13 +18,13 @@ from chatui.app.markdown import language_of, list_marker, parser
 from chatui.app.markdown.highlighting import highlight
 from chatui.app.safe_text import one_line, visible
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import ChatMessage
+from chatui.app.store.records import Attachment, ChatMessage
 
 _PAGE = """<!doctype html>
 <html>
 <head>
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="generator" content="chatui">
 <title>{title}</title>
@@ -56,19 +57,29 @@ def _folded(summary: str, text: str) -> str:
     return f'<details><summary>{_text(summary)}</summary><div class="plain">{_text(text)}</div></details>'
 
 
+def _attachment(attachment: Attachment) -> str:
+    if not attachment.picture:
+        return _folded(attachment.label, attachment.text)
+    picture = attachment.as_picture()
+    source = f"data:{picture.media_type};base64,{base64.b64encode(picture.data).decode()}"
+    return f'<img src="{source}" alt="{_text(attachment.name)}">'
+
+
 def _message(message: ChatMessage) -> str:
     notes: Sequence[str] = ()
     if generation := message.generation:
         notes = [*generation.figures, formatting.ENDINGS[generation.ending]]
     note = _text(" · ".join(filter(None, notes)))
     parts = [f'<h2 class="speaker">{_text(message.speaker)} <small>{note}</small></h2>']
-    parts += [_folded(attachment.name, attachment.text) for attachment in message.attachments]
+    parts += map(_attachment, message.attachments)
     if message.reasoning:
         parts.append(_folded("Reasoning", message.reasoning))
     if message.role == "user":
         parts.append(f'<div class="plain" dir="auto">{_text(message.content)}</div>')
     else:
         parts.append(_Renderer().render(parser.parse(visible(message.content)), parser.options, {}))
+    for call in message.calls:
+        parts.append(_folded(f"{call.name} ({call.outcome})", f"{call.arguments_text}\n\n{call.result}"))
     return f'<article class="{message.role}">\n' + "\n".join(parts) + "\n</article>"
 
 

@@ -9,19 +9,23 @@ import msgspec
 from msgspec import Meta, Struct
 
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import ChatMessage, SampledToken
+from chatui.app.store.records import Call, ChatMessage, SampledToken
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.tools import ToolCall, as_tool_call
 
-VERSION = 1
+VERSION = 2
+_READABLE_VERSIONS = (1, 2)
 _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "model": "assistant"}
 _MAX_NUMBER = 1e11
 _Timestamp = Annotated[float, Meta(ge=0, le=_MAX_NUMBER)]
 _ESCAPE = re.compile(r"\\ud[89ab]..\\ud[c-f]..|(?P<half>\\ud[89a-f]..)|\\.", re.IGNORECASE)
 
 
-class _Turn(Struct):
+class _Turn(Struct, omit_defaults=True):
     role: str
     content: str
+    tool_calls: list[dict[str, Any]] = []
+    tool_call_id: str = ""
 
 
 class _Transcript(Struct, kw_only=True):
@@ -47,6 +51,8 @@ class _PlainMessage(Struct):
     content: str | list[_Part] | None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
 
 
 def write(chat: Chat, tokens: Mapping[str, list[SampledToken]]) -> str:
@@ -57,7 +63,7 @@ def write(chat: Chat, tokens: Mapping[str, list[SampledToken]]) -> str:
         system=chat.system,
         created=chat.created,
         updated=chat.updated,
-        messages=system + [_Turn(message.role, message.prompt_text) for message in chat.branch()],
+        messages=system + [turn for message in chat.branch() for turn in _turns(message)],
         current=chat.current,
         tree=list(chat.messages.values()),
     )
@@ -66,6 +72,16 @@ def write(chat: Chat, tokens: Mapping[str, list[SampledToken]]) -> str:
     head = msgspec.json.format(msgspec.json.encode(fields)).decode().removesuffix("\n}")
     # Indented like the rest, each token would take forty lines.
     return f'{head},\n  "tokens": {msgspec.json.encode(tokens).decode()}\n}}\n'
+
+
+def _turns(message: ChatMessage) -> list[_Turn]:
+    """In OpenAI's form."""
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_text}}
+        for call in message.calls
+    ]
+    results = (_Turn("tool", call.for_model, tool_call_id=call.id) for call in message.calls)
+    return [_Turn(message.role, message.prompt_text, calls), *results]
 
 
 def read(text: str) -> Chat:
@@ -107,8 +123,8 @@ def _check_numbers(message: ChatMessage) -> None:
 
 
 def _from_tree(document: dict[str, Any]) -> Chat:
-    if document.get("version") != VERSION:
-        raise ChatuiError(f"its format is version {document.get('version')!r}, and this chatui reads {VERSION}")
+    if document.get("version") not in _READABLE_VERSIONS:
+        raise ChatuiError(f"its format is version {document.get('version')!r}, and this chatui reads up to {VERSION}")
     saved = msgspec.convert(document, _Transcript)
     chat = Chat(title=saved.title, system=saved.system, created=saved.created, updated=saved.updated)
     if saved.id.isascii() and saved.id.isalnum():
@@ -136,8 +152,10 @@ def _from_list(document: object) -> Chat:
         text = "\n".join(part.text for part in item.content) if isinstance(item.content, list) else item.content or ""
         if role in ("system", "developer"):
             chat.system = f"{chat.system}\n\n{text}" if chat.system else text
+        elif role == "tool":
+            _add_result(chat, item.tool_call_id, text, number)
         elif role not in _ROLES:
-            raise ChatuiError(f"message {number} has the role {item.role!r}, not system, user or assistant")
+            raise ChatuiError(f"message {number} has the role {item.role!r}, not system, user, assistant or tool")
         else:
             chat.add(
                 ChatMessage(
@@ -145,11 +163,27 @@ def _from_list(document: object) -> Chat:
                     role="user" if _ROLES[role] == "user" else "assistant",
                     content=text,
                     reasoning=item.reasoning_content or item.reasoning or "",
+                    tool_calls=[Call.of(_call(one, number)) for one in item.tool_calls or ()] or msgspec.UNSET,
                 )
             )
     if not chat.messages:
         raise ChatuiError("it holds no messages")
     return chat
+
+
+def _call(entry: dict[str, Any], number: int) -> ToolCall:
+    try:
+        return as_tool_call(entry)
+    except ChatuiError as error:
+        raise ChatuiError(f"in message {number}: {str(error).rstrip('.')}") from error
+
+
+def _add_result(chat: Chat, call_id: str | None, text: str, number: int) -> None:
+    calls = chat.messages[chat.current].calls if chat.current else []
+    call = next((one for one in calls if one.outcome == "not run" and call_id in (None, one.id)), None)
+    if call is None:
+        raise ChatuiError(f"message {number} has the role 'tool', but answers no call of the reply before it")
+    call.outcome, call.result = "done", text
 
 
 def _lowercase_keys(mapping: dict[str, object]) -> dict[str, object]:

@@ -122,6 +122,10 @@ def _progress(session: Session, width: int) -> Row:
     if load := session.slot.load:
         return _loading(load, spinner, width)
     reply, running = session.reply, session.conversation.replies.running
+    if (calls := session.conversation.replies.round) and calls.running:
+        return spinner, Span(f"Running {one_line(calls.running.name)}", "muted")
+    if not session.toolbox.is_ready:
+        return spinner, Span("Starting the MCP servers", "muted")
     if session.slot.model and any(one.job.is_waiting for one in running):
         parallel = session.slot.model.info.parallel
         waits = "Taking turns" if session.sweep else "Waiting for another reply to end"

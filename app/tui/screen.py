@@ -12,6 +12,7 @@ from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 from textual.timer import Timer
 
+from chatui.app.attachments.paths import dropped_mentions
 from chatui.app.logs import explain
 from chatui.app.session.session import Session
 from chatui.app.store.database import StoreError
@@ -28,6 +29,7 @@ from chatui.app.tui.commands.messages import MessageCommands
 from chatui.app.tui.commands.models import ModelCommands
 from chatui.app.tui.commands.navigation import NavigationCommands
 from chatui.app.tui.commands.sweep import SweepCommands
+from chatui.app.tui.commands.tools import ToolCommands
 from chatui.app.tui.composer.completion import Completions
 from chatui.app.tui.composer.draft import DraftSync
 from chatui.app.tui.composer.view import Composer
@@ -94,6 +96,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 copy=copy,
             ),
             SweepCommands(session=session, keymap=keymap, log=log, focus=focus, flash=flash),
+            ToolCommands(session=session, open_dialog=open_dialog),
             InspectorCommands(
                 session=session, log=log, candidates=self._candidates, focus=focus, open_dialog=open_dialog, copy=copy
             ),
@@ -104,6 +107,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 completions=self._completions,
                 draft=self._draft,
                 focus=focus,
+                open_dialog=open_dialog,
                 run_command=self.run_command,
                 guard=self.guard,
             ),
@@ -195,6 +199,10 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def take_paste(self, text: str) -> None:
         self._focus.to_composer()
         self._completions.close()
+        before = self.composer.before_cursor
+        takes_a_path = self.composer.text.startswith("/") or before.endswith(("@", '"', "`"))
+        if not takes_a_path and (mentions := dropped_mentions(text)):
+            text = f" {mentions}" if before[-1:].strip() else mentions
         editor.paste(self.composer, text)
 
     def sync(self) -> None:
@@ -244,7 +252,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def _under_way(self) -> object:
         """When this changes, more than the replies' text needs drawing."""
         session = self._session
-        return session.slot.load, tuple(session.conversation.replies.running), dict(session.background.states)
+        replies = session.conversation.replies
+        asking = replies.round and replies.round.asking
+        return session.slot.load, tuple(replies.running), asking, len(session.notes), dict(session.background.states)
 
     def _unload_if_idle(self) -> None:
         if not self._session.busy:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from chatui.engines.core.pictures import PictureSpan
+
 Wanted = Literal["none", "last", "all"]
 
 
@@ -74,6 +76,8 @@ class CachedSequence:
     """Whether they were computed with LongRoPE's long frequencies."""
     prompt_length: int = 0
     """Where the prompt ends. The engine keeps snapshots near there, since a chat often goes back to it."""
+    pictures: Sequence[PictureSpan] = ()
+    """Those of its prompt. Their tokens have negative ids."""
 
 
 class Feed(NamedTuple):

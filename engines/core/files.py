@@ -41,6 +41,10 @@ def decode_text(data: bytes, origin: str) -> str:
 
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(read_bytes(path, limit_bytes), str(path))
+
+
+def read_bytes(path: Path, limit_bytes: int) -> bytes:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
@@ -49,11 +53,10 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
             actual, limit = sizes_apart(status.st_size, limit_bytes)
             raise ChatuiError(f"{path} is too large: {actual}, and the limit is {limit}. Use a part of it.")
         with path.open("rb") as file:
-            data = file.read(limit_bytes if status.st_size == 0 else -1)  # Files under /proc claim to be empty.
+            return file.read(limit_bytes if status.st_size == 0 else -1)  # Files under /proc claim to be empty.
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise ChatuiError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from error
-    return decode_text(data, str(path))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

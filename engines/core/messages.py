@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.option_spec import PanelRow, option, specs_of, validate_fields
 from chatui.engines.core.options import LoadOptions, Sampling
+from chatui.engines.core.pictures import Picture, PictureSpan
 from chatui.engines.core.tools import Tool, ToolCall, as_tool, as_tool_call, json_object
 from chatui.engines.core.validation import Number, OneOf, PromptText, Switch, TextList, expect, plain
 
@@ -35,6 +36,8 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = field(default=(), kw_only=True)
     tool_call_id: str = field(default="", kw_only=True)
     """For the role `tool`: the call whose result this is."""
+    pictures: tuple[Picture, ...] = field(default=(), kw_only=True)
+    """The model sees them before the text."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.role, str) and self.role in get_args(Role)):
@@ -49,6 +52,11 @@ class Message:
         object.__setattr__(self, "tool_calls", tuple(map(as_tool_call, _as_tuple("tool_calls", self.tool_calls))))
         if self.tool_calls and self.role != "assistant":
             raise ChatuiError("Only the assistant's messages hold tool calls.")
+        given = _as_tuple("pictures", self.pictures)
+        pictures = tuple(one if isinstance(one, Picture) else Picture.read(one) for one in given)
+        object.__setattr__(self, "pictures", pictures)
+        if pictures and self.role != "user":
+            raise ChatuiError("Only the user's messages hold pictures.")
 
 
 def _as_message(given: Any) -> Message:
@@ -110,6 +118,12 @@ class Request:
         True, Switch(negatable=True), "Check guessed tokens in batches: the same reply, sooner. Default: on."
     )
     top_logprobs: int = option(0, Number(0, 1000, whole=True), "Record the N likeliest tokens at each step.")
+    picture_detail: str = option(
+        "auto",
+        OneOf("auto", "low", "high"),
+        "How finely the model sees pictures. Default: low on a CPU, and high elsewhere.",
+        PanelRow("prompt", "Pictures", order=7),
+    )
     regex: str = option(
         "",
         PromptText(),
@@ -187,3 +201,13 @@ class Prompt:
     notices: tuple[str, ...] = ()
     time: datetime | None = None
     """The time that the template was given, if it asked."""
+    pictures: tuple[PictureSpan, ...] = ()
+
+    @property
+    def cache_ids(self) -> list[int]:
+        """`ids`, with those of each picture its own."""
+        ids = list(self.ids)
+        for picture in self.pictures:
+            for position, own in zip(picture.positions, picture.cache_ids, strict=True):
+                ids[position] = own
+        return ids

@@ -10,6 +10,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import Event, Reply
 from chatui.engines.core.messages import Control, Prompt, Request, Submission
 from chatui.engines.core.options import Sampling
+from chatui.engines.core.pictures import Picture
 from chatui.engines.core.validation import expect
 
 if TYPE_CHECKING:  # The first frame does not need it.
@@ -31,6 +32,8 @@ class Ability(Flag):
     """`Request.reasoning_effort` has an effect."""
     BATCH = auto()
     """It generates several replies at once. Without this, requests queue."""
+    PICTURES = auto()
+    """It takes `Message.pictures`. A server is assumed to."""
 
 
 class Vocabulary(Protocol):
@@ -56,6 +59,8 @@ class Model(Protocol):
     defaults: Sampling
     engine_reason: str
     """Why it runs on the engine that `info` names."""
+    longest_context: int = 0
+    """The most that a load could give it, if that is known."""
 
     @property
     def info(self) -> EngineInfo: ...
@@ -68,6 +73,10 @@ class Model(Protocol):
 
     def may_reclassify(self, request: Request) -> bool:
         """Whether text that streams as the answer is likely enough to turn out to be reasoning."""
+
+    def picture_tokens(self, picture: Picture, detail: str) -> int:
+        """What it takes of the context; 0 if only a server knows."""
+        return 0
 
     def prompt(self, request: Request) -> Prompt:
         """Exactly what `generate` would give the model."""

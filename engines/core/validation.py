@@ -7,6 +7,7 @@ import os
 import reprlib
 from collections.abc import Callable
 from functools import cached_property
+from types import UnionType
 from typing import Annotated, Any, Literal
 
 from chatui.engines.core.errors import ChatuiError
@@ -123,7 +124,9 @@ class TextList(Allowed):
     """Its flag may be repeated."""
 
     description = "a list of texts that are not empty"
-    metavar = "TEXT"
+
+    def __init__(self, metavar: str = "TEXT") -> None:
+        self.metavar = metavar
 
     def from_config(self, text: str) -> object:
         return [text]
@@ -138,7 +141,7 @@ def _constrained(kind: type, **limits: Any) -> Any:
     return Annotated[kind, msgspec.Meta(**limits)]
 
 
-def expect(subject: str, value: object, kind: type, description: str) -> None:
+def expect(subject: str, value: object, kind: type | UnionType, description: str) -> None:
     """Check an argument of the Python API."""
     if not isinstance(value, kind):
         raise ChatuiError(f"{subject} must be {description}, not {reprlib.repr(value)}.")

@@ -61,7 +61,7 @@ class GenerationLoop:
 
     def run(self) -> Events:
         began = time.perf_counter()
-        sequence = self._scheduler.add((*self._prompt.ids, *self._ids), self._owner)
+        sequence = self._scheduler.add((*self._prompt.cache_ids, *self._ids), self._owner, self._prompt.pictures)
         self._speculator = Speculator(self._draft_sources, sequence, self._scheduler.costs)
         try:
             logits = yield from self._prefill(sequence)
@@ -103,6 +103,10 @@ class GenerationLoop:
             yield _progress(sequence, 0)
             yield self._await_step
         reused = self._cached_tokens = sequence.computed
+        for picture in self._prompt.pictures:
+            if picture.positions[-1] >= reused and not self._is_cancelled():
+                yield Progress("Looking at the picture")
+                picture.embeddings()  # Here, a failure ends only this reply.
         resumed = self._stream.resume(self._ids)
         if self._grammar:
             self._grammar.resume(self._ids)

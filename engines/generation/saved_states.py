@@ -89,7 +89,7 @@ class SavedStates:
         overlaps = [(path, len(saved), common_length(saved, ids)) for path, saved in self._entries()]
         if any(shared == len(ids) for _, _, shared in overlaps):
             return
-        tokens = np.array(ids, np.int32)
+        tokens = np.array(ids, np.int64)
         name = f"{self._prefix()}-{digest(tokens.tobytes())}-{_owner_tag(owner)}.npz"
         try:
             with self._cache.writing(name) as file:

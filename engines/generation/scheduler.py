@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Feed
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.pictures import PictureSpan
 from chatui.engines.generation.prefix_cache import PrefixCache
 from chatui.engines.generation.saved_states import common_length
 from chatui.engines.generation.step_costs import StepCosts
@@ -32,6 +33,7 @@ class ScheduledSequence:
     follows: "tuple[ScheduledSequence, int] | None" = None
     """Another that is reading the same start, and the length at which this one will fork from it."""
     lacks_memory: bool = False
+    pictures: Sequence[PictureSpan] = ()
 
     @property
     def computed(self) -> int:
@@ -55,10 +57,10 @@ class Scheduler:
         self._preempted: set[ScheduledSequence] = set()
         self.costs = StepCosts()
 
-    def add(self, ids: Sequence[int], owner: str = "") -> ScheduledSequence:
+    def add(self, ids: Sequence[int], owner: str = "", pictures: Sequence[PictureSpan] = ()) -> ScheduledSequence:
         self._prefix_cache.recall(ids[:-1])
         self.costs.remeasure()
-        self._sequences.append(ScheduledSequence(list(ids), owner, prompt_length=len(ids)))
+        self._sequences.append(ScheduledSequence(list(ids), owner, prompt_length=len(ids), pictures=pictures))
         return self._sequences[-1]
 
     def admit(self, sequence: ScheduledSequence) -> bool:
@@ -72,7 +74,7 @@ class Scheduler:
         if sequence.follows:
             return False
         sequence.cached = self._prefix_cache.acquire(shareable, long_rope, sequence.owner)
-        sequence.cached.prompt_length = sequence.prompt_length
+        sequence.cached.prompt_length, sequence.cached.pictures = sequence.prompt_length, sequence.pictures
         return True
 
     def reject_drafts(self, sequence: ScheduledSequence, keep: int) -> None:
@@ -211,6 +213,7 @@ class Scheduler:
     def _release(self, sequence: ScheduledSequence) -> None:
         cached, sequence.cached = sequence.cached, None
         if cached:
+            cached.pictures = ()  # Their embeddings need not stay as long as the prefix does.
             self._prefix_cache.release(cached)
 
     def _fail(self, sequence: ScheduledSequence, error: Exception) -> None:

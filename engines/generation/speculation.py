@@ -52,7 +52,8 @@ class Speculator:
 
     def __init__(self, sources: Iterable[DraftSource], sequence: ScheduledSequence, costs: StepCosts) -> None:
         self._running = [_Running(source.open(sequence), source.record) for source in sources]
-        self._ids, self._costs = list(sequence.ids), costs
+        self._ids = [max(token, 0) for token in sequence.ids]  # No drafter sees a picture.
+        self._costs = costs
         self._room = 0
         self._step_costs: list[float] = []
 

@@ -1,5 +1,7 @@
 """A whole decoder: embedding, layers and head, and the MTP head if it has one."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from chatui.engines.models.allocator import Allocator, ShapeRecorder
@@ -110,10 +112,11 @@ class Decoder:
         self.head = Head(allocator, arch, self.embedding)
         self.mtp = MtpHead(allocator, arch, self.embedding, self.head) if arch.mtp_layer else None
 
-    def forward(self, ops: Ops) -> None:
+    def forward(self, ops: Ops, before_layer: Callable[[int], None] = lambda index: None) -> None:
         """From the step's tokens to their hidden states."""
         self.embedding.forward(ops)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            before_layer(index)
             layer.forward(ops, self.hidden)
         if self.mtp:
             self.mtp.fill_cache(ops, self.hidden)

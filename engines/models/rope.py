@@ -27,11 +27,14 @@ class Rope:
 
     def table(self, start: int, end: int, long: bool = False) -> Floats:
         """`[position, cosines then sines]`, computed in float32 as the models were trained."""
-        positions = np.arange(start, end).astype(np.float32)
-        radians = np.outer(positions, np.array(self.long_frequencies if long else self.frequencies, np.float32))
+        return self.table_at(np.arange(start, end).astype(np.float32)[:, None], long)
+
+    def table_at(self, positions: Floats, long: bool = False) -> Floats:
+        """`positions` has one column, or with M-RoPE one for each frequency."""
+        radians = positions * np.array(self.long_frequencies if long else self.frequencies, np.float32)
         table: Floats = np.concatenate([np.cos(radians), np.sin(radians)], axis=1) * np.float32(self.attention_factor)
         if self.query_scaling_beta:
-            table *= 1 + self.query_scaling_beta * np.log1p(positions[:, None] // self.original_context)
+            table *= 1 + self.query_scaling_beta * np.log1p(positions[:, :1] // self.original_context)
         return table
 
 
@@ -43,7 +46,7 @@ class RopeCache:
         def block(start: int, long: bool) -> Floats:
             return rope.table(start, start + _BLOCK, long and bool(rope.long_frequencies))
 
-        self._block = block
+        self.rope, self._block = rope, block
 
     def rows(self, position: int, count: int, long: bool) -> Iterator[Floats]:
         """The rows of `count` positions, in pieces."""

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Prompt, Request
+from chatui.engines.core.pictures import Vision
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.earlier_reasoning import (
     forced_reply_start,
@@ -14,6 +15,7 @@ from chatui.engines.text.earlier_reasoning import (
     reasoning_tag,
     with_reasoning_inline,
 )
+from chatui.engines.text.pictures import PICTURES_LEFT_OUT, PromptPictures, without_pictures
 from chatui.engines.text.reasoning import open_block
 from chatui.engines.text.template import ChatTemplate, TemplateRefused
 from chatui.engines.text.tokenizer import Tokenizer
@@ -25,9 +27,20 @@ SYSTEM_MOVED = "This model's template takes no system prompt, so it is sent as p
 NO_REASONING_EFFORT = "This model's template takes no reasoning effort, so that setting has no effect."
 
 
-def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer, context: int, clock: Clock) -> Prompt:
+def build_prompt(
+    request: Request,
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    context: int,
+    clock: Clock,
+    vision: Vision | None = None,
+) -> Prompt:
     """Keep the system prompt and as many of the newest turns as leave room for a reply."""
     request.require_messages()
+    if not vision and any(message.pictures for message in request.messages):
+        request = replace(request, messages=without_pictures(request.messages))
+        prompt = build_prompt(request, template, tokenizer, context, clock)
+        return replace(prompt, notices=(*prompt.notices, PICTURES_LEFT_OUT))
     system, turns = split_system(request.messages)
 
     def characters(start: int) -> int:
@@ -38,11 +51,12 @@ def build_prompt(request: Request, template: ChatTemplate, tokenizer: Tokenizer,
 
     @cache
     def starting_at(start: int) -> Prompt:
-        return replace(_encode((*system, *turns[start:]), request, template, tokenizer, clock), left_out=start)
+        return replace(_encode((*system, *turns[start:]), request, template, tokenizer, clock, vision), left_out=start)
 
     def tokens_in(message: Message) -> float:
         text = message.reasoning + message.content if keeps_reasoning else message.content
-        return len(text.encode(errors="replace")) / _BYTES_PER_TOKEN
+        seen = [vision.layout(picture, request.picture_detail).tokens for picture in message.pictures] if vision else []
+        return len(text.encode(errors="replace")) / _BYTES_PER_TOKEN + sum(seen)
 
     def fits(start: int) -> bool:
         return not is_far_too_long(start) and len(starting_at(start).ids) <= budget
@@ -78,7 +92,12 @@ def _keeps_reasoning(request: Request, template: ChatTemplate, tokenizer: Tokeni
 
 
 def _encode(
-    messages: Sequence[Message], request: Request, template: ChatTemplate, tokenizer: Tokenizer, clock: Clock
+    messages: Sequence[Message],
+    request: Request,
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    clock: Clock,
+    vision: Vision | None,
 ) -> Prompt:
     def mask(message: Message, text: str) -> str:
         masked = tokenizer.mask(text, describes_format=message.role == "system", strict=message.role == "tool")
@@ -91,6 +110,10 @@ def _encode(
     uses_tools = request.tools or any(message.tool_calls or message.role == "tool" for message in messages)
     render = _render_with_tools if uses_tools else _render_with_reasoning
     text, notices = render(masked_messages, template, tokenizer, request, clock)
+    shown = [picture for message in messages for picture in message.pictures]
+    pictures = PromptPictures(shown, vision, request.picture_detail, tokenizer) if shown and vision else None
+    if pictures:
+        text = pictures.expand(text)
     ids = tokenizer.encode_markup(text)
     # A model's own template decides about the start token; ours leave it to the tokenizer.
     start = tokenizer.start_ids if template.built_in else []
@@ -108,6 +131,7 @@ def _encode(
         reply_start=reply_start,
         notices=notices,
         time=clock.moment if clock.printed else None,
+        pictures=pictures.spans(ids) if pictures else (),
     )
 
 
@@ -185,4 +209,11 @@ def _alternating(messages: list[Message]) -> list[Message]:
         return id(message) if message.tool_calls or message.role == "tool" else message.role
 
     runs = (list(run) for _, run in groupby(messages, key=merge_key))
-    return [replace(run[-1], content="\n\n".join(message.content for message in run)) for run in runs]
+    return [
+        replace(
+            run[-1],
+            content="\n\n".join(message.content for message in run),
+            pictures=tuple(picture for message in run for picture in message.pictures),
+        )
+        for run in runs
+    ]

@@ -187,6 +187,11 @@ def _as_variable(message: Message, tool_name: str = "") -> dict[str, Any]:
     variable: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.reasoning:
         variable |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
+    if message.pictures:
+        variable["content"] = [
+            *({"type": "image"} for _ in message.pictures),
+            {"type": "text", "text": message.content},
+        ]
     if message.tool_calls:
         variable["tool_calls"] = [
             {"id": _plain_id(call.id), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

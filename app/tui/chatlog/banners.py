@@ -3,6 +3,7 @@
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.session import Session
+from chatui.app.store.records import Call
 from chatui.app.tui.toolkit.keymap import Keymap
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, centred, clipped, joined, paragraph
 
@@ -51,15 +52,26 @@ def after_messages(session: Session, width: int) -> list[Row]:
     if chat.children(chat.current):
         rows += [joined([Span("Deleted messages follow in another branch", "muted"), Span("undo", "accent", "undo")])]
         rows.append(BLANK)
+    if (calls := session.conversation.replies.round) and calls.asking:
+        rows += _question(calls.asking, session.toolbox.server_of(calls.asking.name) or "", width)
     for note in session.shown_notes:
         symbol, style = ("✗ ", "bad") if note.is_error else ("• ", "muted")
         lines = paragraph(note.text, width - 2, style)
         rows += [(Span("  " if number else symbol, style), *line) for number, line in enumerate(lines)]
         rows.append(BLANK)
-    waits = "waits for the reply" if session.conversation.replies.running else "waits for the model"
+    waits = "waits for the reply" if session.conversation.replies.is_busy else "waits for the model"
     if session.sweep:
         waits = "waits until a reply is kept"
     for outgoing, _ in session.conversation.outbox.queue:
         text = clipped([Span(f"❯ {one_line(outgoing.text)}", "muted")], width - len(waits) - 3)
         rows += [joined([*text, Span(waits, "muted italic")]), BLANK]
     return rows
+
+
+def _question(call: Call, server: str, width: int) -> list[Row]:
+    """The arguments are shown whole, since the user agrees to them."""
+    heading = [Span("Run ", "warn"), Span(one_line(call.name), "warn bold"), Span(f" of {one_line(server)}?", "warn")]
+    answers = (("y yes", "allow"), ("n no", "deny"), ("a always", "always"))
+    choices = joined([*(Span(text, "accent", action) for text, action in answers), Span("then Enter", "muted")])
+    arguments = [(Span("│ ", "warn"), *row) for row in paragraph(call.arguments_text, width - 2)]
+    return [clipped(heading, width), *arguments, clipped(choices, width), BLANK]

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from chatui.app import formatting
-from chatui.app.safe_text import one_line
 from chatui.app.store.records import ChatMessage
 from chatui.app.tui.chatlog import marks
+from chatui.app.tui.chatlog.attachments import attachment_rows, call_rows
 from chatui.app.tui.toolkit.markdown.stream import MarkdownRows, PlainRows
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, joined, paragraph, spread, styled, wrap
 
@@ -22,6 +22,7 @@ class MessageState(NamedTuple):
     running: bool = False
     thinking: bool = False
     unfolded: bool = False
+    running_call: str | None = None
 
 
 class MessageRows:
@@ -35,7 +36,8 @@ class MessageRows:
 
     def rows(self, state: MessageState) -> list[Row]:
         message, generation = self._message, self._message.generation
-        key = state, len(message.content), len(message.reasoning), generation and len(generation.changes)
+        outcomes = [call.outcome for call in message.calls]
+        key = state, len(message.content), len(message.reasoning), generation and len(generation.changes), outcomes
         if key != self._key:
             self._key = key
             self._rows = self._prompt(state) if message.role == "user" else self._reply(state)
@@ -60,9 +62,7 @@ class MessageRows:
         if folds:
             label = "▴ show less" if state.unfolded else f"▸ {len(lines) - _FOLDED_LINES:,} more lines"
             rows.append((Span(label, "muted", "fold"),))
-        for attachment in message.attachments:
-            length = formatting.count(len(attachment.text.splitlines()), "line")
-            rows.append((Span(f"+ {one_line(attachment.name)}", "second"), Span(f"  {length}", "muted")))
+        rows += attachment_rows(message.attachments, width - 3, unfolded=state.unfolded)
         first = spread((Span("❯ ", "accent bold"), *rows[0]), switcher, width)
         return [styled(row, "on-tint") for row in (first, *(spread((_INDENT, *row), (), width) for row in rows[1:]))]
 
@@ -73,13 +73,14 @@ class MessageRows:
         if message.reasoning:
             rows += self._reasoning_rows(state)
         rows += self._markdown.update(marks.with_placeholders(message.content, changes))
+        rows += call_rows(message.calls, state.running_call, self._width, unfolded=state.unfolded)
         for change in changes:
             text = f"{formatting.settings(change.values)} from token {change.position + 1:,}"
             rows += wrap([Span(f"{marks.SYMBOL} ", "second"), Span(text, "muted")], self._width)
         if generation and not state.running and (ending := formatting.ENDINGS[generation.ending]):
             more = [Span("continue", "accent", "continue")] if generation.ending != "context" else []
             rows.append(clipped(joined([Span(f"■ {ending}", "warn"), *more]), self._width))
-        elif not (state.running or message.content):
+        elif not (state.running or message.content or message.calls):
             rows.append((Span("The reply is empty.", "muted italic"),))
         return rows
 

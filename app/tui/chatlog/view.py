@@ -132,7 +132,9 @@ class ChatLog(Canvas, can_focus=True):
         reply = self._session.reply
         running = reply is not None and reply.message is message
         thinking = running and reply is not None and reply.is_thinking
-        return MessageState(siblings.index(message) + 1, len(siblings), running, thinking, message.id in self.unfolded)
+        calls, unfolded = self._session.conversation.replies.round, message.id in self.unfolded
+        call = calls.running.id if calls and calls.running and calls.message is message else None
+        return MessageState(siblings.index(message) + 1, len(siblings), running, thinking, unfolded, call)
 
     def on_click(self, event: events.Click) -> None:
         event.prevent_default()

@@ -6,14 +6,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from chatui.app.session.attachments import check_length, prepare
+from chatui.app.session.attachments import Outgoing, check_length, prepare
 from chatui.app.session.session import Session
 from chatui.app.tui.commands.group import CommandGroup, command
+from chatui.app.tui.commands.tools import TYPED_ANSWERS
 from chatui.app.tui.composer.completion import Completions
 from chatui.app.tui.composer.draft import DraftSync
 from chatui.app.tui.composer.view import Composer
+from chatui.app.tui.dialogs.sending import check_and_send
 from chatui.app.tui.focus import Focus
 from chatui.app.tui.terminal.editor import edit_externally
+from chatui.app.tui.toolkit.dialog import OpenDialog
 from chatui.app.tui.toolkit.keymap import Keymap
 from chatui.engines.core.errors import ChatuiError
 
@@ -30,6 +33,7 @@ class ComposerCommands(CommandGroup):
     completions: Completions
     draft: DraftSync
     focus: Focus
+    open_dialog: OpenDialog
     run_command: Callable[[str], None]
     guard: Callable[[], AbstractContextManager[None]]
 
@@ -37,15 +41,13 @@ class ComposerCommands(CommandGroup):
     def send(self, _: str) -> None:
         if self.composer.continue_line():
             return
-        text = self.composer.text
+        text, calls = self.composer.text, self.session.conversation.replies.round
         if typed := _SLASH_COMMAND.fullmatch(text) or _SWEEP.fullmatch(text):
             self._run_slash_command(typed[1].lower(), (typed[2] or "").lstrip(" ").rstrip())
+        elif calls and calls.asking and text.strip().lower() in TYPED_ANSWERS:
+            self._run_slash_command(TYPED_ANSWERS[text.strip().lower()], "")
         elif text.strip():
-            self.session.conversation.submit(prepare(text))
-            self.draft.set("")
-            self.focus.to_end()
-            if not self.session.slot.name:
-                self.run_command("model")
+            check_and_send(self.session, self.open_dialog, prepare(text), self._submit)
 
     @command("new-line", "Start a new line; so does \\ before Enter", "ctrl+j shift+enter alt+enter", scope="composer")
     def new_line(self, _: str) -> None:
@@ -76,11 +78,18 @@ class ComposerCommands(CommandGroup):
         self.session.keep_draft()
         app.call_later(edit)
 
-    @command("attach", "Attach a text file; or type @")
+    @command("attach", "Attach a file or a folder; or type @")
     def attach(self, _: str) -> None:
         self.focus.to_end()
         self.composer.type_text(" @" if self.composer.before_cursor.strip() else "@")
         self.completions.offer()
+
+    def _submit(self, outgoing: Outgoing) -> None:
+        self.session.conversation.submit(outgoing)
+        self.draft.set("")
+        self.focus.to_end()
+        if not self.session.slot.name:
+            self.run_command("model")
 
     def _run_slash_command(self, name: str, argument: str) -> None:
         listed = [command.name for command in self.keymap.commands.values() if command.listed]

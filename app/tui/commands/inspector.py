@@ -50,7 +50,8 @@ class InspectorCommands(CommandGroup):
             raise Unavailable("The prompt depends on the model, and none is ready.")
         if not (messages := self._prompt_messages()):
             raise Unavailable("Write a message first; it need not be sent.")
-        exact = model.prompt(request_for(messages, session.settings, session.conversation.replies.values))
+        values, tools = session.conversation.replies.values, session.toolbox.tools
+        exact = model.prompt(request_for(messages, session.settings, values, tools))
         spans = _prompt_spans(exact, model.tokenizer)
         pager = Pager(
             f"The exact prompt · {formatting.count(len(exact.ids), 'token')}",

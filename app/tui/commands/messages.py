@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from chatui.app import formatting
 from chatui.app.markdown import code_blocks
 from chatui.app.safe_text import one_line
+from chatui.app.session.attachments import Outgoing, prepare
 from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.commands.group import CommandGroup, Unavailable, command
 from chatui.app.tui.commands.models import stopping_warning
 from chatui.app.tui.dialogs.compare import Comparison
+from chatui.app.tui.dialogs.sending import Attachments, ask_if_changed, check_and_send
 from chatui.app.tui.focus import Focus
 from chatui.app.tui.picker import OpenPicker
 from chatui.app.tui.toolkit.choice_list import Choice
@@ -55,12 +58,28 @@ class MessageCommands(CommandGroup):
         message = target(self.log, "user")
 
         def accept(text: str) -> None:
-            self.session.conversation.edit(message, text)
-            self.focus.to_end()
+            outgoing = prepare(text, message.attachments) if message.role == "user" else Outgoing(text, ())
+            if not (outgoing.attachments or outgoing.missing):
+                self._send_edited(message, outgoing)
+                return
+            dialog.close()  # A question may follow. If that is left unanswered, the text is in the draft.
+            self.session.conversation.outbox.take_back(text)
+            ask_if_changed(
+                self.open_dialog, outgoing.attachments, lambda files: resend(outgoing._replace(attachments=files))
+            )
 
+        def resend(outgoing: Outgoing) -> None:
+            check_and_send(self.session, self.open_dialog, outgoing, send)
+
+        def send(outgoing: Outgoing) -> None:
+            self.session.draft = draft
+            self._send_edited(message, outgoing)
+
+        draft = self.session.draft
         self.session.conversation.replies.stop()
         hints = [("enter", "send" if message.role == "user" else "save", "enter")]
-        self.open_dialog(TextDialog("Edit the message", message.content, accept, multiline=True, hints=hints))
+        dialog = TextDialog("Edit the message", message.content, accept, multiline=True, hints=hints)
+        self.open_dialog(dialog)
 
     @command("retry", "Try again, with the present settings", "ctrl+r r")
     def retry(self, _: str) -> None:
@@ -90,7 +109,7 @@ class MessageCommands(CommandGroup):
             raise Unavailable("The model is not thinking.")
         reply.control.end_thinking = True
 
-    @command("fold", "Unfold or fold reasoning or a long message", "space")
+    @command("fold", "Unfold or fold reasoning, calls or a long message", "space")
     def fold(self, _: str) -> None:
         self.log.toggle_fold(target(self.log))
 
@@ -151,8 +170,21 @@ class MessageCommands(CommandGroup):
     def _retry(self) -> None:
         message = target(self.log)
         self._require_model()
+        prompt = message if message.role == "user" else self.session.chat.messages.get(message.parent or "", message)
+
+        def go_on(files: Attachments) -> None:
+            if files is prompt.attachments:
+                self.focus.to_end()
+                self.session.conversation.retry(message)
+            else:
+                send = partial(self._send_edited, prompt)
+                check_and_send(self.session, self.open_dialog, Outgoing(prompt.content, files), send)
+
+        ask_if_changed(self.open_dialog, prompt.attachments, go_on)
+
+    def _send_edited(self, message: ChatMessage, outgoing: Outgoing) -> None:
+        self.session.conversation.edit(message, outgoing.text, outgoing.attachments)
         self.focus.to_end()
-        self.session.conversation.retry(message)
 
     def _fork(self) -> ChatMessage:
         """The selected message, or else the last one that has siblings."""

@@ -8,12 +8,14 @@ from chatui.app.tui.commands.messages import MessageCommands
 from chatui.app.tui.commands.models import ModelCommands
 from chatui.app.tui.commands.navigation import NavigationCommands
 from chatui.app.tui.commands.sweep import SweepCommands
+from chatui.app.tui.commands.tools import ToolCommands
 
 _GROUPS = (
     ChatCommands,
     ModelCommands,
     MessageCommands,
     SweepCommands,
+    ToolCommands,
     InspectorCommands,
     ComposerCommands,
     NavigationCommands,

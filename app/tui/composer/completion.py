@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from chatui.app.session.attachments import path_completions
+from chatui.app.attachments.paths import path_completions
 from chatui.app.tui.composer.view import Composer
 from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
 from chatui.app.tui.toolkit.keymap import Command

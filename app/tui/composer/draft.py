@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import groupby
 
 from textual.timer import Timer
 
@@ -10,6 +11,7 @@ from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.attachments import prepare
 from chatui.app.session.session import Session
+from chatui.app.store.records import Attachment
 from chatui.app.tui.composer.view import Composer
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, joined
 from chatui.engines.core.errors import ChatuiError
@@ -72,21 +74,39 @@ class DraftSync:
 
     async def _count(self, text: str) -> None:
         await asyncio.sleep(_COUNT_DELAY_S)
-        self._show_costs(await asyncio.to_thread(_attachment_costs, text, self._session.slot.model))
+        self._show_costs(
+            await asyncio.to_thread(
+                _attachment_costs, text, self._session.slot.model, self._session.settings["picture_detail"]
+            )
+        )
 
 
-def _attachment_costs(draft: str, model: Model | None) -> Row:
+def _attachment_costs(draft: str, model: Model | None, picture_detail: str) -> Row:
     """Reads and tokenizes the files, so it belongs on a thread."""
+    from chatui.app.attachments.excerpts import overflow
+
     try:
-        attachments = prepare(draft).attachments
+        outgoing = prepare(draft)
+        spans = [Span(f"no file {one_line(name, 30)}", "warn") for name in outgoing.missing]
+        for name, files in groupby(outgoing.attachments, key=lambda one: one.mention or one.name):
+            short = name if "*" in name else name.rstrip("/").rpartition("/")[2]
+            spans.append(Span(f"+ {one_line(short, 30)}: {_cost(list(files), model, picture_detail)}", "second"))
     except ChatuiError as error:
         return (Span(one_line(str(error)), "bad"),)
-    spans, total = [], 0
-    for attachment in attachments:
-        tokens = len(model.tokenizer.encode(attachment.text)) if model else 0
-        total += tokens
-        cost = formatting.count(tokens, "token") if model else formatting.count(len(attachment.text), "character")
-        spans.append(Span(f"+ {one_line(attachment.name.rpartition('/')[2], 30)}: {cost}", "second"))
-    if model and 0 < model.info.context <= total:
+    if model and overflow(outgoing.attachments, draft, model):
         spans.insert(0, Span(f"Too long for the context of {model.info.context:,}", "bad"))
     return joined(spans)
+
+
+def _cost(files: list[Attachment], model: Model | None, picture_detail: str) -> str:
+    from chatui.app.attachments.excerpts import tokens_in
+
+    text, pictures = "".join(one.text for one in files), [one.as_picture() for one in files if one.picture]
+    if model is None:
+        cost = formatting.count(len(pictures), "picture") if pictures else formatting.count(len(text), "character")
+    else:
+        tokens = tokens_in(text, model) + sum(model.picture_tokens(picture, picture_detail) for picture in pictures)
+        cost = (
+            formatting.count(len(pictures), "picture") if pictures and not tokens else formatting.count(tokens, "token")
+        )
+    return f"{len(files):,} files, {cost}" if len(files) > 1 else cost

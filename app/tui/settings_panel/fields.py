@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Literal
 
 from chatui.app import formatting
-from chatui.app.config import OPTIONS
+from chatui.app.config import OPTIONS, read_schema
 from chatui.app.store.records import Value
 from chatui.engines.core.option_spec import OptionSpec, PanelRow, Section
 from chatui.engines.core.validation import Number, Switch, TextList
@@ -59,6 +59,8 @@ class Field:
             from chatui.engines.text.template import named_template
 
             named_template(str(value))  # Refuses an unknown one now, and not at the next message.
+        if self.key == "schema":
+            read_schema(str(value))
         return value
 
     def on_track(self, value: float) -> float:

@@ -70,19 +70,25 @@ class TextDialog(Dialog):
             self.say(str(error), is_error=True)
 
 
-class ConfirmDialog(Dialog):
-    def __init__(self, title: str, text: str, verb: str, on_yes: Callable[[], None]) -> None:
-        super().__init__(title, [("y", verb, "y"), ("n", "keep", "n")])
+class Question(Dialog):
+    """Each answer is a key, its words, and what it does."""
+
+    def __init__(self, title: str, text: str, answers: Sequence[tuple[str, str, Callable[[], None]]]) -> None:
+        super().__init__(title, [(key, words, key) for key, words, _ in answers])
         self._text = text
-        self._on_yes = on_yes
+        self._answers = {key: act for key, _, act in answers}
 
     def body(self) -> Iterable[Widget]:
         yield PlainText(self._text, id="question")
 
     def take_action(self, action: str) -> bool:
-        if action not in ("y", "n"):
+        if action not in self._answers:
             return super().take_action(action)
         self.close()
-        if action == "y":
-            self._on_yes()
+        self._answers[action]()
         return True
+
+
+class ConfirmDialog(Question):
+    def __init__(self, title: str, text: str, verb: str, on_yes: Callable[[], None]) -> None:
+        super().__init__(title, text, [("y", verb, on_yes), ("n", "keep", lambda: None)])

@@ -95,9 +95,14 @@ class ThemeStyles(dict[str, Style]):
         self._named |= {name: Style(bgcolor=colour.rich_color) for name, colour in backgrounds.items()}
 
     def __missing__(self, names: str) -> Style:
-        styles = [self._named[name] if name in self._named else Style.parse(name) for name in names.split()]
+        styles = [self._named[name] if name in self._named else _parsed(name) for name in names.split()]
         self[names] = style = Style.chain(self._base, *styles)
         return style
 
     def strip(self, row: Row) -> Strip:
         return Strip([Segment(span.text, self[span.style]) for span in row if span.text])
+
+
+def _parsed(name: str) -> Style:
+    """One of Rich's words, or a colour. As in the named styles, `on-` makes it the background."""
+    return Style.parse(name.replace("on-", "on "))

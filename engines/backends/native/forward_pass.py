@@ -1,13 +1,15 @@
 """A decoder's recorded steps, run over the feeds of any sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
 
 from chatui.engines.backends.native.cache_memory import STATE
 from chatui.engines.backends.native.paged_cache import PagedSequence
-from chatui.engines.core.contract import Feed
+from chatui.engines.backends.native.pictures import PicturePrefill, mrope_rows
+from chatui.engines.core.contract import CachedSequence, Feed
 from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.decoder import Decoder
 from chatui.engines.models.rope import RopeCache
@@ -33,6 +35,7 @@ class ForwardPass:
 
         self._decode, self._prefill = ops.record(decode), ops.record(prefill)
         self._head = ops.record(lambda: decoder.head.forward(ops, gathered, logits))
+        self._picture_prefill = cache(partial(PicturePrefill, ops, decoder, gathered))
         self._mtp = decoder.mtp
         if mtp := decoder.mtp:
             # Other sequences may not have read their logits yet, so drafts have a buffer of their own.
@@ -45,13 +48,17 @@ class ForwardPass:
         outputs = sum(feed.outputs for feed in feeds)
         if outputs > self._max_outputs:
             raise ValueError(f"a step has at most {self._max_outputs} outputs, not {outputs}")
-        self._ops.set_tokens(ids)
+        has_picture = min(ids) < 0
+        self._ops.set_tokens([max(token, 0) for token in ids] if has_picture else ids)
         chunks = [_chunk(cast(PagedSequence, feed.sequence), len(feed.ids), feed.outputs) for feed in feeds]
-        self._write_rope_tables(chunks, [feed.sequence.long_rope for feed in feeds])
-        if outputs == len(ids):
+        self._write_rope_tables(chunks, [feed.sequence for feed in feeds])
+        if outputs == len(ids) and not has_picture:
             self._decode.run(chunks)
         else:
-            self._prefill.run(chunks)
+            if has_picture:
+                self._picture_prefill().run(feeds, chunks)
+            else:
+                self._prefill.run(chunks)
             if outputs:
                 self._head.run([Chunk(outputs)])
         return self._ops.read(self._logits, outputs)
@@ -64,19 +71,22 @@ class ForwardPass:
             hidden = self._mtp.last_hidden.save(chunk.state_slot).view(np.float32)
             self._ops.write(self._mtp.previous, hidden[None])
         self._ops.set_tokens([token])
-        self._write_rope_tables([chunk], [sequence.long_rope])
+        self._write_rope_tables([chunk], [sequence])
         self._predict.run([chunk])
         logits: Floats = self._ops.read(self._draft_logits, 1)[0]
         return logits
 
-    def _write_rope_tables(self, chunks: Sequence[Chunk], long_ropes: Sequence[bool]) -> None:
-        for cache, table in self._rope_tables:
-            pieces = [
-                piece
-                for chunk, long_rope in zip(chunks, long_ropes, strict=True)
-                for piece in cache.rows(chunk.position, chunk.tokens, long_rope)
-            ]
+    def _write_rope_tables(self, chunks: Sequence[Chunk], sequences: Sequence[CachedSequence]) -> None:
+        for rope, table in self._rope_tables:
+            pairs = zip(chunks, sequences, strict=True)
+            pieces = [piece for chunk, sequence in pairs for piece in _rope_rows(rope, chunk, sequence)]
             self._ops.write(table, pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+
+
+def _rope_rows(rope: RopeCache, chunk: Chunk, sequence: CachedSequence) -> Iterator[Floats]:
+    if sequence.pictures and sequence.pictures[0].grid:
+        return mrope_rows(rope, sequence.pictures, chunk.position, chunk.tokens)
+    return rope.rows(chunk.position, chunk.tokens, sequence.long_rope)
 
 
 def _chunk(sequence: PagedSequence, tokens: int, outputs: int) -> Chunk:

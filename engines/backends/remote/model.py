@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -62,7 +63,7 @@ class RemoteModel(Model):
 
     @property
     def abilities(self) -> Ability:
-        return Ability.THINKING_SWITCH | Ability.REASONING_EFFORT
+        return Ability.THINKING_SWITCH | Ability.REASONING_EFFORT | Ability.PICTURES
 
     @property
     def tokenizer(self) -> ServerVocabulary:
@@ -77,6 +78,7 @@ class RemoteModel(Model):
         expect("request", request, Request, "a Request")
         messages, left_out = self._budget.truncate(self._as_sent(request).messages)
         text = json.dumps(payload.wire_messages(messages, self._served.server), indent=2, ensure_ascii=False)
+        text = re.sub(r'(?<="url": "data:image/)(\w+;base64,)[^"]*', r"\1…", text)
         return Prompt(text, (0,) * self._budget.tokens(messages), left_out)  # Programs read `len(ids)` as the size.
 
     def generate(self, request: Request, control: Control | None = None) -> Iterator[Event]:

@@ -47,7 +47,7 @@ class Negotiation:
         if "max_tokens" in body and "max_tokens" in self._omitted:
             body["max_completion_tokens"] = body["max_tokens"]
         if "reasoning_content" in self._omitted:
-            body["messages"] = payload.wire_messages(messages, "")
+            body["messages"] = payload.wire_messages(messages, "", self._request.picture_detail)
         return {key: value for key, value in body.items() if key not in self._omitted}
 
     def accepted(self) -> list[str]:

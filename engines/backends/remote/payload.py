@@ -1,5 +1,6 @@
 """The body of a chat request, in the dialect of its server."""
 
+import base64
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.options import Sampling
+from chatui.engines.core.pictures import Picture
 
 MAX_TOP_LOGPROBS = 20
 _OFF = asdict(Sampling()) | {"ignore_eos": False}
@@ -41,7 +43,7 @@ DIALECTS = {
 }
 
 
-def wire_messages(messages: Sequence[Message], server: str) -> list[dict[str, Any]]:
+def wire_messages(messages: Sequence[Message], server: str, detail: str = "auto") -> list[dict[str, Any]]:
     """Earlier reasoning goes back in a field, and the server's template decides about it."""
     key, sent = DIALECTS.get(server, _UNKNOWN).reasoning_field, []
     for message in messages:
@@ -51,6 +53,9 @@ def wire_messages(messages: Sequence[Message], server: str) -> list[dict[str, An
         if message.role == "tool":
             texts["tool_call_id"] = message.tool_call_id
         entry: dict[str, Any] = {name: text.encode(errors="replace").decode() for name, text in texts.items()}
+        if message.pictures:
+            parts = [_picture_part(picture, detail) for picture in message.pictures]
+            entry["content"] = [*parts, {"type": "text", "text": entry["content"]}]
         if message.tool_calls:
             entry["tool_calls"] = [
                 {
@@ -62,6 +67,11 @@ def wire_messages(messages: Sequence[Message], server: str) -> list[dict[str, An
             ]
         sent.append(entry)
     return sent
+
+
+def _picture_part(picture: Picture, detail: str) -> dict[str, Any]:
+    url = f"data:{picture.media_type};base64,{base64.b64encode(picture.data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url} | ({} if detail == "auto" else {"detail": detail})}
 
 
 def _constraints(server: str, request: Request) -> dict[str, Any]:
@@ -86,7 +96,7 @@ def build_body(
     dialect = DIALECTS.get(server, _UNKNOWN)
     body: dict[str, Any] = {
         "model": model,
-        "messages": wire_messages(messages, server),
+        "messages": wire_messages(messages, server, request.picture_detail),
         "stream": True,
         "stream_options": {"include_usage": True},
         "temperature": sampling.temperature,

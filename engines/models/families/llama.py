@@ -3,7 +3,7 @@
 from chatui.engines.formats.gguf.header import Header
 from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.families.common import attention, biases, decoder, mlp
-from chatui.engines.models.families.family import ConfigValues, Family, GgufMapping
+from chatui.engines.models.families.family import ConfigValues, Family, GgufMapping, Multimodal
 from chatui.engines.models.specs import Architecture
 
 
@@ -23,4 +23,6 @@ LLAMA = Family(
     describe=_describe,
     template="mistral",  # Llama 2 uses [INST], as Mistral does. Llama 3 is recognised by its special tokens.
     gguf=GgufMapping("llama", _from_gguf, permutes_qk=True),
+    renames={r"^model\.text_model\.": "model."},  # SmolVLM's.
+    multimodal=Multimodal("idefics3", "llama", tied=False),
 )

@@ -27,9 +27,10 @@ class Python:
         return JsonObject().parse(_PYTHON_PART.sub(_python_as_json, body), tools)
 
     def write(self, call: ToolCall) -> str:
-        is_json = str | list | dict
-        texts = {key: to_json(one) if isinstance(one, is_json) else repr(one) for key, one in call.arguments.items()}
-        return f"{call.name}({', '.join(f'{key}={text}' for key, text in texts.items())})"
+        def written(value: object) -> str:
+            return to_json(value) if isinstance(value, str | list | dict) else repr(value)
+
+        return f"{call.name}({', '.join(f'{key}={written(value)}' for key, value in call.arguments.items())})"
 
     def grammar(self, lark: Lark, tool: Tool) -> str:
         arguments = [

@@ -57,6 +57,7 @@ def test_json_has_the_promised_fields(chatui):
     assert (len(top), top[-1]) == (17, [[98, pytest.approx(-0.693147)], [99, pytest.approx(-0.693147)]])
     assert bytes(result.pop("token_ids")).decode() == result.pop("text")
     assert result == {
+        "tool_calls": [],
         "reasoning": "",
         "finish_reason": "stop",
         "seed": 3,

@@ -96,7 +96,7 @@ def test_only_the_owner_can_read_the_store(path):
 def test_a_newer_store_is_refused_untouched(path):
     saved_chat("hello")
     connection = sqlite3.connect(path)
-    connection.execute("PRAGMA user_version = 2")
+    connection.execute("PRAGMA user_version = 3")
     connection.close()
     before = path.read_bytes()
     with pytest.raises(ChatuiError, match="newer chatui"):

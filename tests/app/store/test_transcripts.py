@@ -1,5 +1,10 @@
+import itertools
 import json
 import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
 from html.parser import HTMLParser
 from pathlib import Path
 from typing import get_args
@@ -38,7 +43,7 @@ def test_a_version_1_store_opens_with_all_that_it_holds(chatui_home, chatui):
     shutil.copy(SAMPLES / "chats-v1.db", chatui_home / "data" / "chats.db")
     expected = json.loads((SAMPLES / "export-v1.json").read_text())
     assert [row["id"] for row in json.loads(chatui("chats", "--json", "--search", "cafe"))] == [expected["id"]]
-    assert json.loads(chatui("export", expected["id"], "--format", "json")) == expected
+    assert json.loads(chatui("export", expected["id"], "--format", "json")) == expected | {"version": 2}
     with Store.open() as store:
         assert store.preferences.last_model == "sample/model"
         assert store.preferences.settings("sample/model")["top_k"] == 5
@@ -47,7 +52,7 @@ def test_a_version_1_store_opens_with_all_that_it_holds(chatui_home, chatui):
 
 
 def test_a_version_1_export_imports_without_loss(chatui):
-    expected = json.loads((SAMPLES / "export-v1.json").read_text())
+    expected = json.loads((SAMPLES / "export-v1.json").read_text()) | {"version": 2}
     assert len(expected["tree"]) > len(expected["messages"])
     assert expected["tokens"]
     first, second = (chatui("import", SAMPLES / "export-v1.json").strip() for _ in range(2))
@@ -84,7 +89,7 @@ def test_a_plain_list_imports(tmp_path, chatui, encoding, wrapped):
         (lambda export: [], "no messages"),
         (lambda export: [{"role": "tool", "content": ""}], "'tool'"),
         (lambda export: [{"role": "user", "content": 5}], "$[0].content"),
-        (lambda export: export | {"version": 2}, "version 2"),
+        (lambda export: export | {"version": 3}, "version 3"),
         (lambda export: export | {"tree": export["tree"][::-1]}, "before its parent"),
         (lambda export: export | {"current": "gone"}, "not in the tree"),
         (lambda export: export | {"updated": 1e300}, "$.updated"),
@@ -158,3 +163,57 @@ def test_the_shell_lists_every_chat_that_matches(chatui):
 
 def test_every_ending_has_its_words():
     assert set(formatting.ENDINGS) == set(get_args(Ending))
+
+
+def test_a_plain_list_brings_its_calls_and_results(tmp_path, chatui):
+    call = {"id": "t", "type": "function", "function": {"name": "tides", "arguments": '{"port": "Brest"}'}}
+    messages = [
+        {"role": "user", "content": "High tide?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "14:20", "tool_call_id": "t"},
+        {"role": "assistant", "content": "At 14:20."},
+    ]
+    (tmp_path / "list.json").write_text(json.dumps(messages))
+    chat_id = chatui("import", tmp_path / "list.json").strip()
+    assert json.loads(chatui("export", chat_id, "--format", "json"))["messages"] == messages
+
+
+def test_the_version_2_samples_open_whole(chatui_home, chatui):
+    (chatui_home / "data").mkdir(parents=True)
+    shutil.copy(SAMPLES / "chats-v2.db", chatui_home / "data" / "chats.db")
+    expected = json.loads((SAMPLES / "export-v2.json").read_text())
+    assert any(one.get("tool_calls") for one in expected["tree"]) and expected["tree"][0]["attachments"][0]["picture"]
+    assert json.loads(chatui("export", expected["id"], "--format", "json")) == expected
+    copy = chatui("import", SAMPLES / "export-v2.json").strip()
+    assert json.loads(chatui("export", copy, "--format", "json")) == expected | {"id": copy}
+
+
+KILLED_UPGRADE = """
+import itertools, os, sqlite3, sys
+from chatui.app.store import Store
+
+connect, statements = sqlite3.connect, itertools.count()
+
+def traced(*arguments, **keywords):
+    connection = connect(*arguments, **keywords)
+    connection.set_trace_callback(lambda _: next(statements) == int(sys.argv[1]) and os.kill(os.getpid(), 9))
+    return connection
+
+sqlite3.connect = traced
+Store.open().preferences.last_model
+"""
+
+
+def test_a_kill_before_any_statement_of_the_upgrade_loses_nothing(chatui_home, chatui):
+    path, versions = chatui_home / "data" / "chats.db", set()
+    expected = json.loads((SAMPLES / "export-v1.json").read_text()) | {"version": 2}
+    for statement in itertools.count():
+        shutil.rmtree(path.parent, ignore_errors=True)
+        path.parent.mkdir(parents=True)
+        shutil.copy(SAMPLES / "chats-v1.db", path)
+        if subprocess.run([sys.executable, "-P", "-c", KILLED_UPGRADE, str(statement)]).returncode != -9:
+            break
+        with closing(sqlite3.connect(path)) as connection:
+            versions.update(connection.execute("PRAGMA user_version").fetchone())
+        assert json.loads(chatui("export", expected["id"], "--format", "json")) == expected
+    assert versions == {1, 2}

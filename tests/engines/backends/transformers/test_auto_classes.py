@@ -23,6 +23,6 @@ def test_the_text_of_a_model_that_is_no_causal_lm_runs(tmp_path, quant, toleranc
     module = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     module.save_pretrained(tmp_path)
     byte_backend().save(str(tmp_path / "tokenizer.json"))
-    with loaded(tmp_path, quant=quant) as model:
+    with loaded(tmp_path, quant=quant, engine="transformers") as model:
         assert model.info.engine == "transformers"
         assert error_from(model, logits_of(module, IDS)) < tolerance
