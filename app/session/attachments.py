@@ -1,5 +1,6 @@
 """`@path` in a message, and the limit on its length."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from chatui.app.attachments.mentions import Found, find
 from chatui.app.store.records import Attachment
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.paths import user_path
 
 MESSAGE_LIMIT = 1_000_000
 _MENTION = re.compile(r'(?<!\S)@(?:"([^"\n]{1,4096})"(:[\d-]+)?|(\S{1,4096}))')
@@ -34,12 +36,14 @@ def prepare(text: str, attached: Sequence[Attachment] = ()) -> Outgoing:
     notices, missing, prose = [], [], set(_mentions(_CODE_BLOCK.sub("", text)))
     for mention in _mentions(text):
         bare = mention.rstrip(".,;:!?)")
+        if mention not in prose and not os.path.isfile(user_path(bare)):  # noqa: PTH113 (pathlib raises for odd names)
+            continue  # In code, `@app` and `@*` are far more often code than a folder or a glob.
         found = _find(mention, attached)
         if not found.attachments:
             found = _find(bare, attached)
         attachments |= {one.name: one for one in found.attachments}
         notices.append(found.notice)
-        if not found.attachments and mention in prose and _LIKE_A_PATH.fullmatch(bare):
+        if not found.attachments and _LIKE_A_PATH.fullmatch(bare):
             missing.append(bare)
     return Outgoing(text, tuple(attachments.values()), tuple(filter(None, notices)), tuple(missing))
 

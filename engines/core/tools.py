@@ -1,9 +1,9 @@
 """Tools that a model may call, and its calls."""
 
 import json
+import os
 import re
 import reprlib
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +52,7 @@ class ToolCall:
 
     name: str
     arguments: Mapping[str, Any] = field(hash=False)
-    id: str = field(default_factory=lambda: secrets.token_hex(CALL_ID_LENGTH)[:CALL_ID_LENGTH], compare=False)
+    id: str = field(default_factory=lambda: os.urandom(CALL_ID_LENGTH).hex()[:CALL_ID_LENGTH], compare=False)
 
     def __post_init__(self) -> None:
         expect("A call's name", self.name, str, "text")

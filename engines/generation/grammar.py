@@ -108,7 +108,7 @@ def _reply(lark: Lark, request: Request, output: TextStream, tags: Mapping[str, 
     bare = f"{answer} {either(map(lark.markup, ends))}?" if ends else answer
     answer = f"{either(map(lark.markup, starts))} {bare}" if starts else bare
     if calls := output.calls:
-        openings = [*map(lark.markup, calls.format.openings), *map(literal, calls.format.bare_openings[:1])]
+        openings = [*map(lark.markup, calls.format.openings), *map(literal, calls.bare_openings)]
         answer = either([answer, f"{either(openings)} /(?s:.+)/"])
 
     def after_reasoning(closing: str) -> str:

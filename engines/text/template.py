@@ -125,7 +125,7 @@ class ChatTemplate:
         if self.built_in or not tool_format or tool.name not in listed:
             return ToolSupport()
         before, writes_calls, _ = used.rpartition(_PROBE[0].content)[2].partition(call.arguments["key"])
-        if writes_calls and not any(one in before for one in (*tool_format.openings, *tool_format.bare_openings)):
+        if writes_calls and not (tool_format.is_bare or any(opening in before for opening in tool_format.openings)):
             return ToolSupport()
         return ToolSupport(tool_format, True, bool(writes_calls), result.content in used)
 

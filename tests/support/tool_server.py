@@ -1,4 +1,4 @@
-"""An MCP server for the tests: on stdio, or with a port on loopback. It notes each call in the file that CALLS names."""
+"""An MCP server on stdio, or with a port on loopback. It notes each call in the file that CALLS names."""
 
 import asyncio
 import os

@@ -70,7 +70,11 @@ def after_messages(session: Session, width: int) -> list[Row]:
 
 def _question(call: Call, server: str, width: int) -> list[Row]:
     """The arguments are shown whole, since the user agrees to them."""
-    heading = [Span("Run ", "warn"), Span(one_line(call.name), "warn bold"), Span(f" of {one_line(server)}?", "warn")]
+    heading = [
+        Span("Run ", "warn"),
+        Span(one_line(call.name), "warn bold"),
+        Span(f" on the server {one_line(server)}?", "warn"),
+    ]
     answers = (("y yes", "allow"), ("n no", "deny"), ("a always", "always"))
     choices = joined([*(Span(text, "accent", action) for text, action in answers), Span("then Enter", "muted")])
     arguments = [(Span("│ ", "warn"), *row) for row in paragraph(call.arguments_text, width - 2)]

@@ -23,10 +23,15 @@ class ToolFormat:
     """All of a turn's calls stand in one list."""
     is_single: bool = False
     bare_openings: tuple[str, ...] = ()
-    """These count only at the start of the answer, and are part of the call."""
+    """Before a tool's name, these begin a call without markup, and are part of it. Only at the start of the answer."""
     turn_ends: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     """Markup that may stand between some text and a call."""
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether a call without markup is the rule."""
+        return bool(self.bare_openings) and not self.closing
 
     @property
     def markup(self) -> tuple[str, ...]:
@@ -37,7 +42,7 @@ class ToolFormat:
         bodies = [self.syntax.write(call) for call in calls]
         if self.as_list:
             bodies = [f"[{', '.join(bodies)}]"]
-        opening = "" if self.bare_openings else self.openings[0]
+        opening = "" if self.is_bare else self.openings[0]
         return self.padding.join(self.padding.join([opening, body, self.closing]) for body in bodies)
 
     def grammar(self, lark: Lark, tools: Iterable[Tool]) -> str:
@@ -47,7 +52,8 @@ class ToolFormat:
         closed = f"{SPACE} {body} {SPACE} {lark.markup(self.closing)}" if self.closing else f"{SPACE} {body}"
         if self.as_list or self.is_single:
             return closed
-        return f"{closed} ({SPACE} {lark.markup(self.openings[0])} {closed})*"
+        several = f"{closed} ({SPACE} {lark.markup(self.openings[0])} {closed})*"
+        return either([several, body]) if self.bare_openings else several
 
 
 _CALL, _CALL_END = "<tool_call>", "</tool_call>"
@@ -58,7 +64,9 @@ _HARMONY_OPENINGS = tuple(
     for turn in ("<|start|>assistant", "")
     for channel in (" ", "<|channel|>commentary ", "<|channel|>analysis ")
 )
-HERMES = ToolFormat((_CALL,), JsonObject(), (_CALL,), _CALL_END, padding="\n")
+_BARE = '{"name": "'
+# After reasoning, SmolLM3 tends to leave the tags out.
+HERMES = ToolFormat((_CALL,), JsonObject(), (_CALL,), _CALL_END, padding="\n", bare_openings=(_BARE,))
 """Also that of every model whose template has none of the others."""
 FORMATS = {
     "harmony": ToolFormat(
@@ -84,7 +92,7 @@ FORMATS = {
         JsonObject("parameters"),
         ("<|python_tag|>",),
         is_single=True,
-        bare_openings=('{"name"', '{"type": "function"'),
+        bare_openings=(_BARE, '{"type": "function", "name": "'),
         turn_ends=("<|eom_id|>",),
     ),
     "hermes": HERMES,

@@ -14,6 +14,7 @@ class CallSplitter:
 
     def __init__(self, tool_format: ToolFormat, tools: Iterable[Tool]) -> None:
         self.format, self._tools = tool_format, {tool.name: tool for tool in tools}
+        self.bare_openings = tuple(f'{start}{name}"' for start in tool_format.bare_openings for name in self._tools)
         self.has_broken_call = False
         self._opening: str | None = None  # With the whitespace before it, while a call is open.
         self._held = ""
@@ -39,12 +40,12 @@ class CallSplitter:
             return [] if self._follows_call and held.isspace() else [Text(held)]
         if calls is not None:
             return [*calls]
-        self.has_broken_call = not self.format.bare_openings  # There, it may be an answer in JSON.
+        self.has_broken_call = True
         return [Text(opening + held)]
 
     def _find_opening(self, pieces: list[Text | ToolCall]) -> bool:
         held, known = self._held, self.format
-        bare = () if self._has_text else known.bare_openings
+        bare = () if self._has_text else self.bare_openings
         if held.lstrip().startswith(bare):
             self._opening, self._searched = "", 0
             return True
@@ -79,8 +80,6 @@ class CallSplitter:
 
     def _parse(self, body: str) -> list[ToolCall] | None:
         try:
-            calls = [ToolCall(name, arguments) for name, arguments in self.format.syntax.parse(body, self._tools)]
+            return [ToolCall(name, arguments) for name, arguments in self.format.syntax.parse(body, self._tools)]
         except (ValueError, RecursionError, ChatuiError):
             return None
-        is_answer = self._opening == "" and not all(call.name in self._tools for call in calls)
-        return None if is_answer else calls

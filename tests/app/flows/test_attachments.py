@@ -94,6 +94,7 @@ def test_folders_globs_and_line_ranges(monkeypatch):
     assert prepare("@src").notices == ("Left out of src, as too large or not text: 1 file (blob).",)
     assert list(attached("@*.py")) == ["top.py"]
     assert list(attached("@src/**/*.py? @src/a.py")) == ["src/a.py", "src/deep/parser.py"]
+    assert list(attached("```\n@src\n@* a comment *@ @top.py\n```")) == ["top.py"]
     assert list(attached("@src/b.log")) == ["src/b.log"]
     ranges = attached('@top.py:2-3 @top.py:2 @top.py:2- @top.py#L1-L2 @top.py:3-99, @"my notes.txt":2')
     assert list(ranges.values()) == ["2\n3", "2", "2\n3", "1\n2", "3", "b"]

@@ -70,7 +70,7 @@ async def test_calls_wait_for_yes_no_or_always_and_are_saved_searched_and_export
     async with chat_app(first, "Done.", flags={"mcp": servers.file}, size=(100, 40), context=8192) as app:
         await app.send("hi")
         for text, answer in (("plum", "y"), ("pear", "no"), ("fig", "a")):
-            await app.see(f'Run repeat of test? {{"text": "{text}"}} y yes')
+            await app.see(f'Run repeat on the server test? {{"text": "{text}"}} y yes')
             await app.type(answer)
             assert text not in servers.calls
             await app.press("enter")

@@ -105,7 +105,10 @@ def test_the_grammar_lets_a_right_call_through(name, special):
 @pytest.mark.parametrize("name", FORMATS)
 def test_once_a_call_begins_even_noise_keeps_to_the_schema(name):
     def noise(encode, size):
-        rng, opening = np.random.default_rng(seed), (*FORMATS[name].bare_openings, *FORMATS[name].openings)[0]
+        rng, opening = (
+            np.random.default_rng(seed),
+            '{"name": "get-weather"' if FORMATS[name].is_bare else FORMATS[name].openings[0],
+        )
         bias = np.zeros(size, np.float32)
         bias[[*b"\"'", *range(END + 1, size)]], bias[END] = 3, 12
         return [*encode(opening), *(rng.normal(size=(900, size)).astype(np.float32) + bias)]
@@ -126,6 +129,13 @@ def test_reasoning_may_mention_a_call_and_harmony_may_speak_before_one():
     reply = generate(model_for("hermes", lambda encode, _: encode(script)), tools=TOOLS)[-1]
     assert (reply.reasoning, reply.text, reply.tool_calls) == (f"I write {WRITTEN['hermes']}", "", CALLS)
     assert split("harmony", *f"Checking.<|end|><|start|>assistant{WRITTEN['harmony']}") == ("Checking.", CALLS[:1])
+
+
+def test_an_answer_that_is_a_call_without_its_tags_counts_as_one():
+    reply = generate(model_for("hermes", lambda encode, _: encode(f"<think>hm</think>\n{FIRST}}}")), tools=TOOLS)[-1]
+    assert (reply.text, reply.tool_calls) == ("", CALLS[:1])
+    for name in ("hermes", "llama3"):
+        assert generate(model_for(name, lambda *_: '{"name": "Ann"}'), tools=TOOLS)[-1].text == '{"name": "Ann"}'
 
 
 def test_with_a_schema_a_reply_is_either_a_call_or_the_answer():

@@ -13,6 +13,7 @@ from PIL import Image
 from chatui.engines import ChatuiError, Control, LoadOptions, Message, Picture, Reply, Request, Sampling, load
 from chatui.engines.core.events import Token
 from support.families import QWEN_VISION, case_config, randomize
+from support.gpus import fake_gpu, pretend_gpus
 from support.pictures import picture_bytes
 from support.scripted import byte_backend, generate, scripted_model
 
@@ -105,6 +106,19 @@ def test_two_pictures_of_one_size_never_share_a_cache_and_each_is_encoded_once(t
         assert from_disk == red and reply.cached_tokens > 100
     with opened(tmp_path) as model:
         assert tokens(model, asking(BLUE))[0] == blue
+
+
+def test_a_split_model_sees_the_same(tmp_path, monkeypatch):
+    save_qwen(tmp_path, "qwen3_vl")
+    with opened(tmp_path) as model:
+        expected, _ = tokens(model, asking(RED))
+    pretend_gpus(monkeypatch, fake_gpu())
+    monkeypatch.setenv("CHATUI_KERNELS", "torch")
+    with opened(tmp_path, device="cuda", gpu_layers=2) as model:
+        assert "+" in model.info.kernels
+        model.vision._tower._device = "cpu"
+        found, _ = tokens(model, asking(RED))
+    assert [token.logprob for token in found] == pytest.approx([token.logprob for token in expected], abs=2e-4)
 
 
 def test_low_detail_is_the_default_on_a_cpu_and_a_missing_processor_is_named(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from chatui.kernels.reference.ops import TorchOps
 from support.families import CASES, open_native, random_ids, relative_error, save_case
 from support.gpus import INTERPRETING, fake_gpu, pretend_gpus, quiet_interpreter
+from support.mtp import save_with_mtp
 
 
 @pytest.fixture(autouse=True)
@@ -73,3 +74,14 @@ def test_a_split_rewinds_and_resumes(case, tmp_path):
     assert reached == 30
     assert relative_error(second.feed(ids[reached:], "last"), expected) < 1e-4
     assert first.state_key != open_native(tmp_path, device="cuda", gpu_layers=1).state_key
+
+
+def test_a_split_drafts_with_its_mtp_head(tmp_path):
+    def drafts(engine):
+        engine.feed(random_ids(9), "last")
+        return np.array([engine.predict(engine.sequence, 7, ahead).copy() for ahead in range(2)])
+
+    save_with_mtp(tmp_path, "qwen3_5")
+    assert (
+        relative_error(drafts(open_native(tmp_path, device="cuda", gpu_layers=2)), drafts(open_native(tmp_path))) < 1e-4
+    )

@@ -89,3 +89,10 @@ def test_a_chat_of_numbers_goes_on_past_the_context(model):
         messages.append(reply.message)
         assert len(reply.token_ids) == 4
     assert model.prompt(Request(messages=messages[:-1])).left_out > 0
+
+
+def test_the_server_holds_the_answer_to_a_schema(model):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+    request = Request(messages=QUESTION, schema=schema | {"additionalProperties": False})
+    *_, reply = model.generate(request, Control(Sampling(temperature=0, max_tokens=30)))
+    assert json.loads(reply.text)["city"] in ("Paris", "Rome")
