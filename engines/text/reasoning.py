@@ -36,6 +36,7 @@ class ReasoningSplitter:
         self._opening, self._closing = opened, ""
         self._may_open = enabled
         self._has_reasoning = False
+        self._may_repeat = ""  # The closing tag: after a tool's result, SmolLM3 writes it twice.
         self._held = ""
 
     @property
@@ -68,7 +69,7 @@ class ReasoningSplitter:
         if not closed:
             self._held = text[len(shown) :]
             return pieces
-        self._closing, self.end_tag = reasoning[len(shown) :] + closed, None
+        self._closing, self._may_repeat, self.end_tag = reasoning[len(shown) :] + closed, closed, None
         return pieces + self._answer(rest)
 
     def finish(self) -> list[Text]:
@@ -91,8 +92,14 @@ class ReasoningSplitter:
         if self._closing and not self.tags:
             whitespace, text = _split_whitespace(text)
             self._closing += whitespace
-            if text:
-                self.tags = ReasoningTags(self._opening, self._closing)
+            if self._may_repeat and text.startswith(self._may_repeat):
+                repeated, self._may_repeat = self._may_repeat, ""
+                self._closing += repeated
+                return self._answer(text.removeprefix(repeated))
+            if self._may_repeat.startswith(text):
+                self._held = text
+                return []
+            self.tags = ReasoningTags(self._opening, self._closing)
         return [Text(text)] if text else []
 
 

@@ -108,7 +108,7 @@ class ChatTemplate:
     @cached_property
     def tool_support(self) -> "ToolSupport":
         """Found by trying it."""
-        from chatui.engines.text.tools.formats import detect_tool_format  # A chat without tools needs neither.
+        from chatui.engines.text.tools.formats import HERMES, detect_tool_format  # A chat without tools needs neither.
         from chatui.engines.text.tools.history import ToolSupport
 
         tool = Tool("probe_tool", "Its purpose.", {"properties": {"key": {"type": "string", "description": "A key."}}})
@@ -127,7 +127,9 @@ class ChatTemplate:
         before, writes_calls, _ = used.rpartition(_PROBE[0].content)[2].partition(call.arguments["key"])
         if writes_calls and not (tool_format.is_bare or any(opening in before for opening in tool_format.openings)):
             return ToolSupport()
-        return ToolSupport(tool_format, True, bool(writes_calls), result.content in used)
+        # SmolLM3's leaves the tags of both to the caller. Without them, its model takes a result for the user's words.
+        lacks_tags = tool_format is HERMES and not writes_calls
+        return ToolSupport(tool_format, True, bool(writes_calls), result.content in used and not lacks_tags)
 
     def render(
         self,

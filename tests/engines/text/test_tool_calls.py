@@ -172,6 +172,12 @@ def test_a_template_without_tools_gets_them_in_the_system_prompt_with_a_notice()
     assert "no tool calls that chatui knows" in prompt.notices[0]
 
 
+def test_a_template_that_leaves_the_tags_to_its_caller_gets_them_around_results_too():
+    prompt = model_for("hermes", lambda *_: "").prompt(Request(messages=exchange(), tools=TOOLS))
+    assert WRITTEN["hermes"] in prompt.text and "user\n<tool_response>\nsunny\n</tool_response>" in prompt.text
+    assert not prompt.notices
+
+
 def test_a_template_gets_calls_as_objects_with_plain_ids_and_results_with_their_names():
     template = (
         "{{ tools[0].function.name }} <tool_call>{% for m in messages %}{% for c in m.tool_calls %}"
@@ -216,3 +222,9 @@ def test_results_descriptions_and_arguments_are_never_control_tokens():
 def test_wrong_values_raise_our_error(make):
     with pytest.raises(ChatuiError):
         make()
+
+
+@pytest.mark.parametrize(("rest", "answer"), [("\n</think>\nFour.", "Four."), ("</b>", "</b>"), ("\n</", "</")])
+def test_a_closing_tag_that_is_written_twice_is_no_part_of_the_answer(rest, answer):
+    reply = generate(scripted_model(f"<think>hm</think>{rest}"))[-1]
+    assert (reply.reasoning, reply.text) == ("hm", answer)

@@ -247,7 +247,7 @@ def test_a_remote_model_has_the_released_members_and_declares_what_it_lacks():
     with MockServer() as server, load(server.url) as model:
         assert isinstance(model, Model)
         assert set(promises) <= set(interface.python_names(model))
-        assert model.abilities == Ability.THINKING_SWITCH | Ability.REASONING_EFFORT
+        assert model.abilities == Ability.THINKING_SWITCH | Ability.REASONING_EFFORT | Ability.PICTURES
         prompt = model.prompt(Request(messages=HI))
         assert json.loads(prompt.text) == [{"role": "user", "content": "hi"}]
         assert len(prompt.ids) == 6
