@@ -74,11 +74,12 @@ def test_paths_dicts_and_numpy_numbers(folder, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Message("usr", "hi"), "role must be system, user or assistant, not 'usr'"),
+        (lambda: Message("usr", "hi"), "role must be system, user, assistant or tool, not 'usr'"),
         (lambda: Message("user", None), "content must be text, not None"),
         (lambda: Request(messages=[{"role": "usr", "content": "hi"}]), "not 'usr'"),
         (lambda: Request(messages=[{"role": "user"}]), "content must be text"),
-        (lambda: Request(messages=[{"role": "user", "content": "", "tool_calls": [1]}]), "Remove 'tool_calls'"),
+        (lambda: Request(messages=[{"role": "user", "content": "", "audio": [1]}]), "Remove 'audio'"),
+        (lambda: Request(messages=[{"role": "user", "content": "", "tool_calls": [1]}]), "A tool call must be"),
         (lambda: Request(messages="hi"), "must be a list or a tuple"),
         (lambda: Request(messages=Message("user", "hi")), "must be a list or a tuple"),
         (lambda: Request(messages=["hi"]), "a Message, or a dict"),
