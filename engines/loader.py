@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from chatui.engines.backends.native import loader as native
 from chatui.engines.backends.native.device_timing import with_timed_gpu
 from chatui.engines.backends.remote.loader import is_remote, open_remote
-from chatui.engines.backends.vision import vision_of
+from chatui.engines.backends.vision import LazyVision, find_tower
 from chatui.engines.core.contract import Engine
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Model
@@ -80,7 +80,10 @@ def _load_local(name: str, options: LoadOptions, monitor: Monitor) -> LocalModel
 
     # Plan.
     profile = replace(opened.profile, preset_context=files.preset.context or 0)
+    tower = None
     if runs_natively(profile, options):
+        if tower := find_tower(files, monitor):
+            profile = replace(profile, whole_picture_tokens=tower.whole_picture_tokens)
         machine = with_timed_gpu(machine, options, monitor)
     with ExitStack() as on_failure:
         draft_engine = None
@@ -110,7 +113,7 @@ def _load_local(name: str, options: LoadOptions, monitor: Monitor) -> LocalModel
         defaults=defaults,
         states_folder=states_folder(options.cache_dir),
         draft_engine=draft_engine,
-        vision=vision_of(files, engine.info),
+        vision=LazyVision(tower, engine.info) if tower else None,
         longest_context=profile.context,
     )
 

@@ -20,6 +20,8 @@ Constant = Any
 DeviceMatrix = Any
 
 Activation = Literal["silu", "gelu", "relu2", "sigmoid", "identity"]
+# The layers in which a chunk's rows also see its later ones, as the tokens of a picture do in Gemma.
+Bidirectional = Literal["none", "sliding", "all"]
 
 MAX_DECODE_TOKENS = 12  # A token and its drafts.
 MAX_HEAD_SIZE = 576  # The widest attention head that every device's kernels take: a latent of 512 and its RoPE part.
@@ -72,6 +74,11 @@ class Chunk(NamedTuple):
     """How many of its last rows `gather` takes."""
     draft_slots: Sequence[int] = ()
     """One for each of its last rows, which are drafts. It gets a copy of the recurrent state from before that row."""
+    bidirectional: Bidirectional = "none"
+
+    def sees_ahead(self, is_sliding: bool) -> bool:
+        """In a layer of that kind. A sliding window limits only how far back a row sees."""
+        return self.bidirectional == "all" or (self.bidirectional == "sliding" and is_sliding)
 
     def draft_slot(self, index: int) -> int | None:
         """That of its row `index`, if it has one."""
@@ -155,7 +162,7 @@ class Ops(Protocol):
     def attend(
         self, out: Buffer, queries: Buffer, cache: KvCache, scale: float, softcap: float = 0.0, sinks: Constant = None
     ) -> None:
-        """Causal attention of each chunk over its own pages, which already hold this step.
+        """Attention of each chunk over its own pages, which already hold this step. Causal, unless it `sees_ahead`.
 
         `softcap` bounds the scaled scores. `sinks` has one more score for each query head, whose value is zero.
         """

@@ -7,16 +7,16 @@ import sys
 from functools import lru_cache
 from pathlib import Path
 
+from chatui.app.attachments import document_reader
 from chatui.app.store.records import Attachment
 from chatui.engines.core import pictures
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import file_stamp, read_bytes, read_text
+from chatui.engines.core.files import file_stamp, opened_within, read_text
 
 MAX_TEXT_BYTES = 2_000_000
 MAX_DOCUMENT_BYTES = 100_000_000
 DOCUMENT_TIMEOUT_S = 20
 DOCUMENT_SUFFIXES = (".pdf", ".docx")
-_REFUSED = 2
 
 
 def is_plain(path: Path) -> bool:
@@ -47,15 +47,15 @@ def _converted(name: str, path: Path, stamp: object) -> Attachment | str:
 
 
 def _document_text(path: Path) -> str:
-    read_bytes(path, MAX_DOCUMENT_BYTES)  # For its refusals.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("document_reader.py")), os.fspath(path.absolute())]
+    command = [sys.executable, "-P", document_reader.__file__, os.fspath(path.absolute())]
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=DOCUMENT_TIMEOUT_S, check=False
-        )
+        with opened_within(path, MAX_DOCUMENT_BYTES):
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=DOCUMENT_TIMEOUT_S, check=False
+            )
     except subprocess.TimeoutExpired:
         raise ChatuiError(f"{path} was not read in {DOCUMENT_TIMEOUT_S} seconds. Attach a part of it.") from None
-    if done.returncode == _REFUSED:
+    if done.returncode == document_reader.REFUSED:
         raise ChatuiError(f"{path} {done.stdout.decode()}.")
     if done.returncode:
         raise ChatuiError(f"{path} is damaged, or is not what its name says. Save it again.")

@@ -13,7 +13,7 @@ from chatui.engines.core.progress import Monitor
 from chatui.engines.planning.guard import check_download
 from chatui.engines.planning.machine import this_machine
 from chatui.engines.sources.hub.names import parse_hub_name
-from chatui.engines.sources.names import find_named
+from chatui.engines.sources.names import download_projector, find_named
 
 
 @click.command("pull")
@@ -25,7 +25,7 @@ def pull_command(model: str, **flags: object) -> None:
     The loading flags say how it is to fit: a model that cannot is not downloaded, unless --ignore-memory is given.
     """
     options = layer(read_config(), given(flags)).load_options()
-    if parse_hub_name(model) is None:
+    if (name := parse_hub_name(model)) is None:
         raise ChatuiError("Only Hub models can be pulled. Give an id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
     with stderr_to_log() as stderr:
         reporter = Reporter(stderr)
@@ -33,6 +33,11 @@ def pull_command(model: str, **flags: object) -> None:
         try:
             check = partial(check_download, this_machine(options), options, monitor)
             source = find_named(model.strip(), monitor, with_code=options.trust_remote_code, check=check)
+            if source.path.is_file():
+                try:
+                    download_projector(name, source.path, monitor)
+                except ChatuiError as error:
+                    monitor.notice(f"No mmproj file was fetched for it. {error}")
         finally:
             reporter.wipe()
         reporter.write(f"{source.name} is on this machine.\n")

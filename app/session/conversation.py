@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from chatui.app.session import branching
-from chatui.app.session.attachments import Outgoing, prepare
+from chatui.app.session.attachments import Outgoing
 from chatui.app.session.model_slot import ModelSlot
 from chatui.app.session.outbox import Outbox, Queued
 from chatui.app.session.replies import Replies
@@ -58,15 +58,10 @@ class Conversation:
         self._slot.wake()
         self.tick()
 
-    def edit(self, message: ChatMessage, text: str, attachments: tuple[Attachment, ...] | None = None) -> None:
-        """Add the edited text as a branch beside `message`. An edited prompt is answered, if there is a model.
-
-        Without `attachments`, it keeps those that it still mentions.
-        """
+    def edit(self, message: ChatMessage, text: str, attachments: tuple[Attachment, ...] = ()) -> None:
+        """Add the edited text as a branch beside `message`. An edited prompt is answered, if there is a model."""
         if not text.strip():
             raise ChatuiError("A message cannot be empty. To remove it, close this and delete it.")
-        if attachments is None:
-            attachments = prepare(text, message.attachments).attachments if message.role == "user" else ()
         self.end_replies()
         edited = branching.edit(self.chat, message, text, attachments)
         self._store.keep(self.chat, edited)

@@ -45,6 +45,14 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_bytes(path: Path, limit_bytes: int) -> bytes:
+    with opened_within(path, limit_bytes) as file:
+        is_sized = os.fstat(file.fileno()).st_size > 0  # Files under /proc claim to be empty.
+        return file.read(-1 if is_sized else limit_bytes)
+
+
+@contextmanager
+def opened_within(path: Path, limit_bytes: int) -> Iterator[BinaryIO]:
+    """Raises `ChatuiError` for all but an ordinary, readable file of up to that size."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
@@ -53,7 +61,7 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
             actual, limit = sizes_apart(status.st_size, limit_bytes)
             raise ChatuiError(f"{path} is too large: {actual}, and the limit is {limit}. Use a part of it.")
         with path.open("rb") as file:
-            return file.read(limit_bytes if status.st_size == 0 else -1)  # Files under /proc claim to be empty.
+            yield file
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise ChatuiError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from error

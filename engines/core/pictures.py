@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from PIL.Image import Image
+
+    from chatui.kernels.ops import Bidirectional
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 MAX_BYTES = 50_000_000
@@ -114,6 +116,8 @@ class PictureSpan:
     """`[placeholder, level, width]`. Level 0 replaces the token's embedding, and level n is added after n layers."""
     grid: tuple[int, int] | None = None
     mrope_section: tuple[int, ...] = ()
+    bidirectional: Bidirectional = "none"
+    """The layers in which its tokens all see each other. If there are any, it must be a chunk of its own."""
 
     @property
     def cache_ids(self) -> range:
@@ -122,11 +126,31 @@ class PictureSpan:
         return range(first, first - len(self.positions), -1)
 
 
+def bidirectional_at(pictures: Sequence[PictureSpan], position: int) -> PictureSpan | None:
+    for picture in pictures:
+        if picture.bidirectional != "none" and picture.positions[0] <= position <= picture.positions[-1]:
+            return picture
+    return None
+
+
+class PictureFormat(NamedTuple):
+    """How a model takes pictures."""
+
+    placeholder: str
+    """What its chat template writes for one. The layout's markup replaces that."""
+    token: str
+    """The one in that markup whose embeddings are replaced."""
+    frame: tuple[str, str] = ("", "")
+    """What the template writes around the placeholder."""
+    mrope_section: tuple[int, ...] = ()
+    bidirectional: Bidirectional = "none"
+
+
 class Vision(Protocol):
     """A model's vision tower."""
 
-    placeholder: str
-    mrope_section: tuple[int, ...]
+    @property
+    def format(self) -> PictureFormat: ...
 
     def layout(self, picture: Picture, detail: str) -> Layout: ...
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Feed
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.pictures import PictureSpan
+from chatui.engines.core.pictures import PictureSpan, bidirectional_at
 from chatui.engines.generation.prefix_cache import PrefixCache
 from chatui.engines.generation.saved_states import common_length
 from chatui.engines.generation.step_costs import StepCosts
@@ -143,6 +143,9 @@ class Scheduler:
                 prompts.append(sequence)
         if not prompts:
             return counts
+        for sequence in prompts:
+            if picture := bidirectional_at(sequence.pictures, sequence.computed):
+                return {sequence: picture.positions[-1] + 1 - sequence.computed}  # It may fill a step.
         room = engine.chunk_tokens - sum(counts.values())
         if counts:
             room = min(room, max(int(engine.chunk_tokens * MIXED_STEP_SHARE), MIN_MIXED_PROMPT_TOKENS))
@@ -159,9 +162,10 @@ class Scheduler:
         return counts
 
     def _next_stop(self, sequence: ScheduledSequence) -> int:
-        """A chunk ends where a snapshot is due, or where another sequence forks."""
+        """A chunk ends where a snapshot is due, where another sequence forks, or before a bidirectional picture."""
         stops = [len(sequence.ids), sequence.prompt_length - self.engine.prompt_tail]
         stops += [other.follows[1] for other in self._sequences if other.follows and other.follows[0] is sequence]
+        stops += [picture.positions[0] for picture in sequence.pictures if picture.bidirectional != "none"]
         return min(stop for stop in stops if stop > sequence.computed)
 
     def _leader(self, ids: list[int], long_rope: bool) -> tuple[ScheduledSequence, int] | None:

@@ -41,10 +41,11 @@ class Embedding:
         self.hidden = allocator.scratch("hidden", arch.hidden)
         self.per_layer = PerLayerEmbedding(allocator, arch) if arch.per_layer_input_size else None
 
-    def forward(self, ops: Ops) -> None:
+    def forward(self, ops: Ops, put_pictures: Callable[[], None] = lambda: None) -> None:
         ops.embed(self.hidden, self.table)
         if self.scale != 1:
             ops.scale(self.hidden, self.hidden, self.scale)
+        put_pictures()
         if self.per_layer:
             self.per_layer.forward(ops, self.hidden)
 
@@ -112,12 +113,12 @@ class Decoder:
         self.head = Head(allocator, arch, self.embedding)
         self.mtp = MtpHead(allocator, arch, self.embedding, self.head) if arch.mtp_layer else None
 
-    def forward(self, ops: Ops, before_layer: Callable[[int], None] = lambda index: None) -> None:
+    def forward(self, ops: Ops, put_pictures: Callable[[int], None] = lambda layers_done: None) -> None:
         """From the step's tokens to their hidden states."""
-        self.embedding.forward(ops)
-        for index, layer in enumerate(self.layers):
-            before_layer(index)
+        self.embedding.forward(ops, lambda: put_pictures(0))
+        for layers_done, layer in enumerate(self.layers, 1):
             layer.forward(ops, self.hidden)
+            put_pictures(layers_done)
         if self.mtp:
             self.mtp.fill_cache(ops, self.hidden)
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
+from chatui.engines.formats.gguf.files import is_projector
 from chatui.engines.formats.gguf.metadata import leading_keys
 from chatui.engines.planning import profile_reader, transformers_support
 from chatui.engines.planning.profile import ADAPTER_PROFILE, Profile
@@ -55,6 +56,7 @@ def inspect_hub_model(repo: Repo, names: list[str], monitor: Monitor) -> HubMode
     suffix = Path(names[-1]).suffix.lower()
     kind = {".gguf": "GGUF", ".safetensors": "safetensors"}.get(suffix, "PyTorch")
     size = sum(repo.files[name] for name in names)
+    names = [name for name in names if not is_projector(name)]
     weights = sum(repo.files[name] for name in names if name.lower().endswith(suffix))
     if names[-1].startswith("adapter_model"):
         return HubModel(repo, size, "LoRA", ADAPTER_PROFILE)

@@ -72,6 +72,11 @@ class Plan:
         return min(self.context, self.gpu.backend.chunk_tokens(self.gpu.kernels, self.profile.parameters))
 
     @property
+    def step_tokens(self) -> int:
+        """The most that one step takes."""
+        return max(self.chunk_tokens, self.profile.whole_picture_tokens)
+
+    @property
     def weights(self) -> int:
         return self._weight_bytes.total
 
@@ -165,7 +170,7 @@ class Plan:
         for spec, count in Counter(spec for layer, spec in profile.caches.items() if layer >= first).items():
             # The transformers engine keeps every token, also behind a window.
             kept = spec._replace(int8=self.kv_cache == "int8", window=spec.window if self.is_native else 0)
-            total += count * kept.pages(self.context, self.chunk_tokens) * PAGE_TOKENS * kept.token_bytes(self.bf16)
+            total += count * kept.pages(self.context, self.step_tokens) * PAGE_TOKENS * kept.token_bytes(self.bf16)
         return total
 
     @property

@@ -53,6 +53,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     state_values: int = 0
     """In the recurrent layers' state."""
     has_mtp: bool = False
+    whole_picture_tokens: int = 0
+    """Of the largest picture, if that must be read in one step."""
 
 
 ADAPTER_PROFILE = Profile(engine="its base model's")

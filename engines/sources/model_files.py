@@ -14,6 +14,7 @@ from chatui.engines.core.files import read_json_object
 from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf import chat_settings
+from chatui.engines.formats.gguf.files import projectors_for
 from chatui.engines.formats.gguf.header import Header, read_gguf
 from chatui.engines.formats.gguf.ollama import OllamaSettings, read_ollama_settings
 from chatui.engines.formats.lora import merge_adapter
@@ -178,6 +179,15 @@ class GgufFiles(ModelFiles):
     @cached_property
     def preset(self) -> OllamaSettings:
         return read_ollama_settings(self)
+
+    @property
+    def projectors(self) -> list[Path]:
+        """The mmproj files that may hold its vision tower. A repository has them above a folder of shards."""
+        if self.preset.projector:
+            return [self.preset.projector]
+        folders = [self.folder, self.folder.parent] if len(self.weight_files) > 1 else [self.folder]
+        found = [str(path) for folder in folders for path in folder.glob("*.gguf")]
+        return [Path(name) for name in projectors_for(self.path.name, found)]
 
     @property
     def has_template(self) -> bool:

@@ -8,7 +8,7 @@ from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import read_json_object
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.formats.gguf.files import gguf_in, tag_of
+from chatui.engines.formats.gguf.files import gguf_in, projectors_for, tag_of
 from chatui.engines.sources import adapters
 from chatui.engines.sources.folder import is_complete
 from chatui.engines.sources.hub.cache import snapshots
@@ -38,6 +38,16 @@ def find_named(
     elif with_code and _lacks_code(path):
         path = _download(model, monitor, with_code, None)
     return ModelSource(full_name(model, path), path)
+
+
+def download_projector(model: HubName, gguf: Path, monitor: Monitor) -> None:
+    """For a GGUF file that was downloaded without its mmproj file, if its revision is still the latest."""
+    from chatui.engines.sources.hub.download import download
+    from chatui.engines.sources.hub.repos import look_up
+
+    repo = look_up(model.repo, monitor)
+    if repo.commit in gguf.parts and (names := projectors_for(gguf.name, repo.files)):
+        download(repo, names[:1], monitor)
 
 
 def downloaded(model: HubName) -> Path | None:

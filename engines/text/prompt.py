@@ -15,7 +15,7 @@ from chatui.engines.text.earlier_reasoning import (
     reasoning_tag,
     with_reasoning_inline,
 )
-from chatui.engines.text.pictures import PICTURES_LEFT_OUT, PromptPictures, without_pictures
+from chatui.engines.text.pictures import PICTURES_LEFT_OUT, PromptPictures, with_placeholders, without_pictures
 from chatui.engines.text.reasoning import open_block
 from chatui.engines.text.template import ChatTemplate, TemplateRefused
 from chatui.engines.text.tokenizer import Tokenizer
@@ -107,6 +107,8 @@ def _encode(
         replace(message, content=mask(message, message.content), reasoning=mask(message, message.reasoning))
         for message in without_empty(messages)
     ]
+    if vision and template.built_in:
+        masked_messages = [with_placeholders(message, vision) for message in masked_messages]
     uses_tools = request.tools or any(message.tool_calls or message.role == "tool" for message in messages)
     render = _render_with_tools if uses_tools else _render_with_reasoning
     text, notices = render(masked_messages, template, tokenizer, request, clock)

@@ -14,7 +14,8 @@ _NO_DRAFTS = (0,) * (MAX_DECODE_TOKENS - 1)
 def pack_chunks(program: Program, chunks: Sequence[Chunk]) -> bytes:
     words: list[int] = []
     rows = output_rows = 0
-    for tokens, position, _, state_slot, outputs, draft_slots in chunks:
+    for chunk in chunks:
+        tokens, position, _, state_slot, outputs, draft_slots, _ = chunk
         if tokens < 1:
             raise ValueError(f"a chunk needs at least one token, not {tokens}")
         if position < 0:
@@ -23,6 +24,7 @@ def pack_chunks(program: Program, chunks: Sequence[Chunk]) -> bytes:
             raise ValueError(f"a chunk of {tokens} tokens cannot have {outputs} outputs")
         words += rows, tokens, position, state_slot, outputs, len(draft_slots)
         words += (*draft_slots, *_NO_DRAFTS)[: len(_NO_DRAFTS)]
+        words += chunk.sees_ahead(False), chunk.sees_ahead(True)
         rows += tokens
         output_rows += outputs
     if not 1 <= rows <= program.max_count:

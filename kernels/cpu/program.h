@@ -129,6 +129,7 @@ typedef struct { const uint8_t *data; int64_t bytes; } ReadThrough;
 // The rows that one sequence has in a step.
 typedef struct {
   int64_t first_row, tokens, position, state_slot, outputs, drafts, draft_slots[MAX_DECODE_TOKENS - 1];
+  int64_t sees_ahead[2]; // In a layer with full attention, and in one with a sliding window.
 } Chunk;
 
 typedef struct {

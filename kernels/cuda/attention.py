@@ -7,7 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from chatui.kernels.cuda import SHORT_STEP
-from chatui.kernels.cuda.inputs import POSITION, SHORT_ROW, StepInputs, page_table, read_field
+from chatui.kernels.cuda.inputs import (
+    LATEST_IN_FULL,
+    LATEST_IN_SLIDING,
+    POSITION,
+    SHORT_ROW,
+    StepInputs,
+    page_table,
+    read_field,
+)
 from chatui.kernels.cuda.launch import Launch, jit_for_any_count, power_of_two, tiles
 from chatui.kernels.cuda.pools import PAGE, CacheShape, CudaCache, key_index
 from chatui.kernels.cuda.rowwise import softcapped
@@ -46,8 +54,9 @@ def attend_kernel(
     entries, scales = cache
     split, kv_head, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row = read_field(inputs, first + token, SHORT_ROW)
-    table, end = page_table(inputs, row, CACHE.table), read_field(inputs, row, POSITION) + 1
-    oldest = tl.maximum(end - CACHE.window, 0) if CACHE.window else 0
+    table = page_table(inputs, row, CACHE.table)
+    end = read_field(inputs, row, LATEST_IN_SLIDING if CACHE.window else LATEST_IN_FULL) + 1
+    oldest = tl.maximum(read_field(inputs, row, POSITION) + 1 - CACHE.window, 0) if CACHE.window else 0
     begin = oldest // SHAPE.positions * SHAPE.positions  # So that no tile straddles two pages.
     share = tl.cdiv(end - begin, SHAPE.splits * SHAPE.positions) * SHAPE.positions
     begin += split * share

@@ -28,9 +28,12 @@ CHUNK_SLOT = tl.constexpr(6)
 # and names the i-th row of the short chunks, and the i-th that `gather` takes, or -1.
 SHORT_ROW = tl.constexpr(7)
 GATHERED_ROW = tl.constexpr(8)
-# Last comes the slot for the recurrent state from before row i, or -1.
+# Then comes the slot for the recurrent state from before row i, or -1,
 DRAFT_SLOT = tl.constexpr(9)
-RECORD_SIZE = tl.constexpr(10)
+# and the last position that it sees, with full attention and with a sliding window.
+LATEST_IN_FULL = tl.constexpr(10)
+LATEST_IN_SLIDING = tl.constexpr(11)
+RECORD_SIZE = tl.constexpr(12)
 
 FIRST_TABLE_ENTRIES = 1 << 14  # Two million positions. Beyond that, the array grows.
 
@@ -76,6 +79,9 @@ class StepInputs:
         for index, chunk in enumerate(chunks):
             end, chunk_end = first + chunk.tokens, chunk.position + chunk.tokens
             records[first:end, POSITION.value] = range(chunk.position, chunk_end)
+            for latest, is_sliding in ((LATEST_IN_FULL, False), (LATEST_IN_SLIDING, True)):
+                sees_ahead = chunk.sees_ahead(is_sliding)
+                records[first:end, latest.value] = chunk_end - 1 if sees_ahead else records[first:end, POSITION.value]
             records[first:end, TABLES_START.value] = records.size + len(tables)
             records[first:end, TABLE_LENGTH.value] = pages_for(chunk_end)
             records[index, CHUNK_ROW.value : CHUNK_SLOT.value + 1] = first, chunk.tokens, chunk.state_slot
@@ -100,7 +106,7 @@ class StepInputs:
         count = sum(chunk.tokens for chunk in chunks)
         if not 1 <= count <= self._capacity:
             raise ValueError(f"{count} tokens do not fit buffers of {self._capacity} rows")
-        for tokens, position, _, _, outputs, _ in chunks:
+        for tokens, position, _, _, outputs, *_ in chunks:
             if tokens < 1 or position < 0 or not 0 <= outputs <= tokens:
                 raise ValueError(f"a chunk cannot have {tokens} tokens at position {position}, with {outputs} outputs")
         return count

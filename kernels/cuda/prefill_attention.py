@@ -56,25 +56,27 @@ def _attend_chunk(
     chunk: Chunk,
 ) -> None:
     """For the chunk that starts at row `first`."""
-    count = chunk.tokens
+    count, sees_ahead = chunk.tokens, chunk.sees_ahead(shape.window > 0)
     keys, values = _visible_entries(cache, shape, queries.dtype, inputs, first, chunk).permute(1, 2, 0, 3)
     by_head = queries[first : first + count].view(count, shape.heads, -1, shape.size).permute(1, 2, 0, 3)
     if scoring.softcap or scoring.sinks is not None:
-        output = explicit_attention(by_head, keys, values, shape.window, *scoring)
+        output = explicit_attention(by_head, keys, values, shape.window, sees_ahead, *scoring)
     else:
-        output = _fused_attention(by_head, keys, values, shape.window, scoring.scale)
+        output = _fused_attention(by_head, keys, values, shape.window, sees_ahead, scoring.scale)
     out[first : first + count].view(count, shape.heads, -1, shape.size).copy_(output.permute(2, 0, 1, 3))
 
 
-def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
+def _fused_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, window: int, sees_ahead: bool, scale: float
+) -> Tensor:
     from torch.nn.attention.bias import causal_lower_right
 
     group, count, length = queries.shape[1], queries.shape[2], keys.shape[1]
     # A KV head for each item of the batch, shared by its query heads: every fused backend takes that.
     keys, values = (entries[:, None].expand(-1, group, -1, -1) for entries in (keys, values))
     visible: Tensor
-    if window and length > window:
-        visible = visible_positions(count, length, window, queries.device)
+    if sees_ahead or 0 < window < length:
+        visible = visible_positions(count, length, window, queries.device, sees_ahead)
     else:
         visible = causal_lower_right(count, length)  # Not a real mask, which would rule out flash attention.
     with sdpa_kernel(BACKENDS):

@@ -7,15 +7,23 @@ MAX_SCORES = 1 << 26
 """At once, so that a long prompt takes a bounded amount of memory."""
 
 
-def visible_positions(count: int, length: int, window: int, device: torch.device) -> Tensor:
+def visible_positions(count: int, length: int, window: int, device: torch.device, sees_ahead: bool) -> Tensor:
     """`[count, length]`: what each of the last `count` of `length` positions sees."""
     positions = torch.arange(length, device=device)
     distance = positions[-count:, None] - positions
-    return (distance >= 0) & (distance < (window or length))
+    in_window = distance < (window or length)
+    return in_window if sees_ahead else in_window & (distance >= 0)
 
 
 def explicit_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float, softcap: float, sinks: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    window: int,
+    sees_ahead: bool,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """For what SDPA lacks. `queries` are `[KV heads, group, tokens, size]`, the others `[KV heads, length, size]`."""
     heads, group, count, _ = queries.shape
@@ -24,11 +32,13 @@ def explicit_attention(
     for first in range(0, count, at_once):
         some = queries[:, :, first : first + at_once]
         tokens = some.shape[2]
-        end = length - count + first + tokens
+        own_end = length - count + first + tokens
+        end = length if sees_ahead else own_end
+        visible = visible_positions(tokens, own_end, window, queries.device, sees_ahead)
         scores = (some.flatten(1, 2) @ keys[:, :end].mT).unflatten(1, (group, tokens)).float() * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        scores = scores.masked_fill(~visible_positions(tokens, end, window, scores.device), -torch.inf)
+        scores[..., :own_end].masked_fill_(~visible, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(heads, group, 1, 1).expand(-1, -1, tokens, -1)], dim=-1)
         weights = scores.softmax(-1)[..., :end].to(values.dtype)

@@ -137,11 +137,14 @@ class TorchOps:
             cache.line_up(table, start, end)
         keys, values = cache.read(table, start, end)[:, None].to(self.dtype)
         by_head = cache.rotated(queries[None]).to(self.dtype).unflatten(2, (-1, keys.shape[-1])).transpose(1, 2)
+        ahead = chunk.sees_ahead(window > 0)
         if softcap or sinks is not None:
             grouped = by_head[0].unflatten(0, (cache.spec.heads, -1))
-            output = explicit_attention(grouped, keys[0], values[0], window, scale, softcap, sinks).flatten(0, 1)
+            output = explicit_attention(grouped, keys[0], values[0], window, ahead, scale, softcap, sinks).flatten(0, 1)
         else:
-            seen = visible_positions(chunk.tokens, end - start, window, keys.device) if chunk.tokens > 1 else None
+            seen = (
+                visible_positions(chunk.tokens, end - start, window, keys.device, ahead) if chunk.tokens > 1 else None
+            )
             (output,) = functional.scaled_dot_product_attention(
                 by_head, keys, values, seen, scale=scale, enable_gqa=True
             )

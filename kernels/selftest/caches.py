@@ -6,7 +6,7 @@ import numpy as np
 
 from chatui.kernels.cache_spec import NO_PAGE, PAGE_TOKENS, CacheSpec, first_visible_page, pages_for
 from chatui.kernels.layouts import Floats
-from chatui.kernels.ops import Buffer, Chunk
+from chatui.kernels.ops import Bidirectional, Buffer, Chunk
 from chatui.kernels.selftest.fixtures import CaseBuilder, normal
 
 # After RoPE, a last bit's difference can round an int8 key to the next code, which is 1/127 of the head's largest
@@ -22,7 +22,8 @@ class PagedSequence:
 class PagedCache:
     """Does the engine's part: hands out pages, grows the pool, and copies a shared page before it is written."""
 
-    def __init__(self, builder: CaseBuilder, spec: CacheSpec) -> None:
+    def __init__(self, builder: CaseBuilder, spec: CacheSpec, bidirectional: Bidirectional = "none") -> None:
+        self._bidirectional = bidirectional
         self.pool, self._builder, self._window = builder.ops.kv_cache(spec), builder, spec.window
         self._blocks = 0
         self._free: list[int] = []
@@ -54,7 +55,8 @@ class PagedCache:
         while len(sequence.pages) < pages_for(sequence.length):
             sequence.pages.append(self._take_page())
         dropped = first_visible_page(position, self._window)
-        return Chunk(tokens, position, {self._window: [NO_PAGE] * dropped + sequence.pages[dropped:]})
+        tables = {self._window: [NO_PAGE] * dropped + sequence.pages[dropped:]}
+        return Chunk(tokens, position, tables, bidirectional=self._bidirectional)
 
     def _take_page(self) -> int:
         if not self._free:
@@ -75,6 +77,10 @@ def attend_with_sinks_and_softcap(builder: CaseBuilder) -> None:
     _attend(builder, int8=False, softcap=builder.pick(1.5, 1.5, 0.0), has_sinks=True)
 
 
+def attend_bidirectionally(builder: CaseBuilder) -> None:
+    _attend(builder, int8=False, softcap=builder.pick(0.0, 0.0, 1.5), bidirectional=builder.pick("all", "sliding"))
+
+
 def rotate_and_attend(builder: CaseBuilder) -> None:
     _rotate_and_attend(builder, int8=False)
 
@@ -83,12 +89,19 @@ def rotate_and_attend_int8(builder: CaseBuilder) -> None:
     _rotate_and_attend(builder, int8=True)
 
 
-def _attend(builder: CaseBuilder, int8: bool, softcap: float = 0.0, has_sinks: bool = False) -> None:
+def _attend(
+    builder: CaseBuilder,
+    int8: bool,
+    softcap: float = 0.0,
+    has_sinks: bool = False,
+    bidirectional: Bidirectional = "none",
+) -> None:
     ops = builder.ops
     heads, group, size = builder.size(1, 3), builder.pick(1, 3, 4, 7), builder.pick(6, 24, 64, 80, 256)
     earlier, window = builder.pick(0, 2, 3, 5, 7) * 42 + builder.pick(0, 1), builder.pick(0, 0, 0, 1, 5, 100, 129)
     spec = CacheSpec(heads, size, window, int8)
-    cache, keys, values = PagedCache(builder, spec), builder.buffer(heads * size), builder.buffer(heads * size)
+    cache = PagedCache(builder, spec, bidirectional)
+    keys, values = builder.buffer(heads * size), builder.buffer(heads * size)
     queries = builder.buffer(heads * group * size, builder.pick(1, 2 if int8 else 5))
     out, sinks = builder.buffer(heads * group * size), builder.constant(heads * group) if has_sinks else None
 
@@ -173,4 +186,11 @@ def _far_from_ties(builder: CaseBuilder, spec: CacheSpec) -> Floats:
     return rows
 
 
-CACHE_CASES = (attend, attend_int8, attend_with_sinks_and_softcap, rotate_and_attend, rotate_and_attend_int8)
+CACHE_CASES = (
+    attend,
+    attend_int8,
+    attend_with_sinks_and_softcap,
+    attend_bidirectionally,
+    rotate_and_attend,
+    rotate_and_attend_int8,
+)

@@ -62,20 +62,9 @@ class MessageCommands(CommandGroup):
             if not (outgoing.attachments or outgoing.missing):
                 self._send_edited(message, outgoing)
                 return
-            dialog.close()  # A question may follow. If that is left unanswered, the text is in the draft.
-            self.session.conversation.outbox.take_back(text)
-            ask_if_changed(
-                self.open_dialog, outgoing.attachments, lambda files: resend(outgoing._replace(attachments=files))
-            )
+            dialog.close()
+            self._ask_and_send_edited(message, outgoing)
 
-        def resend(outgoing: Outgoing) -> None:
-            check_and_send(self.session, self.open_dialog, outgoing, send)
-
-        def send(outgoing: Outgoing) -> None:
-            self.session.draft = draft
-            self._send_edited(message, outgoing)
-
-        draft = self.session.draft
         self.session.conversation.replies.stop()
         hints = [("enter", "send" if message.role == "user" else "save", "enter")]
         dialog = TextDialog("Edit the message", message.content, accept, multiline=True, hints=hints)
@@ -170,7 +159,8 @@ class MessageCommands(CommandGroup):
     def _retry(self) -> None:
         message = target(self.log)
         self._require_model()
-        prompt = message if message.role == "user" else self.session.chat.messages.get(message.parent or "", message)
+        earlier = self.log.branch[: self.log.branch.index(message) + 1]  # Tool calls may lie in between.
+        prompt = next((one for one in reversed(earlier) if one.role == "user"), message)
 
         def go_on(files: Attachments) -> None:
             if files is prompt.attachments:
@@ -181,6 +171,20 @@ class MessageCommands(CommandGroup):
                 check_and_send(self.session, self.open_dialog, Outgoing(prompt.content, files), send)
 
         ask_if_changed(self.open_dialog, prompt.attachments, go_on)
+
+    def _ask_and_send_edited(self, message: ChatMessage, outgoing: Outgoing) -> None:
+        """While a question is open the text waits in the draft, so it stays there if the question is dismissed."""
+        draft = self.session.draft
+        self.session.conversation.outbox.take_back(outgoing.text)
+
+        def send(checked: Outgoing) -> None:
+            self.session.draft = draft
+            self._send_edited(message, checked)
+
+        def check(files: Attachments) -> None:
+            check_and_send(self.session, self.open_dialog, outgoing._replace(attachments=files), send)
+
+        ask_if_changed(self.open_dialog, outgoing.attachments, check)
 
     def _send_edited(self, message: ChatMessage, outgoing: Outgoing) -> None:
         self.session.conversation.edit(message, outgoing.text, outgoing.attachments)

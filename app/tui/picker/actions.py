@@ -6,7 +6,7 @@ from chatui.app.store.records import Value
 from chatui.app.tui.picker.downloads import DownloadBar
 from chatui.app.tui.picker.items import Item, ModelFacts
 from chatui.app.tui.picker.model_info import ModelInfo
-from chatui.app.tui.picker.questions import TooLargeDialog, quant_setting, removal_of
+from chatui.app.tui.picker.questions import quant_setting, removal_of, too_large
 from chatui.app.tui.picker.views.repo_files import RepoFilesView
 from chatui.app.tui.picker.views.view import Navigator
 from chatui.app.tui.toolkit.input_dialog import ConfirmDialog
@@ -139,7 +139,7 @@ class RowActions:
         machine, options = self._info.machine(), self._info.options(item.name)
         if machine and not options.ignore_memory and (lack := shortfall(facts.profile, machine, options)):
             problem, alternative = lack
-            self._navigator.open_dialog(TooLargeDialog(f"{item.label} {problem}", alternative, load))
+            self._navigator.open_dialog(too_large(f"{item.label} {problem}", alternative, load))
         else:
             load({})
 

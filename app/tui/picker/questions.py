@@ -1,14 +1,13 @@
 """What the picker asks before it does something costly or final."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
-
-from textual.widget import Widget
 
 from chatui.app import formatting
 from chatui.app.store.records import Value
 from chatui.app.tui.picker.items import Item
-from chatui.app.tui.toolkit.dialog import Dialog, PlainText
+from chatui.app.tui.toolkit.input_dialog import Question
 from chatui.engines.backends.remote.endpoints import remove_endpoint
 from chatui.engines.planning.guard import settings_of
 from chatui.engines.planning.plan import Plan
@@ -18,30 +17,15 @@ from chatui.engines.sources.hub.delete import delete_download
 from chatui.engines.sources.hub.names import HubName
 
 
-class TooLargeDialog(Dialog):
-    def __init__(self, problem: str, alternative: Plan | None, load: Callable[[dict[str, Value]], None]) -> None:
-        """`alternative` is the nearest choice that fits. `load` gets the settings that the user agrees to."""
-        hints = [("y", "try anyway", "y")]
-        answers: dict[str, dict[str, Value]] = {"y": {"ignore_memory": True}}
-        advice = "Choose a smaller model, or a smaller file of this one."
-        if alternative:
-            hints.insert(0, ("enter", "use what fits", "enter"))
-            answers["enter"] = {"quant": quant_setting(alternative.quant), "context": alternative.context}
-            advice = f"It would fit in {formatting.size(alternative.total)} {settings_of(alternative)}."
-        super().__init__("It will not fit", hints)
-        self._text = f"{problem}\n\n{advice}"
-        self._answers = answers
-        self._load = load
-
-    def body(self) -> Iterable[Widget]:
-        yield PlainText(self._text, id="question")
-
-    def take_action(self, action: str) -> bool:
-        if action not in self._answers:
-            return super().take_action("escape" if action == "n" else action)
-        self.close()
-        self._load(self._answers[action])
-        return True
+def too_large(problem: str, alternative: Plan | None, load: Callable[[dict[str, Value]], None]) -> Question:
+    """`alternative` is the nearest choice that fits. `load` gets the settings that the user agrees to."""
+    answers = [("y", "try anyway", partial(load, {"ignore_memory": True}))]
+    advice = "Choose a smaller model, or a smaller file of this one."
+    if alternative:
+        settings: dict[str, Value] = {"quant": quant_setting(alternative.quant), "context": alternative.context}
+        answers.insert(0, ("enter", "use what fits", partial(load, settings)))
+        advice = f"It would fit in {formatting.size(alternative.total)} {settings_of(alternative)}."
+    return Question("It will not fit", f"{problem}\n\n{advice}", answers)
 
 
 def quant_setting(quant: str) -> str:

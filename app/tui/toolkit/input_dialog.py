@@ -83,7 +83,7 @@ class Question(Dialog):
 
     def take_action(self, action: str) -> bool:
         if action not in self._answers:
-            return super().take_action(action)
+            return super().take_action("escape" if action == "n" else action)
         self.close()
         self._answers[action]()
         return True

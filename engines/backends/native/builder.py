@@ -24,6 +24,7 @@ class EngineConfig:
     quant: str
     context: int
     chunk_tokens: int
+    whole_picture_tokens: int = 0
     kv_cache: str = "float"
     parallel: int = 1
     cache_budget: int = sys.maxsize
@@ -44,12 +45,13 @@ def build_engine(
         monitor.report(Progress("Loading", next(placed), total))
 
     device, int8_cache = config.device, config.kv_cache == "int8"
-    ops = device.open(config.chunk_tokens, monitor)
+    capacity = max(config.chunk_tokens, config.whole_picture_tokens)
+    ops = device.open(capacity, monitor)
     try:
         if config.host:
             from chatui.engines.backends.native.split_allocator import SplitAllocator  # Most loads do without it.
 
-            host = config.host.open(config.chunk_tokens, monitor)
+            host = config.host.open(capacity, monitor)
             allocator: DeviceAllocator = SplitAllocator(
                 ops, host, weights, int8_cache, report, arch=arch, gpu_layers=config.gpu_layers or 0
             )
@@ -74,7 +76,7 @@ def build_engine(
         state_key = f"{STATE_VERSION}-{weights_key}-{ops.name}-{config.kv_cache}-{_state_layout(config)}"
         free_ram = available_memory if config.checks_free_ram else None
         memory = CacheMemory(allocator, device.bf16, config.cache_budget, free_ram)
-        engine = NativeEngine(decoder, allocator, memory, info, state_key)
+        engine = NativeEngine(decoder, allocator, memory, info, state_key, config.chunk_tokens)
         _warm_up(engine, device, monitor)
     except BaseException:
         ops.close()

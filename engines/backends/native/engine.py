@@ -27,10 +27,16 @@ MAX_PREFIX_BUDGET = 4_000_000_000
 
 class NativeEngine:
     def __init__(
-        self, decoder: Decoder, allocator: DeviceAllocator, memory: CacheMemory, info: EngineInfo, state_key: str
+        self,
+        decoder: Decoder,
+        allocator: DeviceAllocator,
+        memory: CacheMemory,
+        info: EngineInfo,
+        state_key: str,
+        chunk_tokens: int,
     ) -> None:
         ops = self.ops = allocator.ops
-        self.info, self.state_key, self.chunk_tokens = info, state_key, ops.capacity
+        self.info, self.state_key, self.chunk_tokens = info, state_key, chunk_tokens
         self.cache = PagedCache(memory)
         self.max_outputs = min(max(MAX_DECODE_TOKENS, info.parallel), ops.capacity)
         self.draft_tokens = min(MAX_DECODE_TOKENS, ops.capacity) - 1

@@ -10,6 +10,7 @@ from chatui.engines.backends.native.cache_memory import STATE
 from chatui.engines.backends.native.paged_cache import PagedSequence
 from chatui.engines.backends.native.pictures import PicturePrefill, mrope_rows
 from chatui.engines.core.contract import CachedSequence, Feed
+from chatui.engines.core.pictures import bidirectional_at
 from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.decoder import Decoder
 from chatui.engines.models.rope import RopeCache
@@ -49,6 +50,7 @@ class ForwardPass:
         if outputs > self._max_outputs:
             raise ValueError(f"a step has at most {self._max_outputs} outputs, not {outputs}")
         has_picture = min(ids) < 0
+        # A picture's tokens count as token 0, the pad token, which Gemma 4 looks up in its per-layer embeddings.
         self._ops.set_tokens([max(token, 0) for token in ids] if has_picture else ids)
         chunks = [_chunk(cast(PagedSequence, feed.sequence), len(feed.ids), feed.outputs) for feed in feeds]
         self._write_rope_tables(chunks, [feed.sequence for feed in feeds])
@@ -92,4 +94,7 @@ def _rope_rows(rope: RopeCache, chunk: Chunk, sequence: CachedSequence) -> Itera
 def _chunk(sequence: PagedSequence, tokens: int, outputs: int) -> Chunk:
     page_tables = dict(sequence.tables)
     (slot,) = page_tables.pop(STATE, [0])
-    return Chunk(tokens, len(sequence.ids), page_tables, slot, outputs, sequence.draft_slots)
+    position = len(sequence.ids)
+    picture = bidirectional_at(sequence.pictures, position)
+    bidirectional = picture.bidirectional if picture else "none"
+    return Chunk(tokens, position, page_tables, slot, outputs, sequence.draft_slots, bidirectional)

@@ -102,6 +102,7 @@ def _engine_config(plan: Plan, options: LoadOptions, monitor: Monitor) -> Engine
         quant=plan.quant,
         context=plan.context,
         chunk_tokens=plan.chunk_tokens,
+        whole_picture_tokens=plan.profile.whole_picture_tokens,
         kv_cache=plan.kv_cache,
         parallel=plan.parallel,
         cache_budget=plan.cache_budget,

@@ -36,13 +36,13 @@ class PicturePrefill:
     def _forward(self) -> None:
         ops, hidden = self._ops, self._decoder.hidden
 
-        def before_layer(index: int) -> None:
-            if index == 0:
+        def put_pictures(level: int) -> None:
+            if level == 0:
                 ops.gate(hidden, self._is_text, hidden, "identity")
-            if index < len(self._levels):
-                ops.add(hidden, self._levels[index])
+            if level < len(self._levels):
+                ops.add(hidden, self._levels[level])
 
-        self._decoder.forward(ops, before_layer)
+        self._decoder.forward(ops, put_pictures)
         ops.gather(self._gathered, hidden)
 
 

@@ -20,6 +20,7 @@ PREFERRED = (
     "BF16",
     "F16",
 )
+_PREFERRED_PROJECTORS = ("F16", "BF16", "F32", "Q8_0")
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z\d]+)*|BF16|FP?16|FP?32|MXFP4\w*|NVFP4)(?![A-Z\d])")
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\._|(mtp|eagle3|dflash|dspark)-)|imatrix[^-]*\.gguf", re.IGNORECASE)
@@ -49,6 +50,25 @@ def gguf_models(names: Iterable[str]) -> list[str]:
     """The first file of each chat model among these files."""
     models = (name for name in names if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name))
     return sorted({shard_names(name)[0] for name in models})
+
+
+def is_projector(name: str) -> bool:
+    file = name.rpartition("/")[2].lower()
+    return "mmproj" in file and file.endswith(".gguf") and not file.startswith("._")
+
+
+def projectors_for(model: str, names: Iterable[str]) -> list[str]:
+    """The mmproj files that may be this model's, the likeliest first. One that names another model is not."""
+
+    def subject(name: str) -> str:
+        file = _TAG.sub("", name.rpartition("/")[2].upper())
+        return re.sub(r"MMPROJ|MODEL|\.GGUF$|[\W_]", "", file)
+
+    def rank(name: str) -> tuple[int, int, str]:
+        tags = (*_PREFERRED_PROJECTORS, tag_of(name))
+        return -len(subject(name)), tags.index(tag_of(name)), name
+
+    return sorted((name for name in names if is_projector(name) and subject(name) in subject(model)), key=rank)
 
 
 def tag_of(name: str) -> str:

@@ -9,7 +9,8 @@ from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged, read_json_object, read_text
 
-_MEDIA_TYPES = {f"application/vnd.ollama.image.{kind}": kind for kind in ("model", "adapter", "params", "system")}
+_KINDS = ("model", "projector", "adapter", "params", "system")
+_MEDIA_TYPES = {f"application/vnd.ollama.image.{kind}": kind for kind in _KINDS}
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")}
 _SAMPLING |= {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_tokens"}
@@ -22,6 +23,7 @@ class OllamaSettings:
     """By the names of generation_config.json."""
     stops: tuple[str, ...] = ()
     context: int | None = None
+    projector: Path | None = None
 
 
 def read_ollama_settings(source: ModelSource) -> OllamaSettings:
@@ -38,11 +40,12 @@ def read_ollama_settings(source: ModelSource) -> OllamaSettings:
         sampling={name: values[key] for key, name in _SAMPLING.items() if key in values},
         stops=tuple(stop for stop in stops if stop and isinstance(stop, str)),
         context=context if type(context) is int and context >= 16 else None,
+        projector=blobs.get("projector"),
     )
 
 
 def manifest_blobs(manifest: Path) -> dict[str, Path]:
-    """The files that a manifest names, which may be missing, by their kind: model, adapter, params or system."""
+    """The files that a manifest names, which may be missing, by their kind."""
     layers = read_json_object(manifest).get("layers") or []
     if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
         raise damaged(manifest, "its layers are not a list of objects")

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.formats.gguf.files import shards
+from chatui.engines.formats.gguf.files import is_projector, shards
 from chatui.engines.sources.hub.cache import hub_cache_folder, partial_files, remove_partial, repo_folder, snapshots
 from chatui.engines.sources.hub.names import HubName
 
@@ -12,11 +12,11 @@ _WEIGHTS = (".gguf", ".safetensors", ".bin", ".pt", ".pth")
 
 
 def delete_download(model: HubName, path: Path) -> None:
-    """`path` is the model's folder or GGUF file. The repository's other models stay."""
+    """`path` is the model's folder or GGUF file. The repository's other models stay, and its mmproj with them."""
     folder, revisions = repo_folder(model.repo), snapshots(model.repo)
     begun = {revision / name: partial for revision in revisions for name, partial in partial_files(folder).items()}
     files = [*begun, *(file for revision in revisions for file in revision.rglob("*"))]
-    weights = {file for file in files if file.suffix.lower() in _WEIGHTS}
+    weights = {file for file in files if file.suffix.lower() in _WEIGHTS and not is_projector(file.name)}
     if model.tag:
         own = _shards_in_every_revision(path, revisions)
     else:

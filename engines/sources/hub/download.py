@@ -8,6 +8,7 @@ from pathlib import Path
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.core.units import sizes_apart
+from chatui.engines.formats.gguf.files import gguf_models
 from chatui.engines.sources.hub.cache import hub_cache_folder, partial_files, repo_folder, snapshots
 from chatui.engines.sources.hub.client import call_hub
 from chatui.engines.sources.hub.file_selection import small_files
@@ -19,7 +20,7 @@ _ABANDONED_AFTER_S = 600
 def download(repo: Repo, names: list[str], monitor: Monitor) -> Path:
     """The model's folder or its first GGUF file. What has arrived survives a cancel or an error."""
     folder = _fetch(repo, names, monitor)
-    return folder / names[0] if names[0].lower().endswith(".gguf") else folder
+    return folder.joinpath(*gguf_models(names)[:1])
 
 
 def download_tokenizer(repo_id: str, monitor: Monitor) -> Path:

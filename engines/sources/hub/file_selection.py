@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Callable, Collection
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.formats.gguf.files import choose_gguf, gguf_models, shard_names, tag_of
+from chatui.engines.formats.gguf.files import choose_gguf, gguf_models, projectors_for, shard_names, tag_of
 from chatui.engines.sources import adapters
 from chatui.engines.sources.folder import WEIGHT_FILES
 from chatui.engines.sources.hub.names import HubName
@@ -40,7 +40,7 @@ def needed_files(
     if first := choose_gguf(names, model.tag):
         if missing := [name for name in shard_names(first) if name not in names]:
             raise ChatuiError(f"{model.repo} lacks {missing[0]}, a part of that model. Choose another file.")
-        return shard_names(first)
+        return [*projectors_for(first, names)[:1], *shard_names(first)]
     if model.tag:
         tags = ", ".join(tag_for(name, names) for name in gguf_models(names))
         advice = f"It has {tags}." if tags else f"It has no GGUF files: leave out :{model.tag}."

@@ -18,6 +18,7 @@ typedef struct {
   const Runtime *runtime;
   int64_t chunk, first_row, position, group, queries, block_queries, blocks, partial_floats;
   int64_t first_page, pages;
+  int64_t seen_by_all; // The chunk's last position if it is bidirectional, and otherwise 0.
   bool is_split; // Whether each page of a block of queries is a task of its own.
   int64_t first_task, first_merge;
   float *partials; // [head][query][page], when it is split.
@@ -27,6 +28,10 @@ INLINE int64_t position_of(const Attention *job, int64_t query) { return job->po
 
 INLINE int64_t earliest_seen(const Attention *job, int64_t query) {
   return job->op->cache.window ? MAX(0, position_of(job, query) - job->op->cache.window + 1) : 0;
+}
+
+INLINE int64_t latest_seen(const Attention *job, int64_t query) {
+  return MAX(position_of(job, query), job->seen_by_all);
 }
 
 INLINE float *head_row(const Attention *job, Rows rows, int64_t head, int64_t query) {
@@ -69,7 +74,7 @@ KERNEL void attend_page(const Attention *job, int64_t head, int64_t index, int64
                         float *partials, int64_t stride, const uint8_t *next_keys) {
   const Cache *cache = &job->op->cache;
   const HeadPage page = page_of(job, index, head);
-  const int64_t start = index * PAGE_TOKENS, used = MIN(PAGE_TOKENS, position_of(job, first + count - 1) + 1 - start);
+  const int64_t start = index * PAGE_TOKENS, used = MIN(PAGE_TOKENS, latest_seen(job, first + count - 1) + 1 - start);
   const int64_t line = PANEL * format_bytes(cache->format), size = padded_head(cache), slots = ROUND_UP(used, PANEL);
   const bool is_int8 = cache->format == INT8;
   _Alignas(CACHE_LINE) float scores[QUERY_BLOCK][PAGE_TOKENS];
@@ -84,7 +89,7 @@ KERNEL void attend_page(const Attention *job, int64_t head, int64_t index, int64
   for (int64_t i = 0; i < count; i++) {
     Partial *partial = (Partial *)(partials + i * stride);
     int32_t from = (int32_t)MAX(0, earliest_seen(job, first + i) - start);
-    int32_t to = (int32_t)MIN(PAGE_TOKENS, position_of(job, first + i) + 1 - start);
+    int32_t to = (int32_t)MIN(PAGE_TOKENS, latest_seen(job, first + i) + 1 - start);
     if (is_int8)
       weigh(scores[i], slots, from, to, job->op, partial, &page, true);
     else
@@ -128,7 +133,7 @@ KERNEL void attend_block(const Attention *job, int64_t task) {
   const int64_t stride = job->partial_floats;
   const int64_t count = MIN(job->block_queries, job->queries - first), size = padded_head(&job->op->cache);
   const int64_t first_page = earliest_seen(job, first) / PAGE_TOKENS;
-  const int64_t last_page = position_of(job, first + count - 1) / PAGE_TOKENS;
+  const int64_t last_page = latest_seen(job, first + count - 1) / PAGE_TOKENS;
   _Alignas(CACHE_LINE) float merged[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)];
   _Alignas(CACHE_LINE) float latest[QUERY_BLOCK * (PANEL + MAX_HEAD_SIZE)];
   for (int64_t index = first_page; index <= last_page; index++) {
@@ -151,7 +156,7 @@ KERNEL void attend_split(const Attention *job, int64_t task_and_block) {
   float *partials = job->partials + head * job->queries * stride + task / heads * job->partial_floats;
   int64_t first = task_and_block % job->blocks * job->block_queries;
   const int64_t end = MIN(first + job->block_queries, job->queries);
-  for (; first < end && position_of(job, first) < index * PAGE_TOKENS; first++)
+  for (; first < end && latest_seen(job, first) < index * PAGE_TOKENS; first++)
     ((Partial *)(partials + first * stride))->total = 0;
   if (first < end)
     attend_page(job, head, index, first, end - first, partials + first * stride, stride, next.keys);
@@ -186,6 +191,7 @@ INLINE Attention plan_attention(const Runtime *runtime, const Attend *op, int64_
   const Chunk *chunk = runtime->chunks + index;
   Attention job = {.op = op, .runtime = runtime, .chunk = index, .first_row = chunk->first_row};
   job.position = chunk->position;
+  job.seen_by_all = chunk->sees_ahead[op->cache.window > 0] ? chunk->position + chunk->tokens - 1 : 0;
   job.group = op->queries.width / op->cache.head_size / op->cache.heads;
   job.queries = chunk->tokens * job.group;
   job.partial_floats = PANEL + padded_head(&op->cache);

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,7 @@ from chatui.engines.core.progress import Progress
 from support.app_driver import stored_chats
 from support.mock_hub import serving_hub
 from support.mock_server import MockServer, delta
-from support.model_files import LLAMA_8B, described, model_files, put_in_hub_cache, write_files
+from support.model_files import LLAMA_8B, described, gguf_start, model_files, put_in_hub_cache, write_files
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +51,13 @@ def test_a_pulled_model_is_listed_with_its_facts_and_no_network(chatui, hub, tmp
     assert (status, record["name"], record["path"], record["chat_template"]) == (0, "org/tiny", path.strip(), True)
     assert chatui("pull", "org/tiny")[:2] == (0, path)
     assert hub.requests == []
+
+
+def test_pull_adds_the_mmproj_file_to_an_earlier_download(chatui, hub):
+    hub.repos["org/m"] = {name: gguf_start() + name.encode() for name in ("m-Q8_0.gguf", "mmproj-F16.gguf")}
+    projector = Path(chatui("pull", "org/m", "--ignore-memory")[1].strip()).with_name("mmproj-F16.gguf")
+    projector.unlink()
+    assert chatui("pull", "org/m")[0] == 0 and projector.exists()
 
 
 def test_pull_stops_what_cannot_fit_unless_told_to_go_on(chatui, hub):

@@ -197,3 +197,15 @@ def test_the_config_files_list_lies_beside_it_and_a_bad_list_is_explained(server
         Path(servers.file).write_text(text)
         with pytest.raises(ChatuiError, match=cause):
             toolbox.Toolbox(servers.file)
+
+
+async def test_a_retry_after_a_call_offers_the_changed_file(servers, tmp_path):
+    (notes := tmp_path / "a.txt").write_text("plum")
+    flags = {"mcp": servers.file, "allow_tool": ["repeat"]}
+    async with chat_app(call("repeat", text="x"), "Done.", flags=flags, context=8192) as app:
+        await app.send(f"read @{notes} ")
+        await app.see("Done.")
+        await app.idle()
+        notes.write_text("pear")
+        await app.press("ctrl+r")
+        assert "A file has changed" in app.words

@@ -87,7 +87,8 @@ def test_an_edit_keeps_an_attachment_whose_file_is_gone(tmp_path):
     with open_session("one") as session:
         prompt, _ = say(session, f"read @{notes}")
         notes.unlink()
-        session.conversation.edit(prompt, f"read @{notes} again")
+        edited = prepare(f"read @{notes} again", prompt.attachments)
+        session.conversation.edit(prompt, edited.text, edited.attachments)
         assert [one.text for one in saved_chat(session).branch()[0].attachments] == ["the notes"]
 
 

@@ -269,9 +269,9 @@ def test_a_tokenizer_comes_alone_and_is_not_an_unfinished_model():
 
 def test_one_gguf_model_is_fetched_by_any_of_its_names(hub):
     source = locate("org/m-GGUF")
-    assert (source.name, hub.downloads) == ("org/m-GGUF:Q4_K_M", ["m-Q4_K_M.gguf"])
+    assert (source.name, hub.downloads) == ("org/m-GGUF:Q4_K_M", ["mmproj-F16.gguf", "m-Q4_K_M.gguf"])
     assert locate("org/m-GGUF:q8_0").path.read_bytes() == GGUFS[SPLIT[0]]
-    assert hub.downloads[1:] == SPLIT
+    assert hub.downloads[2:] == SPLIT
     hub.requests.clear()
     for name in ("org/m-GGUF:q4_k_m", "https://huggingface.co/org/m-GGUF/blob/main/m-Q4_K_M.gguf", "hf.co/org/m-GGUF"):
         assert locate(name) == source
@@ -286,7 +286,7 @@ def test_deleting_a_model_frees_its_blobs_and_spares_the_others(tmp_path):
         source = sources.pop(0)
         delete_download(parse_hub_name(source.name), source.path)
         assert listed() == [(other.name, True) for other in sources]
-        assert len(list(tmp_path.glob("hub/models--org--m-GGUF/blobs/*"))) == (len(sources) == 2)
+        assert len(list(tmp_path.glob("hub/models--org--m-GGUF/blobs/*"))) == (2 if len(sources) == 2 else 0)
     assert list(tmp_path.glob("hub/models--*")) == []
 
 

@@ -1,54 +1,38 @@
 """Pictures: read, encoded by transformers' towers, and fed to the native decoder."""
 
 import io
+import json
 import subprocess
 import sys
+from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from PIL import Image
 
 from chatui.engines import ChatuiError, Control, LoadOptions, Message, Picture, Reply, Request, Sampling, load
 from chatui.engines.core.events import Token
-from support.families import QWEN_VISION, case_config, randomize
+from chatui.engines.core.progress import Monitor
+from chatui.engines.formats.gguf.files import projectors_for
+from support.gguf_files import Types, write_gguf
 from support.gpus import fake_gpu, pretend_gpus
 from support.pictures import picture_bytes
-from support.scripted import byte_backend, generate, scripted_model
+from support.scripted import generate, scripted_model
+from support.vision_models import as_gguf, save_seeing, write_decoder, write_mmproj
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-TEMPLATE = (
-    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
-    "{% endfor %}{% endif %};{% endfor %}"
-)
+QWENS = "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"
+GEMMAS = "gemma3", "gemma4", "gemma4-experts", "gemma4_unified"
 GREEDY = Sampling(temperature=0, max_tokens=12)
 RED, BLUE, TALL = (Picture.read(picture_bytes(*details)) for details in (["red"], ["blue"], ["green", (40, 150)]))
 
 
 def asking(*pictures, text="What is this?"):
     return Message("user", text, pictures=pictures)
-
-
-def save_qwen(folder, case):
-    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
-
-    backend = byte_backend()
-    backend.add_special_tokens(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"])
-    vision = QWEN_VISION | {"depth": 2, "patch_size": 4, "num_position_embeddings": 36}
-    vision["deepstack_visual_indexes"] = [0, 1] if "vl" in case else []
-    layers = {"num_hidden_layers": 3} if "vl" in case else {}
-    text = case_config(case, vocab_size=262, max_position_embeddings=2048, **layers).to_dict()
-    ids = {"vision_start_token_id": 259, "image_token_id": 260, "vision_end_token_id": 261}
-    config = transformers.AutoConfig.for_model(case, text_config=text, vision_config=vision, **ids)
-    module = randomize(transformers.AutoModelForImageTextToText.from_config(config))
-    processor = Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 40_000})
-    module.save_pretrained(folder)
-    processor.save_pretrained(folder)
-    backend.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return module, processor
 
 
 def opened(name, **options):
@@ -61,21 +45,24 @@ def tokens(model, *messages, **request):
 
 
 @pytest.mark.parametrize(
-    ("case", "kernels"),
-    [*((case, "") for case in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")), ("qwen3_vl", "torch")],
+    ("case", "way"),
+    [
+        *((case, way) for case in (*QWENS, *GEMMAS) for way in ("safetensors", "gguf")),
+        *((case, "torch") for case in ("qwen3_vl", "gemma3", "gemma4_unified")),
+    ],
 )
-def test_a_qwen_model_gives_the_logprobs_of_transformers(case, kernels, tmp_path, monkeypatch):
-    monkeypatch.setenv("CHATUI_KERNELS", kernels)
-    module, processor = save_qwen(tmp_path, case)
-    with opened(tmp_path) as model:
+def test_a_model_that_sees_gives_the_logprobs_of_transformers(case, way, tmp_path, monkeypatch):
+    monkeypatch.setenv("CHATUI_KERNELS", "torch" if way == "torch" else "")
+    module, inputs = save_seeing(tmp_path, case)
+    with opened(as_gguf(tmp_path, module, case) if way == "gguf" else tmp_path) as model:
         model.engine.chunk_tokens = 37  # So that chunks end inside the pictures.
         found, reply = tokens(
             model, asking(RED), Message("assistant", "Red."), asking(TALL, BLUE), picture_detail="high"
         )
     ids = torch.tensor([reply.prompt_token_ids + reply.token_ids])
-    pixels = processor([picture.image() for picture in (RED, TALL, BLUE)], return_tensors="pt")
+    pixels = inputs(ids, [picture.image() for picture in (RED, TALL, BLUE)])
     with torch.no_grad():
-        logits = module(ids, mm_token_type_ids=(ids == 260).int(), use_cache=False, **pixels).logits[0]
+        logits = module(ids, use_cache=False, **pixels).logits[0]
     expected = logits[len(reply.prompt_token_ids) - 1 :].log_softmax(-1)
     for token, row in zip(found, expected[:-1], strict=True):
         top, logprobs = zip(*token.top_logprobs, strict=True)
@@ -83,7 +70,7 @@ def test_a_qwen_model_gives_the_logprobs_of_transformers(case, kernels, tmp_path
 
 
 def test_two_pictures_of_one_size_never_share_a_cache_and_each_is_encoded_once(tmp_path, monkeypatch):
-    save_qwen(tmp_path, "qwen3_vl")
+    save_seeing(tmp_path, "qwen3_vl")
     with opened(tmp_path) as model:
         blue, _ = tokens(model, asking(BLUE))
     with opened(tmp_path) as model:
@@ -108,8 +95,71 @@ def test_two_pictures_of_one_size_never_share_a_cache_and_each_is_encoded_once(t
         assert tokens(model, asking(BLUE))[0] == blue
 
 
+def test_a_bidirectional_picture_is_read_alike_alone_and_beside_others(tmp_path):
+    save_seeing(tmp_path, "gemma3")
+    with opened(tmp_path) as model:
+        alone, _ = tokens(model, asking(BLUE))
+        model.prefix_cache.clear()
+        messages = asking(text="Go on."), asking(RED), asking(BLUE), asking(BLUE)
+        requests = [(Request(messages=[one], ignore_eos=True, top_logprobs=20), Control(GREEDY)) for one in messages]
+        events = [pair for pair in model.generate_many(requests) if isinstance(pair[1], Token)]
+    assert all([token for at, token in events if at == index] == alone for index in (2, 3))
+
+
+def test_a_built_in_template_takes_pictures(tmp_path):
+    save_seeing(tmp_path, "gemma4")
+    with opened(tmp_path, template="chatml") as model:
+        prompt = model.prompt(Request(messages=[asking(RED)]))
+    assert f"user\n<|image>{'<|image|>' * 60}<image|>What is this?" in prompt.text
+
+
+def test_only_its_own_mmproj_file_is_a_models():
+    names = ["mmproj-F32.gguf", "mmproj-model-f16.gguf", "mmproj-Sky-4B-Q8_0.gguf", "Sea-4B.mmproj-f16.gguf", "a.gguf"]
+    assert projectors_for("sky-4b-Q4_K_M.gguf", names) == [names[2], names[1], names[0]]
+
+
+def test_an_mmproj_file_that_is_damaged_or_of_another_width_leaves_a_text_model(tmp_path):
+    module, _ = save_seeing(tmp_path, "gemma3")
+    path, mmproj, events = as_gguf(tmp_path, module, "gemma3"), tmp_path / "mmproj-F32.gguf", []
+    mmproj.write_bytes(mmproj.read_bytes()[:-999])
+    with load(path, LoadOptions(device="cpu"), Monitor(events.append)) as model:
+        assert not model.vision and "mmproj file is not used" in str(events)
+    keys = {"general.architecture": "clip", "clip.projector_type": "gemma3"}
+    write_gguf(mmproj, keys | {"clip.vision.projection_dim": 1}, {})
+    with opened(path) as model:
+        assert not model.vision
+    write_gguf(mmproj, keys | {"clip.vision.projection_dim": module.config.text_config.hidden_size}, {})
+    with opened(path) as model, pytest.raises(ChatuiError, match=r"lacks clip\.vision\.embedding_length"):
+        tokens(model, asking(RED))
+
+
+def test_smolvlm_sees_from_gguf_with_a_quantized_mmproj_file(tmp_path):
+    module = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLVLM)
+    stored = json.loads(Path(hf_hub_download(SMOLVLM, "tokenizer.json")).read_text())
+    kinds = gguf.TokenType
+    vocabulary = {
+        "model": "gpt2",
+        "pre": "smollm",
+        "tokens": tokenizer.convert_ids_to_tokens(range(len(tokenizer))),
+        "token_type": [
+            int(kinds.CONTROL if at in tokenizer.added_tokens_decoder else kinds.NORMAL) for at in range(len(tokenizer))
+        ],
+        "merges": [" ".join(pair) for pair in stored["model"]["merges"]],
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    keys = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    keys |= {"tokenizer.chat_template": tokenizer.chat_template}
+    path = write_decoder(tmp_path / "smolvlm.gguf", module, "llama", keys)
+    processor = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    write_mmproj(tmp_path / "mmproj-smolvlm-Q8_0.gguf", module, processor, Types.Q8_0)
+    question = asking(Picture.read(picture_bytes("blue", (500, 400))), text="What colour is the shape?")
+    with opened(path) as model:
+        assert "blue" in generate(model, [question], GREEDY)[-1].text.lower()
+
+
 def test_a_split_model_sees_the_same(tmp_path, monkeypatch):
-    save_qwen(tmp_path, "qwen3_vl")
+    save_seeing(tmp_path, "qwen3_vl")
     with opened(tmp_path) as model:
         expected, _ = tokens(model, asking(RED))
     pretend_gpus(monkeypatch, fake_gpu())
@@ -122,7 +172,7 @@ def test_a_split_model_sees_the_same(tmp_path, monkeypatch):
 
 
 def test_low_detail_is_the_default_on_a_cpu_and_a_missing_processor_is_named(tmp_path):
-    save_qwen(tmp_path, "qwen3_5")
+    save_seeing(tmp_path, "qwen3_5")
     large = Picture.read(picture_bytes(size=(200, 200)))
     with opened(tmp_path) as model:
         assert [model.picture_tokens(large, detail) for detail in ("auto", "low", "high")] == [256, 256, 625]
@@ -132,7 +182,7 @@ def test_low_detail_is_the_default_on_a_cpu_and_a_missing_processor_is_named(tmp
 
 
 def test_a_chat_without_pictures_needs_no_torch(tmp_path):
-    save_qwen(tmp_path, "qwen3_5")
+    save_seeing(tmp_path, "qwen3_5")
     program = (
         "import sys; from chatui.engines import *\n"
         "model = load(sys.argv[1], LoadOptions(device='cpu'))\n"
