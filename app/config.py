@@ -43,11 +43,30 @@ TOOL_OPTIONS = by_name(
 APP_OPTIONS = by_name(
     OptionSpec("idle_minutes", None, Number(0, 100_000), "Unload the model after this long without use; 0 is never."),
 )
+SERVER_OPTIONS = by_name(
+    OptionSpec("host", "127.0.0.1", Name("ADDRESS"), "Listen here. Default: 127.0.0.1. Any but loopback needs a key."),
+    OptionSpec("port", 8470, Number(0, 65535, whole=True), "Default: 8470. 0 takes a free one."),
+    OptionSpec("key_env", "", Name(), "The environment variable with the key that clients must send."),
+    OptionSpec("allow_origin", (), TextList("URL"), "Let web pages from this address use the server. Repeatable."),
+    OptionSpec("allow_host", (), TextList("NAME"), "Answer to this host name too, such as a proxy's. Repeatable."),
+)
+MODEL_PARTS = ("code", "tokenizer", "config", "base")
+ONE_MODEL_KEYS = (*MODEL_PARTS, "trust_remote_code", "draft")
+"""These flags are about the model that they came with, and reach no other."""
 _WITHOUT_FLAGS = by_name(
     OptionSpec("model", "", Name("MODEL"), "The model to load when none is named."),
     OptionSpec("theme", "", Name(), "The app's colours."),
 )
-OPTIONS = LOAD_OPTIONS | SAMPLING_OPTIONS | REQUEST_OPTIONS | CHAT_OPTIONS | TOOL_OPTIONS | APP_OPTIONS | _WITHOUT_FLAGS
+OPTIONS = (
+    LOAD_OPTIONS
+    | SAMPLING_OPTIONS
+    | REQUEST_OPTIONS
+    | CHAT_OPTIONS
+    | TOOL_OPTIONS
+    | APP_OPTIONS
+    | SERVER_OPTIONS
+    | _WITHOUT_FLAGS
+)
 """Every config key."""
 TABLES = ("keys", "models", "endpoints")
 

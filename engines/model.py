@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from chatui.engines.core import model as protocol
 from chatui.engines.core.contract import BatchEngine, Engine, EngineInfo
@@ -17,24 +14,17 @@ from chatui.engines.core.pictures import Picture, Vision
 from chatui.engines.core.validation import expect
 from chatui.engines.generation.loop import GenerationLoop
 from chatui.engines.generation.prefix_cache import PrefixCache
+from chatui.engines.generation.reply_output import ReplyOutputs
 from chatui.engines.generation.reply_runner import Events, IsCancelled, ReplyRunner, Take
 from chatui.engines.generation.saved_states import MIN_SAVED_TOKENS
 from chatui.engines.generation.scheduler import Scheduler
 from chatui.engines.generation.single_sequence import SingleSequence
 from chatui.engines.generation.speculation import draft_sources
 from chatui.engines.text.clock import Clock
-from chatui.engines.text.earlier_reasoning import reasoning_tag
 from chatui.engines.text.pictures import CANNOT_SEE
 from chatui.engines.text.prompt import build_prompt
-from chatui.engines.text.special_tokens import REASONING_TAGS, TURN_ENDS
-from chatui.engines.text.stream import TextStream, TokenStream
 from chatui.engines.text.template import ChatTemplate, named_template
 from chatui.engines.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from chatui.engines.generation.grammar import Grammar
-    from chatui.engines.generation.grammar_compiler import GrammarCompiler
-    from chatui.engines.text.tools.splitter import CallSplitter
 
 
 class LocalModel(protocol.Model):
@@ -67,7 +57,7 @@ class LocalModel(protocol.Model):
         self._draft_engine = draft_engine
         self._draft_sources = draft_sources(batch_engine, draft_engine)
         self._replies = ReplyRunner(name)
-        self._compilers: dict[frozenset[int], GrammarCompiler] = {}  # By the end tokens.
+        self._outputs = ReplyOutputs(tokenizer, engine.info.vocab_size)
 
     @property
     def info(self) -> EngineInfo:
@@ -144,27 +134,14 @@ class LocalModel(protocol.Model):
 
     def _events(self, submission: Submission, is_cancelled: IsCancelled) -> Events:
         request = submission.request
+        self._check_ids(request.prompt_ids)
         template, prompt = self._template_for(request), self.prompt(request)
+        if request.prompt_logprobs and (prompt.pictures or request.resume_ids):
+            raise ChatuiError("prompt_logprobs goes with neither pictures nor resume_ids. Remove one.")
         self._check_ids((*prompt.ids, *request.resume_ids))
-        controls, output_format = self.tokenizer.controls, template.output_format
-        calls = _call_splitter(request, template)
-        ends = [*(end for end in TURN_ENDS if end in template.source), *output_format.turn_ends, *template.stops]
-        ends += calls.format.turn_ends if calls else ()
-        end_ids = self.end_ids | {controls[end] for end in ends if end in controls}
-        end_ids -= {controls[tag] for tag in output_format.reasoning.values() if tag in controls}
-        # A model without a token for the end of a turn spells it out, as byte models do.
-        spelled = [end for end in ends if end not in controls and not request.ignore_eos]
-        if request.ignore_eos:
-            output_format = replace(output_format, answer_ends=())
-        tags = self._reasoning_tags(request, template)
-        may_reason = not template.is_plain and bool(
-            not request.is_constrained or tags or prompt.opened or output_format.answer_starts
-        )
-        output = TextStream((*request.stop, *spelled), prompt.opened, output_format, may_reason=may_reason, calls=calls)
-        grammar = self._grammar(request, output, end_ids, tags) if calls or request.is_constrained else None
+        stream, end_ids, grammar = self._outputs.for_reply(request, template, prompt, self.end_ids)
         for text in (*prompt.notices, *(grammar.notices if grammar else ())):
             yield from self._replies.notice_once(text)
-        stream = TokenStream(self.tokenizer, output, prompt.ids if template.is_plain else ())
         yield from GenerationLoop(
             self._scheduler,
             self.tokenizer,
@@ -177,23 +154,6 @@ class LocalModel(protocol.Model):
             grammar,
         ).run()
 
-    def _reasoning_tags(self, request: Request, template: ChatTemplate) -> dict[str, str]:
-        """Those that a grammar lets this model write. Another family's may well be the start of an answer."""
-        if template.is_plain or (request.thinking is False and template.can_switch_thinking):
-            return {}
-        tag = reasoning_tag(template, self.tokenizer.controls)
-        return {**template.output_format.reasoning, **({tag: REASONING_TAGS[tag]} if tag else {})}
-
-    def _grammar(
-        self, request: Request, output: TextStream, end_ids: frozenset[int], tags: dict[str, str]
-    ) -> "Grammar":
-        from chatui.engines.generation.grammar import Grammar
-        from chatui.engines.generation.grammar_compiler import GrammarCompiler
-
-        if end_ids not in self._compilers:
-            self._compilers[end_ids] = GrammarCompiler(self.tokenizer, self.info.vocab_size, end_ids)
-        return Grammar(self._compilers[end_ids], request, output, tags)
-
     def _template_for(self, request: Request) -> ChatTemplate:
         name = "plain" if request.raw else request.template
         return named_template(name) if name else self.template
@@ -205,14 +165,6 @@ class LocalModel(protocol.Model):
                 f"Token {unknown} is outside the model's vocabulary of {size:,}. "
                 "Check that the tokenizer belongs to this model."
             )
-
-
-def _call_splitter(request: Request, template: ChatTemplate) -> "CallSplitter | None":
-    if not request.tools:
-        return None
-    from chatui.engines.text.tools.splitter import CallSplitter
-
-    return CallSplitter(template.tool_support.format, request.tools)
 
 
 def require_local(model: protocol.Model) -> LocalModel:

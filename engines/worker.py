@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.events import Event, Reply, Token
-from chatui.engines.core.messages import Control, Request, Submission
+from chatui.engines.core.messages import GUEST, Control, Request, Submission
 from chatui.engines.core.model import Model
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
@@ -36,8 +36,10 @@ class Failed:
 class Job:
     """Each job has its own events, so none from an abandoned job can reach a later one."""
 
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[[Event | Failed], None] | None = None) -> None:
+        """A `listener` gets a reply's events on the worker's thread, in place of `events`."""
         self.events: deque[Event | Loaded | Failed] = deque()
+        self.emit, self.has_listener = listener or self.events.append, listener is not None
         self.monitor = Monitor(self.events.append)
         self.first_token_at = self.last_token_at = 0.0
         self.is_waiting = False
@@ -77,8 +79,9 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="chatui-worker", daemon=True)
         self._thread.start()
 
-    def load(self, name: str, options: LoadOptions) -> Job:
+    def load(self, name: str, options: LoadOptions, *, may_download: bool = True) -> Job:
         def work(job: Job) -> None:
+            job.monitor.may_download = may_download
             self._unload()
             try:
                 job.monitor.check()
@@ -98,6 +101,21 @@ class Worker:
         self._replies[submission] = job
         self._deleted_chats.discard(chat_id)  # An import can bring a deleted chat's id back.
         self._submit(lambda _: self._waiting.append(submission))
+        return job
+
+    def serve(
+        self, model: Model, request: Request, control: Control, listener: Callable[[Event | Failed], None]
+    ) -> Job:
+        """A reply for a client of the server. If `model` is unloaded before its turn, it fails with `Cancelled`."""
+        submission, job = Submission(request, control, GUEST), Job(listener)
+
+        def work(_: Job) -> None:
+            control.cancelled |= self._model is not model
+            self._waiting.append(submission)
+            self._drop_cancelled()
+
+        self._replies[submission] = job
+        self._submit(work)
         return job
 
     def keep_state(self, chat_id: str) -> None:
@@ -178,16 +196,22 @@ class Worker:
         return None
 
     def _take(self) -> Submission | None:
-        while self._waiting:
-            submission = self._waiting.popleft()
-            if submission.control.cancelled:
-                del self._replies[submission]
-                continue
+        """The user's own chats go before the server's clients."""
+        self._drop_cancelled()
+        if submission := min(self._waiting, key=lambda waiting: waiting.owner == GUEST, default=None):
+            self._waiting.remove(submission)
             self._replies[submission].is_waiting = False
             self._running.add(submission)
-            self._unsaved_chats.add(submission.owner)
-            return submission
-        return None
+            if submission.owner != GUEST:
+                self._unsaved_chats.add(submission.owner)
+        return submission
+
+    def _drop_cancelled(self) -> None:
+        for submission in [waiting for waiting in self._waiting if waiting.control.cancelled]:
+            self._waiting.remove(submission)
+            job = self._replies.pop(submission)
+            if job.has_listener:
+                job.emit(Failed(Cancelled()))
 
     def _deliver(self, submission: Submission, event: Event | Exception) -> None:
         job, is_last = self._replies[submission], isinstance(event, Reply | Exception)
@@ -197,7 +221,7 @@ class Worker:
         if type(event) is Token:
             job.last_token_at = time.perf_counter()
             job.first_token_at = job.first_token_at or job.last_token_at
-        job.events.append(_failure(event) if isinstance(event, Exception) else event)
+        job.emit(_failure(event) if isinstance(event, Exception) else event)
         if is_last and submission.owner in self._chats_to_save:
             self._save_if_ended(submission.owner)
 

@@ -19,6 +19,7 @@ from chatui.engines.core.errors import Cancelled
 # Name: (module in this package, summary). The module defines `NAME_command`.
 COMMANDS = {
     "run": ("run", "Print one reply, or a batch of them."),
+    "serve": ("serve", "Serve models to editors, agents and scripts."),
     "models": ("models", "List the models on this machine."),
     "pull": ("pull", "Download a model from the Hugging Face Hub."),
     "chats": ("chats", "List or search saved chats."),

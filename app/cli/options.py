@@ -6,7 +6,15 @@ from typing import Any, TypeVar
 import click
 
 from chatui.app.cli import completion
-from chatui.app.config import APP_OPTIONS, CHAT_OPTIONS, LOAD_OPTIONS, REQUEST_OPTIONS, SAMPLING_OPTIONS, TOOL_OPTIONS
+from chatui.app.config import (
+    APP_OPTIONS,
+    CHAT_OPTIONS,
+    LOAD_OPTIONS,
+    REQUEST_OPTIONS,
+    SAMPLING_OPTIONS,
+    SERVER_OPTIONS,
+    TOOL_OPTIONS,
+)
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.option_spec import OptionSpec
 from chatui.engines.core.validation import Switch, TextList
@@ -63,5 +71,13 @@ def app_options(command: F) -> F:
     return _with_flags(command, APP_OPTIONS.values())
 
 
+def server_options(command: F) -> F:
+    return _with_flags(command, SERVER_OPTIONS.values())
+
+
+def reply_options(command: F) -> F:
+    return _with_flags(command, (SAMPLING_OPTIONS | CHAT_OPTIONS | REQUEST_OPTIONS).values())
+
+
 def generating_options(command: F) -> F:
-    return _with_flags(command, (SAMPLING_OPTIONS | CHAT_OPTIONS | REQUEST_OPTIONS | TOOL_OPTIONS).values())
+    return reply_options(_with_flags(command, TOOL_OPTIONS.values()))

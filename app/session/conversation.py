@@ -46,6 +46,7 @@ class Conversation:
 
     def submit(self, outgoing: Outgoing, variants: tuple[Variant, ...] = ()) -> None:
         """Send the draft now, or as soon as the reply before it has ended. It follows a sweep's reply in focus."""
+        self.make_lasting()
         self.replies.keep_focused()
         if not (self.replies.is_busy or self._slot.load):
             self.replies.notes.clear()
@@ -62,6 +63,7 @@ class Conversation:
         """Add the edited text as a branch beside `message`. An edited prompt is answered, if there is a model."""
         if not text.strip():
             raise ChatuiError("A message cannot be empty. To remove it, close this and delete it.")
+        self.make_lasting()
         self.end_replies()
         edited = branching.edit(self.chat, message, text, attachments)
         self._store.keep(self.chat, edited)
@@ -150,6 +152,12 @@ class Conversation:
     def save(self) -> None:
         self.outbox.keep()
         self.replies.save()
+
+    def make_lasting(self) -> None:
+        """Save a temporary chat. What the user writes is never left in one."""
+        if self.chat.is_temporary:
+            self.chat.is_temporary = False
+            self._store.keep(self.chat, *self.chat.messages.values())
 
     def close(self) -> None:
         self.stop()

@@ -18,13 +18,13 @@ class Queued(NamedTuple):
 class Outbox:
     def __init__(self, store: Store, chat: Chat) -> None:
         self._chat = chat
-        self._stored = store.draft(None if chat.stored_system is None and not chat.messages else chat.id)
+        self._stored = store.draft(self._saved_id if chat.stored_system is None else chat.id)
         self.draft = self._stored.text
         self.queue: list[Queued] = []
 
     def keep(self) -> None:
         """Waiting messages are kept with the draft, and come back in it after a restart."""
-        self._stored.keep(self._unsent(), self._chat.id if self._chat.messages else None)
+        self._stored.keep(self._unsent(), self._saved_id)
 
     def recall_queue(self) -> None:
         """Put the waiting messages back into the draft."""
@@ -38,6 +38,10 @@ class Outbox:
     def leave(self) -> None:
         self.keep()
         self._stored.leave()
+
+    @property
+    def _saved_id(self) -> str | None:
+        return self._chat.id if self._chat.messages and not self._chat.is_temporary else None
 
     def _unsent(self) -> str:
         return joined(*(queued.outgoing.text for queued in self.queue), self.draft)

@@ -99,7 +99,7 @@ class Replies:
             reply.absorb(self.notes)
         finished = [reply.message for reply in self.running if reply.generation.ending == "stop"]
         self._finish_ended()
-        if not self.sweep:
+        if not (self.sweep or self._chat.served):  # Those are the client's tools, and not the user's.
             self._run_calls(finished)
         if time.monotonic() - self._saved_at >= SAVE_EVERY_S and any(reply.started for reply in self.running):
             self.save()

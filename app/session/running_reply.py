@@ -1,6 +1,6 @@
 """A running reply: the worker's events, written into a message."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
@@ -23,7 +23,7 @@ from chatui.app.store.records import (
     Value,
 )
 from chatui.engines.core.events import Reclassified, Reply, SamplingChanged, Started, Text, Token
-from chatui.engines.core.messages import Control, Message, ReasoningTags, Request
+from chatui.engines.core.messages import GUEST, Control, Message, ReasoningTags, Request
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.options import Sampling
 from chatui.engines.core.progress import Notice, Progress
@@ -51,6 +51,22 @@ def sampling_in(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in SAMPLING_OPTIONS}
 
 
+def sampled_token(token: Token, piece: Callable[[int], str]) -> SampledToken:
+    candidates = [Candidate(id, piece(id), max(logprob, _MIN_LOGPROB)) for id, logprob in token.top_logprobs]
+    logprob = None if token.logprob is None else max(token.logprob, _MIN_LOGPROB)
+    return SampledToken(token.id, token.text, logprob, tuple(candidates))
+
+
+def request_in(
+    chat: Chat, branch: Sequence[ChatMessage], settings: ModelSettings, values: Mapping[str, Any], tools: Sequence[Tool]
+) -> Request:
+    """In a client's request, a reply is made as the client asked: with its tools, its schema and its stop strings."""
+    request = request_for(branch, settings, values, tools)
+    if not (served := chat.served):
+        return request
+    return replace(served, messages=request.messages, prompt_ids=(), prompt_logprobs=False, resume_ids=())
+
+
 class RunningReply:
     def __init__(
         self,
@@ -64,14 +80,16 @@ class RunningReply:
     ) -> None:
         """Answer the branch in view, with the settings `values`. The reply begins with the tokens `start`."""
         branch = chat.branch()
-        request = replace(request_for(branch, settings, values, tools), resume_ids=tuple(token.id for token in start))
+        request = replace(
+            request_in(chat, branch, settings, values, tools), resume_ids=tuple(token.id for token in start)
+        )
         self._branch = branch
         self._piece = cache(model.tokenizer.piece)
         self._sampling = sampling_in(values)
         self._resumed = len(start)
         self._is_steerable = Ability.LIVE_SAMPLING in model.abilities
         self.control = Control(Sampling(**self._sampling))
-        self.job = worker.generate(chat.id, request, self.control)
+        self.job = worker.generate(GUEST if chat.is_temporary else chat.id, request, self.control)
         machine = {key: getattr(model.info, key) for key in ("engine", "device", "quant", "bf16", "context")}
         self.generation = Generation(model=model.name, settings={**values, **machine}, tokens=len(start))
         self.message = chat.add(ChatMessage(parent=chat.current, role="assistant", generation=self.generation))
@@ -99,7 +117,7 @@ class RunningReply:
         for event in self.job.drain():
             match event:
                 case Token():
-                    self.tokens.append(self._sampled(event))
+                    self.tokens.append(sampled_token(event, self._piece))
                     self.progress = None
                 case Text(text, is_reasoning):
                     self.is_thinking = is_reasoning
@@ -152,12 +170,6 @@ class RunningReply:
         if not left_out:
             return 0
         return [index for index, message in enumerate(self._branch) for _ in message.for_model()][left_out]
-
-    def _sampled(self, token: Token) -> SampledToken:
-        piece = self._piece
-        candidates = [Candidate(id, piece(id), max(logprob, _MIN_LOGPROB)) for id, logprob in token.top_logprobs]
-        logprob = None if token.logprob is None else max(token.logprob, _MIN_LOGPROB)
-        return SampledToken(token.id, token.text, logprob, tuple(candidates))
 
     def _note_change(self, event: SamplingChanged) -> None:
         before, self._sampling = self._sampling, asdict(event.sampling)

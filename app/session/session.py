@@ -1,8 +1,9 @@
 """The model in use, its settings, and the open chats: the one in view, and those whose replies go on out of view."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from chatui.app.config import Config
 from chatui.app.safe_text import one_line
@@ -21,6 +22,11 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import Sampling
 from chatui.engines.worker import Loader, Worker, load_model
 
+if TYPE_CHECKING:  # They import the server.
+    from chatui.app.server.exchange import Exchange
+    from chatui.app.session.served_chat import ServedChat
+    from chatui.app.session.sharing import Sharing
+
 
 class Session:
     """Lives on the screen's thread, which calls `tick` for as long as it is `busy`."""
@@ -36,6 +42,9 @@ class Session:
         self.conversation = self._new_conversation(Chat(system=self.settings["system"]))
         """The one in view."""
         self.conversation.replies.notes = self.notes
+        self.sharing: Sharing | None = None
+        self._config = config
+        self._followed: ServedChat | None = None  # A request in view that still runs.
 
     @property
     def chat(self) -> Chat:
@@ -67,11 +76,15 @@ class Session:
     def busy(self) -> bool:
         will_start = self.slot.model is not None and self.conversation.is_active
         has_tool_news = not self.toolbox.is_ready or bool(self.toolbox.problems)
-        return self.can_stop or will_start or has_tool_news or self.background.count("replying") > 0
+        serves = bool(self._followed or (self.sharing and self.sharing.is_busy))
+        return self.can_stop or will_start or has_tool_news or serves or self.background.count("replying") > 0
 
     def is_replying(self, chat_id: str) -> bool:
         conversation = self.conversation if chat_id == self.chat.id else self.background.get(chat_id)
         return conversation is not None and conversation.replies.is_busy
+
+    def is_being_served(self, message: ChatMessage) -> bool:
+        return self._followed is not None and message in self._followed.replies
 
     @property
     def save_warning(self) -> str:
@@ -97,6 +110,13 @@ class Session:
             self._prepare_reply()
         self.conversation.tick()
         self.background.tick()
+        if self.sharing:
+            self.sharing.tick(self.notes)
+        if followed := self._followed:
+            followed.update()
+            if followed.is_whole:
+                self._followed = None
+                self.store.keep(followed.chat, *followed.replies)
         while self.toolbox.problems:
             self.notes.fail(self.toolbox.problems.pop(0))
 
@@ -177,12 +197,26 @@ class Session:
             chat = waiting.chat
         else:
             chat = self.store.load(chat_id) if chat_id else Chat(system=self.settings["system"])
-        self._leave_chat()
-        self.background.remove(chat.id)
-        self.conversation = waiting or self._new_conversation(chat)
-        self.notes[:] = self.conversation.replies.notes
-        self.conversation.replies.notes = self.notes
+        self._show(chat, waiting)
         self._prepare_reply()
+
+    def start_serving(self, port: int | None, wake: Callable[[], object]) -> None:
+        from chatui.app.session.sharing import Sharing
+
+        settings = {**self._config.values, **({} if port is None else {"port": port})}
+        self.sharing = Sharing(settings, self.slot, self.worker, wake)
+
+    def stop_serving(self) -> None:
+        sharing, self.sharing = self.sharing, None
+        if sharing:
+            sharing.close()
+
+    def open_request(self, exchange: "Exchange") -> None:
+        from chatui.app.session.served_chat import ServedChat
+
+        is_same_model = self.sharing and self.sharing.model_name == exchange.model_name
+        self._followed = ServedChat(exchange, self.slot.model if is_same_model else None)
+        self._show(self._followed.chat, None)
 
     def open_message(self, chat_id: str, message_id: str | None) -> ChatMessage | None:
         """Open a chat at a search result. Looking at a result does not change the chat's saved branch."""
@@ -199,6 +233,8 @@ class Session:
     def rename_chat(self, chat_id: str, title: str) -> None:
         if not (title := one_line(title)):
             raise ChatuiError("A title cannot be empty.")
+        if chat_id == self.chat.id:
+            self.conversation.make_lasting()
         self.store.rename(chat_id, title)
         for conversation in self._conversations():
             if conversation.chat.id == chat_id:
@@ -222,6 +258,7 @@ class Session:
         self.store.backlog.flush()
 
     def close(self, wait_s: float) -> bool:
+        self.stop_serving()
         for conversation in self._conversations():
             conversation.close()
         self.store.backlog.flush()
@@ -229,6 +266,13 @@ class Session:
         if self.slot.load:
             self.slot.load.job.monitor.cancel()
         return self.worker.close(0 if self.slot.load else wait_s)
+
+    def _show(self, chat: Chat, waiting: Conversation | None) -> None:
+        self._leave_chat()
+        self.background.remove(chat.id)
+        self.conversation = waiting or self._new_conversation(chat)
+        self.notes[:] = self.conversation.replies.notes
+        self.conversation.replies.notes = self.notes
 
     def _conversations(self) -> list[Conversation]:
         return [self.conversation, *self.background]
@@ -240,7 +284,7 @@ class Session:
         """A chat without messages is in no list, and without a model nothing would ever answer."""
         left = self.conversation
         can_go_on = left.is_active and left.chat.messages and (self.slot.model or self.slot.load)
-        if can_go_on or left.replies.sweep:
+        if (can_go_on or left.replies.sweep) and not left.chat.is_temporary:
             left.save()
             self.background.add(left)
         else:

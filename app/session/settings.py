@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from chatui.app.config import LOAD_OPTIONS, OPTIONS, SAMPLING_OPTIONS, Config, LayeredSettings, layer
+from chatui.app.config import (
+    LOAD_OPTIONS,
+    MODEL_PARTS,
+    ONE_MODEL_KEYS,
+    OPTIONS,
+    SAMPLING_OPTIONS,
+    Config,
+    LayeredSettings,
+    layer,
+)
 from chatui.app.store.preferences import Preferences
 from chatui.app.store.records import Value
 from chatui.engines.core.errors import ChatuiError
@@ -20,9 +29,6 @@ PROMPT_KEYS = ("stop", "template", "raw", "thinking", "reasoning_effort", "schem
 REPLY_KEYS = (*SAMPLING_OPTIONS, *PROMPT_KEYS, "system")
 """The settings in which two replies of one loaded model can differ."""
 INSPECTOR_LOGPROBS = 8
-# These flags name parts of the model that they came with, so they are remembered for it and reach no other.
-_MODEL_PARTS = ("code", "tokenizer", "config", "base")
-_FOR_ONE_MODEL = (*_MODEL_PARTS, "trust_remote_code", "draft")
 
 
 class ModelSettings:
@@ -37,7 +43,7 @@ class ModelSettings:
     def use(self, model: str, defaults: Sampling | None = None) -> None:
         """`defaults` are given once the model has loaded."""
         if defaults is None and self._model not in (None, model):
-            self._flags = {key: value for key, value in self._flags.items() if key not in _FOR_ONE_MODEL}
+            self._flags = {key: value for key, value in self._flags.items() if key not in ONE_MODEL_KEYS}
         chosen_before_any_model = self._remembered if self._model is None else {}
         self.defaults = defaults or (self.defaults if model == self._model else Sampling())
         self._model = model
@@ -45,7 +51,7 @@ class ModelSettings:
         self._remembered |= chosen_before_any_model
         self._preferences.save_settings(model, chosen_before_any_model)
         if defaults:
-            self.change({key: _absolute(str(self._flags[key])) for key in _MODEL_PARTS if self._flags.get(key)})
+            self.change({key: _absolute(str(self._flags[key])) for key in MODEL_PARTS if self._flags.get(key)})
 
     def __getitem__(self, key: str) -> Any:
         value = self._layered().values.get(key, self.default(key))
@@ -79,7 +85,7 @@ class ModelSettings:
 
     def options_for(self, model: str) -> LoadOptions:
         """Those that another model would be loaded with."""
-        flags = {key: value for key, value in self._flags.items() if key not in _FOR_ONE_MODEL}
+        flags = {key: value for key, value in self._flags.items() if key not in ONE_MODEL_KEYS}
         unsaved = self._remembered if self._model is None else {}
         return layer(self._config, flags, self._saved_for(model) | unsaved).load_options()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from chatui.app.safe_text import one_line
 from chatui.app.store.records import ChatMessage, SampledToken
+from chatui.engines.core.messages import Request
 
 TITLE_LENGTH = 60
 
@@ -42,6 +43,10 @@ class Chat:
     updated: float = field(default_factory=time.time)
     current: str | None = None
     """The last message of the branch in view."""
+    is_temporary: bool = False
+    """It is never written to the store."""
+    served: Request | None = None
+    """What a client of the server asked, if the chat was made from that."""
     messages: dict[str, ChatMessage] = field(default_factory=dict, init=False)
     """Every message by its id, parents before their children."""
     tokens: dict[str, list[SampledToken]] = field(default_factory=dict, init=False)

@@ -81,7 +81,7 @@ class Store:
             chat.stored_system = chat.system
             del self._unsaved[chat.id]
 
-        if chat.messages:
+        if chat.messages and not chat.is_temporary:
             changed = self._unsaved.setdefault(chat.id, _Unsaved(chat, set())).changed
             changed.update(message.id for message in messages)
             write = Write("a chat", lambda db: queries.write_chat(db, chat, changed, running), on_saved)

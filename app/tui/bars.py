@@ -58,8 +58,18 @@ def _padded(left: Sequence[Span], right: Sequence[Span], width: int) -> Row:
 def title(session: Session, width: int) -> Row:
     name = Span(one_line(session.chat.title) or "New chat", "muted", "chats")
     unsaved = [Span("not saved", "bad bold", "export")] if session.store.backlog.subjects else []
-    right = joined([*_other_chats(session), *unsaved])
+    if session.chat.is_temporary:
+        unsaved.append(Span("/save keeps it", "warn", "save"))
+    right = joined([*_other_chats(session), *_serving(session), *unsaved])
     return _padded([Span("chatui", "bold", "palette"), Span(" › ", "faint"), name], right, width)
+
+
+def _serving(session: Session) -> list[Span]:
+    if not (sharing := session.sharing):
+        return []
+    if count := len(sharing.active):
+        return [Span(f"● serving {formatting.count(count, 'request')}", "accent", "serve")]
+    return [Span("serving", "muted", "serve")]
 
 
 def _other_chats(session: Session) -> list[Span]:

@@ -28,6 +28,7 @@ from chatui.app.tui.commands.inspector import InspectorCommands
 from chatui.app.tui.commands.messages import MessageCommands
 from chatui.app.tui.commands.models import ModelCommands
 from chatui.app.tui.commands.navigation import NavigationCommands
+from chatui.app.tui.commands.server import ServerCommands
 from chatui.app.tui.commands.sweep import SweepCommands
 from chatui.app.tui.commands.tools import ToolCommands
 from chatui.app.tui.composer.completion import Completions
@@ -97,6 +98,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             ),
             SweepCommands(session=session, keymap=keymap, log=log, focus=focus, flash=flash),
             ToolCommands(session=session, open_dialog=open_dialog),
+            ServerCommands(session=session, open_dialog=open_dialog, flash=flash, copy=copy, wake=self._wake),
             InspectorCommands(
                 session=session, log=log, candidates=self._candidates, focus=focus, open_dialog=open_dialog, copy=copy
             ),
@@ -219,6 +221,10 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self.run_worker(self._poll_session())
         if self._session.store.backlog and not self._retry_timer:
             self._retry_timer = self.set_timer(_RETRY_SAVING_S, self._retry_saving)
+
+    def _wake(self) -> None:
+        """Any thread may call it."""
+        self.post_message(events.Callback(self.sync))
 
     def _retry_saving(self) -> None:
         self._retry_timer = None

@@ -36,6 +36,13 @@ class Token:
 
 
 @dataclass(frozen=True)
+class PromptLogprobs:
+    """Each token of the prompt. The first has no logprob."""
+
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
 class Text:
     """Whole characters, which no later token changes."""
 
@@ -84,6 +91,9 @@ class Reply:
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
     tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str = ""
+    """The one that ended it."""
+    end_token: Token | None = None
 
     @property
     def message(self) -> Message:
@@ -110,4 +120,16 @@ class BrokenReply(ChatuiError):
         self.reply = reply
 
 
-Event = Started | Progress | Notice | Token | Text | ToolCall | ReasoningTags | Reclassified | SamplingChanged | Reply
+Event = (
+    Started
+    | Progress
+    | Notice
+    | PromptLogprobs
+    | Token
+    | Text
+    | ToolCall
+    | ReasoningTags
+    | Reclassified
+    | SamplingChanged
+    | Reply
+)

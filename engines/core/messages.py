@@ -133,6 +133,14 @@ class Request:
     schema: Mapping[str, Any] | None = field(default=None, hash=False)
     """The JSON Schema that the answer must keep to."""
     tools: tuple[Tool, ...] = ()
+    required_tools: tuple[str, ...] = ()
+    """The reply must call one of the tools with these names."""
+    truncate: bool = True
+    """Whether the oldest turns may be left out when the context is full."""
+    prompt_ids: tuple[int, ...] = ()
+    """The exact prompt, in place of `messages`."""
+    prompt_logprobs: bool = False
+    """Asks for `PromptLogprobs`. The prompt is then read a few tokens at a time, and not from the cache."""
     template: str | None = None
     """A built-in template's name or a file, in place of the one that was loaded."""
     resume_ids: tuple[int, ...] = ()
@@ -140,15 +148,19 @@ class Request:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", tuple(map(_as_message, _as_tuple("messages", self.messages))))
-        object.__setattr__(self, "resume_ids", tuple(map(plain, _as_tuple("resume_ids", self.resume_ids))))
-        for token in self.resume_ids:
-            expect("Each of resume_ids", token, int, "a whole number")
+        for name in ("resume_ids", "prompt_ids"):
+            object.__setattr__(self, name, tuple(map(plain, _as_tuple(name, getattr(self, name)))))
+            for token in getattr(self, name):
+                expect(f"Each of {name}", token, int, "a whole number")
         # From Python, a request's switches take any value that has a truth value.
         checked = [spec for spec in specs_of(Request).values() if not isinstance(spec.allowed, Switch)]
         validate_fields(self, [*checked, specs_of(LoadOptions)["template"]])
         object.__setattr__(self, "tools", tuple(map(as_tool, _as_tuple("tools", self.tools))))
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise ChatuiError("Two tools have the same name. Rename one.")
+        object.__setattr__(self, "required_tools", _as_tuple("required_tools", self.required_tools))
+        if unknown := [name for name in self.required_tools if all(name != tool.name for tool in self.tools)]:
+            raise ChatuiError(f"The required tool {reprlib.repr(unknown[0])} is not among the tools. Add it.")
         if self.schema is not None:
             object.__setattr__(self, "schema", json_object("The schema", self.schema))
             if self.regex:
@@ -156,7 +168,7 @@ class Request:
 
     @property
     def is_constrained(self) -> bool:
-        return self.schema is not None or bool(self.regex)
+        return self.schema is not None or bool(self.regex or self.required_tools)
 
     def require_messages(self) -> None:
         if not self.messages:
@@ -170,6 +182,13 @@ class Control:
     sampling: Sampling = field(default_factory=Sampling)
     cancelled: bool = False
     end_thinking: bool = False
+
+
+GUEST = "guest"
+"""The owner of the server's requests. They share no KV cache with the user's chats, and none is kept on disk.
+
+Otherwise a client could read a chat token by token, from how much of each guess was cached.
+"""
 
 
 @dataclass(frozen=True, eq=False)

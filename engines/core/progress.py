@@ -27,6 +27,7 @@ class Monitor:
     """Passes progress and notices to `listener`. `cancel` may be called from any thread."""
 
     def __init__(self, listener: Callable[[Progress | Notice], None] | None = None) -> None:
+        self.may_download = True
         self._listener = listener
         self._cancelled = threading.Event()
 

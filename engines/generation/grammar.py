@@ -27,7 +27,8 @@ class Grammar:
         self._compiler, self._output = compiler, output
         self.notices: list[str] = []
         self._matcher: LLMatcher | None = None
-        self._for_calls = self._call_matcher(output.calls.format, request.tools) if output.calls else None
+        callable_tools = [tool for tool in request.tools if tool.name in (request.required_tools or (tool.name,))]
+        self._for_calls = self._call_matcher(output.calls.format, callable_tools) if output.calls else None
         if request.is_constrained:
             self._matcher = compiler.matcher(lambda lark: _reply(lark, request, output, tags))
             if self._matcher.is_error():
@@ -103,13 +104,20 @@ class Grammar:
 
 def _reply(lark: Lark, request: Request, output: TextStream, tags: Mapping[str, str]) -> str:
     """Free reasoning, and then the answer or a call."""
-    answer = lark.regex(request.regex) if request.schema is None else lark.json(request.schema)
     starts, ends = output.format.answer_starts, output.format.answer_ends
-    bare = f"{answer} {either(map(lark.markup, ends))}?" if ends else answer
-    answer = f"{either(map(lark.markup, starts))} {bare}" if starts else bare
+    answers = []
     if calls := output.calls:
-        openings = [*map(lark.markup, calls.format.openings), *map(literal, calls.bare_openings)]
-        answer = either([answer, f"{either(openings)} /(?s:.+)/"])
+        names = request.required_tools or [tool.name for tool in request.tools]
+        bare_openings = [opening for opening in calls.bare_openings if opening.endswith(tuple(f'"{n}"' for n in names))]
+        openings = [*map(lark.markup, calls.format.openings), *map(literal, bare_openings)]
+        answers.append(f"{either(openings)} /(?s:.+)/")
+    if request.required_tools:
+        (bare,) = answers
+    else:
+        text = lark.regex(request.regex) if request.schema is None else lark.json(request.schema)
+        bare = f"{text} {either(map(lark.markup, ends))}?" if ends else text
+        answers.append(f"{either(map(lark.markup, starts))} {bare}" if starts else bare)
+    answer = either(answers)
 
     def after_reasoning(closing: str) -> str:
         return f"{lark.text_until(closing)} {SPACE} {bare if closing in starts else answer}"

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.events import BrokenReply, Event, FinishReason, Reply, SamplingChanged, Started, Token
+from chatui.engines.core.events import (
+    BrokenReply,
+    Event,
+    FinishReason,
+    PromptLogprobs,
+    Reply,
+    SamplingChanged,
+    Started,
+    Token,
+)
 from chatui.engines.core.messages import Prompt, Submission
 from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.generation.drafters.protocol import Draft
@@ -19,6 +28,7 @@ from chatui.engines.generation.sampler import keyed_draw, logprobs_of, sample, s
 from chatui.engines.generation.scheduler import ScheduledSequence, Scheduler
 from chatui.engines.generation.speculation import DraftSource, Speculator
 from chatui.engines.generation.top_k import Floats
+from chatui.engines.text.detokenizer import Detokenizer
 from chatui.engines.text.stream import TokenStream
 from chatui.engines.text.tokenizer import Tokenizer
 
@@ -51,20 +61,25 @@ class GenerationLoop:
         self._ids = list(request.resume_ids)
         self._context_room = engine.info.context - len(prompt.ids)
         self._penalties = Penalties(tokenizer, engine.info.vocab_size, self._ids)
-        self._draft_sources = draft_sources if request.speculate and engine.draft_tokens else ()
+        speculates = request.speculate and engine.draft_tokens and not request.prompt_logprobs
+        self._draft_sources = draft_sources if speculates else ()
         self._vocab_size = engine.info.vocab_size
         self._is_cancelled, self._grammar = is_cancelled, grammar
         self._forced: deque[int] = deque()
         if prompt.reply_start and not self._ids:
             self._forced.extend(tokenizer.encode_markup(prompt.reply_start))
         self._closing_delay = self._cached_tokens = 0
+        self._end_token: Token | None = None
 
     def run(self) -> Events:
         began = time.perf_counter()
-        sequence = self._scheduler.add((*self._prompt.cache_ids, *self._ids), self._owner, self._prompt.pictures)
+        ids = self._prompt.ids[:1] if self._request.prompt_logprobs else (*self._prompt.cache_ids, *self._ids)
+        sequence = self._scheduler.add(ids, self._owner, self._prompt.pictures)
         self._speculator = Speculator(self._draft_sources, sequence, self._scheduler.costs)
         try:
             logits = yield from self._prefill(sequence)
+            if self._request.prompt_logprobs:
+                logits = yield from self._score_prompt(sequence, logits)
             prefilled = time.perf_counter()
             try:
                 reason: FinishReason = "cancelled"
@@ -96,6 +111,8 @@ class GenerationLoop:
             prompt_time=self._prompt.time,
             cached_tokens=min(self._cached_tokens, len(self._prompt.ids)),
             tool_calls=tuple(self._stream.output.tool_calls),
+            stop_string=self._stream.output.stop_string,
+            end_token=self._end_token,
         )
 
     def _prefill(self, sequence: ScheduledSequence) -> Generator[Event | AwaitStep, None, Floats | None]:
@@ -113,6 +130,22 @@ class GenerationLoop:
         yield Started(self._prompt.ids, reused, self._prompt.left_out, self._seed, self._prompt.time)
         yield from resumed
         return (yield from self._logits(sequence, reused, is_prompt=True))
+
+    def _score_prompt(
+        self, sequence: ScheduledSequence, rows: Floats | None
+    ) -> Generator[Event | AwaitStep, None, Floats | None]:
+        """The sequence holds the first token. The rest go in as drafts would, since those get logits each."""
+        ids, text = self._prompt.ids, Detokenizer(self._tokenizer, ())
+        scored, count = [Token(ids[0], text=text.push(ids[0]))], max(self._request.top_logprobs, 1)
+        while rows is not None:
+            for token, row in zip(ids[len(scored) : len(scored) + len(rows)], rows, strict=False):
+                scored.append(Token(token, *logprobs_of(token, row, count), text=text.push(token)))
+            if (fed := len(sequence.ids)) == len(ids):
+                yield PromptLogprobs(tuple(scored))
+                return rows[-1:]
+            self._scheduler.extend(sequence, ids[fed : fed + 1 + max(self._scheduler.draft_room(fed + 1), 0)])
+            rows = yield from self._logits(sequence)
+        return None
 
     def _decode(self, sequence: ScheduledSequence, rows: Floats) -> Generator[Event | AwaitStep, None, FinishReason]:
         """Row `n` follows the first `n` drafted tokens. It is used only if those are the tokens that were drawn."""
@@ -165,19 +198,21 @@ class GenerationLoop:
             return reason
         token = self._choose(logits)
         if token in self._end_ids or (self._grammar and token in self._grammar.end_ids):
+            self._end_token = self._described(token, logits, self._tokenizer.piece(token))
             return "stop"
         self._ids.append(token)
         self._penalties.add(token)
         self._speculator.add(token)
         text, events = self._stream.push(token)
-        if count := self._request.top_logprobs:
-            yield Token(token, *logprobs_of(token, logits, count), text=text)
-        else:
-            yield Token(token, text=text)
+        yield self._described(token, logits, text)
         yield from events
         if self._grammar:
             self._grammar.add(token)
         return "stop" if self._stream.output.stopped else self._finish_reason()
+
+    def _described(self, token: int, logits: Floats, text: str) -> Token:
+        count = self._request.top_logprobs
+        return Token(token, *logprobs_of(token, logits, count), text=text) if count else Token(token, text=text)
 
     def _choose(self, logits: Floats) -> int:
         if self._control.end_thinking and not self._forced and (end_tag := self._stream.output.reasoning_end):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Resumable
+from chatui.engines.core.messages import GUEST
 from chatui.engines.generation.saved_states import SavedStates, common_length
 
 MAX_FINISHED = 32
@@ -19,6 +20,10 @@ class _Entry:
     is_running: bool
 
 
+def may_share(owner: str | None, other: str | None) -> bool:
+    return (owner == GUEST) == (other == GUEST)
+
+
 class PrefixCache:
     """Ids are compared, since templates rewrite old turns. With a `states_folder`, it also resumes from there."""
 
@@ -29,7 +34,7 @@ class PrefixCache:
 
     def acquire(self, ids: Sequence[int], long_rope: bool, owner: str) -> CachedSequence:
         """A new sequence that holds as much of the start of `ids` as any other can share."""
-        source, length = self._best(ids, long_rope)
+        source, length = self._best(ids, long_rope, owner)
         if source is None:
             sequence = self._engine.new_sequence(long_rope)
         else:
@@ -64,8 +69,8 @@ class PrefixCache:
         for entry in self._finished():
             self._remove(entry)
 
-    def reusable(self, ids: Sequence[int], long_rope: bool) -> int:
-        return self._best(ids, long_rope)[1]
+    def reusable(self, ids: Sequence[int], long_rope: bool, owner: str = "") -> int:
+        return self._best(ids, long_rope, owner)[1]
 
     def covered(self, ids: Sequence[int]) -> int:
         """About how many of `ids` would not have to be processed. Any thread may ask."""
@@ -88,20 +93,23 @@ class PrefixCache:
                 self._saved.save(entries[-1].sequence, owner)
                 return
 
-    def _best(self, ids: Sequence[int], long_rope: bool) -> tuple[_Entry | None, int]:
+    def _best(self, ids: Sequence[int], long_rope: bool, owner: str) -> tuple[_Entry | None, int]:
         best, longest = None, 0
         for entry in reversed(self._entries):
-            if entry.sequence.long_rope == long_rope:
+            if entry.sequence.long_rope == long_rope and may_share(entry.owner, owner):
                 length = self._engine.reusable(entry.sequence, common_length(entry.sequence.ids, ids))
                 if length > longest:
                     best, longest = entry, length
         return best, longest
 
     def _longest_match(self, ids: Sequence[int]) -> int:
-        return max((common_length(entry.sequence.ids, ids) for entry in tuple(self._entries)), default=0)
+        own = [entry for entry in tuple(self._entries) if entry.owner != GUEST]
+        return max((common_length(entry.sequence.ids, ids) for entry in own), default=0)
 
     def _supersedes(self, new: _Entry, old: _Entry) -> bool:
         if old is new or old.owner not in (new.owner, None) or old.sequence.long_rope != new.sequence.long_rope:
+            return False
+        if not may_share(old.owner, new.owner):
             return False
         shared = common_length(old.sequence.ids, new.sequence.ids)
         return self._engine.reusable(new.sequence, shared) == len(old.sequence.ids)

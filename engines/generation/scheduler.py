@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Feed
 from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.messages import GUEST
 from chatui.engines.core.pictures import PictureSpan, bidirectional_at
-from chatui.engines.generation.prefix_cache import PrefixCache
+from chatui.engines.generation.prefix_cache import PrefixCache, may_share
 from chatui.engines.generation.saved_states import common_length
 from chatui.engines.generation.step_costs import StepCosts
 from chatui.engines.generation.top_k import Floats
@@ -58,7 +59,8 @@ class Scheduler:
         self.costs = StepCosts()
 
     def add(self, ids: Sequence[int], owner: str = "", pictures: Sequence[PictureSpan] = ()) -> ScheduledSequence:
-        self._prefix_cache.recall(ids[:-1])
+        if owner != GUEST:
+            self._prefix_cache.recall(ids[:-1])
         self.costs.remeasure()
         self._sequences.append(ScheduledSequence(list(ids), owner, prompt_length=len(ids), pictures=pictures))
         return self._sequences[-1]
@@ -70,7 +72,7 @@ class Scheduler:
         if sequence in self._preempted:
             return False
         shareable, long_rope = sequence.ids[: -sequence.outputs], self._needs_long_rope(sequence)
-        sequence.follows = self._leader(shareable, long_rope)
+        sequence.follows = self._leader(shareable, long_rope, sequence.owner)
         if sequence.follows:
             return False
         sequence.cached = self._prefix_cache.acquire(shareable, long_rope, sequence.owner)
@@ -168,20 +170,21 @@ class Scheduler:
         stops += [picture.positions[0] for picture in sequence.pictures if picture.bidirectional != "none"]
         return min(stop for stop in stops if stop > sequence.computed)
 
-    def _leader(self, ids: list[int], long_rope: bool) -> tuple[ScheduledSequence, int] | None:
+    def _leader(self, ids: list[int], long_rope: bool, owner: str) -> tuple[ScheduledSequence, int] | None:
         """The sequence that is about to compute the longest start of `ids`, if that clearly beats the cache."""
         leaders = [
             (other, shared)
             for other in self._sequences
             if other.cached
             and other.cached.long_rope == long_rope
+            and may_share(other.owner, owner)
             and not other.lacks_memory
             and (shared := common_length(other.ids[: other.prompt_length], ids)) > other.computed
         ]
         if not leaders:
             return None
         best = max(leaders, key=lambda leader: leader[1])
-        return best if best[1] >= self._prefix_cache.reusable(ids, long_rope) + MIN_SHARED_TOKENS else None
+        return best if best[1] >= self._prefix_cache.reusable(ids, long_rope, owner) + MIN_SHARED_TOKENS else None
 
     def _reserve(self, sequence: ScheduledSequence, counts: dict[ScheduledSequence, int]) -> bool:
         if not sequence.cached:  # An older one has just taken its memory.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 
-from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.errors import ChatuiError, ContextOverflow
 from chatui.engines.core.messages import Message, Prompt, Request
 from chatui.engines.core.pictures import Vision
 from chatui.engines.text.clock import Clock
@@ -36,6 +36,10 @@ def build_prompt(
     vision: Vision | None = None,
 ) -> Prompt:
     """Keep the system prompt and as many of the newest turns as leave room for a reply."""
+    if ids := request.prompt_ids:
+        if len(ids) >= context:
+            raise _too_long(f"{len(ids):,} tokens", len(ids), context)
+        return Prompt(tokenizer.decode(ids), ids)
     request.require_messages()
     if not vision and any(message.pictures for message in request.messages):
         request = replace(request, messages=without_pictures(request.messages))
@@ -63,21 +67,23 @@ def build_prompt(
 
     budget = prompt_budget(context) - len(request.resume_ids)
     keeps_reasoning = any(message.reasoning for message in turns) and _keeps_reasoning(request, template, tokenizer)
-    start = first_kept(turns, context, tokens_in, fits)
+    start = first_kept(turns, context, tokens_in, fits) if request.truncate else 0
     if is_far_too_long(start):
-        raise _too_long(f"{characters(start):,} characters", context)
+        raise _too_long(f"{characters(start):,} characters", characters(start) // _BYTES_PER_TOKEN, context)
     prompt = starting_at(start)
     if (size := len(prompt.ids) + len(request.resume_ids)) >= context:
-        raise _too_long(f"{size:,} tokens" + (" with the reply so far" if request.resume_ids else ""), context)
+        raise _too_long(f"{size:,} tokens" + (" with the reply so far" if request.resume_ids else ""), size, context)
     if not prompt.ids:
         raise ChatuiError("The prompt is empty. Give the model some text to start from.")
     return prompt
 
 
-def _too_long(size: str, context: int) -> ChatuiError:
-    return ChatuiError(
+def _too_long(size: str, tokens: int, context: int) -> ContextOverflow:
+    return ContextOverflow(
         f"The message is too long: the prompt takes {size}, and the context holds {context:,} tokens, "
-        "the reply included. Shorten it or raise the context."
+        "the reply included. Shorten it or raise the context.",
+        tokens,
+        context,
     )
 
 
@@ -86,7 +92,12 @@ def _keeps_reasoning(request: Request, template: ChatTemplate, tokenizer: Tokeni
     reasoning = "A thought to look for."
     probe = [Message("user", "question"), Message("assistant", "answer", reasoning), Message("user", "question")]
     try:
-        return reasoning in _render_with_reasoning(probe, template, tokenizer, replace(request, tools=()), Clock())[0]
+        return (
+            reasoning
+            in _render_with_reasoning(
+                probe, template, tokenizer, replace(request, tools=(), required_tools=()), Clock()
+            )[0]
+        )
     except TemplateRefused:
         return False
 
@@ -150,7 +161,7 @@ def _render_with_tools(
     ]
 
     def render(support: history.ToolSupport) -> tuple[str, tuple[str, ...]]:
-        listed = replace(request, tools=tools if support.lists_tools else ())
+        listed = replace(request, tools=tools if support.lists_tools else (), required_tools=())
         shaped = history.adapted(messages, tools, support)
         text, notices = _render_with_reasoning(shaped, template, tokenizer, listed, clock)
         return text, (*notices, history.NO_TOOL_FORMAT) if tools and not support.lists_tools else notices

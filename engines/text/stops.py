@@ -15,7 +15,11 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found = ""
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.found)
 
     def push(self, text: str) -> str:
         """The text that is now certain to come before any stop string."""
@@ -24,9 +28,9 @@ class StopMatcher:
         if self.stopped:
             return ""
         text, self._held = self._held + text, ""
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            end, self.found = min(found)
+            return text[:end]
         certain = len(text) - max(partial_match(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]

@@ -51,6 +51,10 @@ class TextStream:
         return self._stops.stopped
 
     @property
+    def stop_string(self) -> str:
+        return self._stops.found
+
+    @property
     def reasoning_end(self) -> str | None:
         """The tag that would close the open reasoning block, if there is one."""
         return self._splitter.end_tag

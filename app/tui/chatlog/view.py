@@ -132,6 +132,7 @@ class ChatLog(Canvas, can_focus=True):
         reply = self._session.reply
         running = reply is not None and reply.message is message
         thinking = running and reply is not None and reply.is_thinking
+        running |= self._session.is_being_served(message)
         calls, unfolded = self._session.conversation.replies.round, message.id in self.unfolded
         call = calls.running.id if calls and calls.running and calls.message is message else None
         return MessageState(siblings.index(message) + 1, len(siblings), running, thinking, unfolded, call)

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from chatui.app import formatting
 from chatui.app.session.attachments import prepare
-from chatui.app.session.running_reply import request_for
+from chatui.app.session.running_reply import request_in
 from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
 from chatui.app.tui.chatlog.candidates import CandidateList
@@ -19,7 +19,7 @@ from chatui.app.tui.focus import Focus
 from chatui.app.tui.toolkit.dialog import OpenDialog
 from chatui.app.tui.toolkit.pager import Pager
 from chatui.app.tui.toolkit.rows import Span, wrap
-from chatui.engines.core.messages import Prompt
+from chatui.engines.core.messages import Prompt, Request
 from chatui.engines.core.model import Vocabulary
 
 
@@ -51,7 +51,7 @@ class InspectorCommands(CommandGroup):
         if not (messages := self._prompt_messages()):
             raise Unavailable("Write a message first; it need not be sent.")
         values, tools = session.conversation.replies.values, session.toolbox.tools
-        exact = model.prompt(request_for(messages, session.settings, values, tools))
+        exact = model.prompt(self._as_sent() or request_in(session.chat, messages, session.settings, values, tools))
         spans = _prompt_spans(exact, model.tokenizer)
         pager = Pager(
             f"The exact prompt · {formatting.count(len(exact.ids), 'token')}",
@@ -132,6 +132,11 @@ class InspectorCommands(CommandGroup):
             raise Unavailable(f"These are tokens of {message.speaker}. Load that model to go on from one.")
         self.focus.to_end()
         self.session.conversation.branch_at_token(message, inspection.position, chosen)
+
+    def _as_sent(self) -> Request | None:
+        """A client's own request, of which the log shows only what fits into a chat."""
+        chat = self.session.chat
+        return chat.served if chat.is_temporary and not (self.log.selected or self.session.draft.strip()) else None
 
     def _prompt_messages(self) -> list[ChatMessage]:
         """The branch up to the selected message, or else all of it and the draft. It ends with the user's turn."""

@@ -7,6 +7,7 @@ from chatui.app.tui.commands.inspector import InspectorCommands
 from chatui.app.tui.commands.messages import MessageCommands
 from chatui.app.tui.commands.models import ModelCommands
 from chatui.app.tui.commands.navigation import NavigationCommands
+from chatui.app.tui.commands.server import ServerCommands
 from chatui.app.tui.commands.sweep import SweepCommands
 from chatui.app.tui.commands.tools import ToolCommands
 
@@ -16,6 +17,7 @@ _GROUPS = (
     MessageCommands,
     SweepCommands,
     ToolCommands,
+    ServerCommands,
     InspectorCommands,
     ComposerCommands,
     NavigationCommands,

@@ -78,6 +78,9 @@ def _constraints(server: str, request: Request) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if request.tools:
         fields["tools"] = [{"type": "function", "function": tool.declaration} for tool in request.tools]
+    if required := request.required_tools:
+        fields["tools"] = [tool for tool in fields["tools"] if tool["function"]["name"] in required]
+        fields["tool_choice"] = "required"
     if request.schema is not None:
         fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
     elif request.regex and server == "vllm":

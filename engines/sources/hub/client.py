@@ -26,6 +26,8 @@ class HubUnreachable(ChatuiError):
 
 def call_hub(repo_id: str, work: Callable[[], T], monitor: Monitor, *, wait_forever: bool = False) -> T:
     """huggingface_hub's calls cannot be interrupted, so `work` runs on another thread. A search has no `repo_id`."""
+    if not monitor.may_download:
+        raise ChatuiError(f"It needs {repo_id}, which is not on this machine. `chatui pull {repo_id}` downloads that.")
     from huggingface_hub import HfApi  # noqa: F401  Imported here, so that its time does not count in the timeout.
 
     future = run_in_background(work, "chatui-hub")
