@@ -100,11 +100,14 @@ def own_round(rig: Rig, ours: httpx2.Client, twin: httpx2.Client) -> dict[str, f
     alone, at_once = [ask(twin, prompt) for prompt in prompts], together(ours, prompts)
     if [one.text for one in alone] != [one.text for one in at_once]:
         raise click.ClickException("The clients did not get the replies that each gets alone.")
-    of_run = rig.run_speed(alone[-1].prompt_tokens, "--temperature", "0", "--max-tokens", str(REPLY_TOKENS))
-    single = ask(ours, rig.prose(PROMPT_WORDS))
+    shares = []
+    for _ in range(3):  # The two differ by less than the noise, so it takes more turns.
+        of_run = rig.run_speed(alone[-1].prompt_tokens, "--temperature", "0", "--max-tokens", str(REPLY_TOKENS))
+        single = ask(ours, rig.prose(PROMPT_WORDS))
+        shares.append((REPLY_TOKENS - 1) / (single.last - single.first) / of_run)
     return {
         "4 clients at once over one after another": elapsed(alone) / elapsed(at_once),
-        "1 client's decode over chatui run's": (REPLY_TOKENS - 1) / (single.last - single.first) / of_run,
+        "1 client's decode over chatui run's": median(shares),
     }
 
 

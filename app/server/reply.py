@@ -14,7 +14,7 @@ from chatui.app.server.dialects.dialect import Dialect
 from chatui.app.server.errors import ApiError
 from chatui.app.server.models import Models
 
-_FLUSH_S = 0.03
+_FLUSH_S = 0.05
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 

@@ -60,8 +60,8 @@ class RequestList(ListDialog[Exchange]):
         return True
 
     def _follow(self) -> None:
-        """The cursor stays on its request while new ones come in above it."""
-        choices, current = self.find(self.field.value), self.list.current
+        """A cursor that was moved stays on its request while new ones come in above it."""
+        choices, current = self.find(self.field.value), self.list.current if self.list.index else None
         if choices != self.list.choices:
             place = next((at for at, choice in enumerate(choices) if current and choice.value is current.value), 0)
             self.list.show(choices, place)

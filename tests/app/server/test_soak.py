@@ -34,7 +34,12 @@ def test_no_reply_hangs_or_mixes_and_memory_stays(tmp_path, chatui_home, monkeyp
 
     def events(model, route, number, limit=24):
         text = f"{number} {route} " * 3
-        fields = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text, "seed": len(text) + 100 * number}
+        fields = {
+            "messages": [{"role": "user", "content": text}],
+            "input": text,
+            "prompt": text,
+            "seed": len(text) + 100 * number,
+        }
         return server.events(route, model=model, max_tokens=limit, max_output_tokens=limit, ignore_eos=True, **fields)
 
     def one_request(seed):
