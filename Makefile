@@ -1,7 +1,9 @@
 # `make run` starts the app and `make test` runs every check. Both do all the set-up first.
-# TORCH picks the build to install, as in: make test TORCH=torch==2.13.0
+# TORCH picks the version to install, as in: make test TORCH=torch==2.13.0
+# EXTRAS adds optional parts, as in: make run EXTRAS=llama-cpp
 VENV ?= .venv
 TORCH ?= torch
+EXTRAS ?=
 BIN := $(VENV)/bin
 C_FILES := $(wildcard kernels/cpu/*.c kernels/cpu/isa/*.c)
 C_HEADERS := $(wildcard kernels/cpu/*.h kernels/cpu/*/*.h)
@@ -15,7 +17,7 @@ run: $(VENV)/installed
 	@$(BIN)/chatui $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-smollm3: $(VENV)/installed-dev
 	$(BIN)/pytest tests/large/test_smollm3.py $(ARGS)
@@ -43,13 +45,11 @@ $(BIN)/pip:
 
 $(VENV)/installed: pyproject.toml $(C_FILES) $(C_HEADERS) | $(BIN)/pip
 	@echo "Installing chatui into $(VENV). The first time, this takes a few minutes."
-	$(BIN)/pip install --disable-pip-version-check '$(TORCH)' --editable .
-	@$(BIN)/python -P -m compileall -q app engines kernels
+	@$(BIN)/python -P scripts/install.py --torch '$(TORCH)' $(EXTRAS)
 	@touch $@
 
 $(VENV)/installed-dev: pyproject.toml $(C_FILES) $(C_HEADERS) | $(BIN)/pip
-	$(BIN)/pip install --disable-pip-version-check '$(TORCH)' --editable '.[dev]'
-	@$(BIN)/python -P -m compileall -q app engines kernels
+	@$(BIN)/python -P scripts/install.py --torch '$(TORCH)' dev $(EXTRAS)
 	@touch $@ $(VENV)/installed
 
 screenshots: $(VENV)/installed

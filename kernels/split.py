@@ -163,11 +163,15 @@ class SplitOps:
         finally:
             self._calls = []
         sides = [_required_side(call) for call in calls]
-        side = next((side for side in sides if side), self.gpu)
+        side = router_side = next((side for side in sides if side), self.gpu)
         placed = []
         for call, required in zip(calls, sides, strict=True):
             side = required or side
             placed.append((side, call))
+            if call.operation == "route":
+                router_side = side
+            elif call.operation == "combine":  # The experts may lie apart from the rest of their layer.
+                side = router_side
         runs = itertools.groupby(placed, key=lambda pair: pair[0])
         return SplitStep([Segment(side, [call for _, call in pairs]) for side, pairs in runs])
 

@@ -57,3 +57,8 @@ def next_day():
         set_zone("WEST+12")
         yield lambda: set_zone("EAST-12")
     time.tzset()
+
+
+@pytest.fixture
+def without_llama_cpp(monkeypatch):
+    monkeypatch.setattr("chatui.engines.hardware.llama_cpp_gpu.is_installed", lambda: False)

@@ -106,6 +106,8 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if sys.platform == "win32":
+        sys.exit("chatui does not run on Windows itself. Run it in WSL, which `wsl --install` sets up.")
     tune_process()
     with safe_output():
         sys.exit(_exit_status(list(sys.argv[1:] if arguments is None else arguments)))

@@ -109,7 +109,7 @@ class ModelPool:
 
     async def _scan(self) -> None:
         defaults = {key: specs_of(LoadOptions)[key].default for key in (*ONE_MODEL_KEYS, "template")}
-        engine = self._options.engine if self._options.engine in ("native", "transformers") else "auto"
+        engine = "auto" if self._options.engine in ("checkpoint", "remote") else self._options.engine
         options = replace(self._options, **defaults, engine=engine)
         idle_s = 60 * (limits.IDLE_MINUTES if self._idle_minutes is None else self._idle_minutes)
         for found in await asyncio.to_thread(lambda: models_on_disk(added_folders())):

@@ -42,9 +42,8 @@ def _parameters(server: Server) -> StdioServerParameters:
     program = shutil.which(folder / named if os.sep in server.command else named, path=server.env.get("PATH"))
     if program is None:
         raise ChatuiError(f"there is no program {server.command}")
-    command = [os.fspath(program), *server.args]
-    if sys.platform != "win32":  # There the SDK's job object does this.
-        command = [sys.executable, "-I", str(Path(__file__).with_name("supervisor.py")), str(os.getpid()), *command]
+    supervisor = str(Path(__file__).with_name("supervisor.py"))
+    command = [sys.executable, "-I", supervisor, str(os.getpid()), os.fspath(program), *server.args]
     return StdioServerParameters(command=command[0], args=command[1:], env=server.env, cwd=folder)
 
 

@@ -1,7 +1,6 @@
 """llama.cpp through its C interface, so that none of the Python wrapper's time counts against it."""
 
 import ctypes
-import os
 import platform
 import time
 import weakref
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from chatui.engines.backends.llama_cpp.library import library, load_model
 from chatui.engines.bench.contenders import EngineContender
 from chatui.engines.bench.parallel import Prefixes
 from chatui.engines.core.contract import EngineInfo, Wanted
@@ -22,15 +22,10 @@ BATCH = 512
 
 
 def import_llama_cpp() -> ModuleType:
-    try:
-        import llama_cpp
-    except ImportError as error:
-        raise ChatuiError('llama.cpp is not installed. In a clone of chatui, run: pip install ".[bench]"') from error
-    needed = "AVX2" if platform.machine() in ("x86_64", "AMD64") else "NEON"
+    llama_cpp = library()
+    needed = "AVX2" if platform.machine() == "x86_64" else "NEON"
     if f"{needed} = 1" not in llama_cpp.llama_print_system_info().decode():
         raise ChatuiError(f"This llama.cpp was built without {needed}, and is no fair peer. Build it from source.")
-    llama_cpp._logger.set_verbose(False)
-    llama_cpp.llama_backend_init()
     module: ModuleType = llama_cpp
     return module
 
@@ -41,11 +36,7 @@ class LlamaCppModel:
     def __init__(self, file: Path, label: str, ours: EngineInfo) -> None:
         api = self.api = import_llama_cpp()
         self.name, self.threads = f"llama.cpp {label}", ours.threads
-        loading = api.llama_model_default_params()
-        loading.n_gpu_layers = 0 if ours.device == "cpu" else 9999
-        self.pointer = api.llama_model_load_from_file(os.fsencode(file), loading)
-        if not self.pointer:
-            raise ChatuiError(f"llama.cpp cannot load {file}. Name another file with --gguf.")
+        self.pointer = load_model(file, n_gpu_layers=0 if ours.device == "cpu" else -1)
         weakref.finalize(self, api.llama_model_free, self.pointer)
         self.weight_bytes = int(api.llama_model_size(self.pointer))
         self.vocab_size = int(api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.pointer)))

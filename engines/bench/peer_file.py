@@ -71,7 +71,7 @@ def _importance_matrix(folder: Path, options: LoadOptions, monitor: Monitor) -> 
     """By GGUF's name of each layer's matrices: the mean square of each input, as `llama-imatrix` takes it."""
     import gguf
 
-    from chatui.engines.quantization.calibration import calibration_tokens, run_layers
+    from chatui.engines.quantization.calibration import calibration_tokens, cpu_for_calibration, run_layers
 
     files, importance = files_at(folder), {}
     checkpoint = open_checkpoint(files)
@@ -83,7 +83,8 @@ def _importance_matrix(folder: Path, options: LoadOptions, monitor: Monitor) -> 
                 importance[str(gguf_names.get_name(name, try_suffixes=(".weight",)))] = np.square(inputs).mean(axis=0)
         return (checkpoint.entries[name].read() for name in names)
 
-    for _ in run_layers(checkpoint.arch, checkpoint, calibration_tokens(files), observe, options.threads, monitor):
+    device = cpu_for_calibration(options.threads)
+    for _ in run_layers(checkpoint.arch, checkpoint, calibration_tokens(files), observe, device, monitor):
         monitor.report(Progress("Taking an importance matrix for llama.cpp (first time only)"))
     return importance
 

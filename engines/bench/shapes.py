@@ -15,6 +15,7 @@ from chatui.engines.core.progress import Monitor
 from chatui.engines.model import LocalModel
 from chatui.engines.models.architecture import read_architecture
 from chatui.engines.models.decoder import record_shapes
+from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.profile_reader import native_profile
 from chatui.engines.text.template import named_template
 from chatui.engines.text.tokenizer import FastTokenizer
@@ -78,9 +79,10 @@ def random_engine(
     elif layout:
         options = replace(options, quant=layout.replace("dense", "none"))
     monitor = monitor or Monitor()
-    plan = plan_here(shape, native_profile(arch, tensor_info), replace(options, ignore_memory=True), monitor)
+    options = replace(options, ignore_memory=True, engine="native")
+    plan = plan_here(shape, native_profile(arch, tensor_info), options, monitor)
 
-    def make_weights() -> tuple[RandomWeights, str]:
+    def make_weights(plan: Plan) -> tuple[RandomWeights, str]:
         layout = "dense" if plan.quant == "none" else plan.quant
         return RandomWeights(layout, plan.bf16), f"{shape}-{plan.quant}"
 

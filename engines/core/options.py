@@ -79,7 +79,7 @@ class LoadOptions:
     )
     engine: str = option(
         "auto",
-        OneOf("auto", "native", "transformers", "checkpoint", "remote"),
+        OneOf("auto", "native", "transformers", "mlx", "llama.cpp", "checkpoint", "remote"),
         "What runs the model.",
         PanelRow("model", "Engine"),
     )
@@ -92,7 +92,12 @@ class LoadOptions:
         ),
     )
     gpu_layers: int | None = option(
-        None, Number(0, 10_000, whole=True), "Layers on the CUDA GPU; the CPU runs the rest. Default: all that fit."
+        None, Number(0, 10_000, whole=True), "Layers on the GPU; the CPU runs the rest. Default: all that fit."
+    )
+    cpu_experts: int | None = option(
+        None,
+        Number(0, 10_000, whole=True),
+        "Layers whose experts stay on the CPU, with all else on the CUDA GPU. Default: as few as must.",
     )
     ignore_memory: bool = option(
         False,

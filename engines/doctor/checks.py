@@ -18,7 +18,6 @@ from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice, Progress
 from chatui.engines.hardware import Device, choose_device, cpu_device
 from chatui.engines.hardware.cpu import CPU
-from chatui.engines.hardware.cuda import CUDA
 from chatui.engines.hardware.registry import device_names
 from chatui.engines.models.architecture import read_architecture
 from chatui.kernels.layouts import Floats
@@ -91,7 +90,7 @@ def check_device(device: Device, monitor: Monitor) -> Iterator[CheckResult]:
 
 def _kernel_error(trial: Trial, device: Device) -> float:
     # A CUDA fallback would hide a broken kernel. MPS has no kernel for some layouts, and unpacks them by design.
-    monitor = Monitor(_refuse_fallback) if device.backend is CUDA else Monitor()
+    monitor = Monitor(_refuse_fallback) if device.backend.name == "cuda" else Monitor()
     with closing(device.open(trial.capacity, monitor)) as ops:
         return trial.error(ops, TorchOps(trial.capacity, rounds_activations=device.runs_c_kernels))
 

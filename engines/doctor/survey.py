@@ -11,7 +11,6 @@ import psutil
 from chatui.engines.core.paths import cache_folder, config_folder, data_folder
 from chatui.engines.hardware import apple, cuda
 from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
-from chatui.engines.hardware.cuda import torch_has_cuda
 from chatui.engines.sources.hub.cache import hub_cache_folder
 from chatui.kernels.cpu import instruction_sets
 
@@ -19,6 +18,9 @@ LIBRARIES = (
     "chatui",
     "torch",
     "triton",
+    "mlx",
+    "mlx-lm",
+    "llama-cpp-python",
     "transformers",
     "accelerate",
     "tokenizers",
@@ -49,10 +51,9 @@ def survey(cache_dir: str | None) -> Survey:
     problems = [f"The {name} folder cannot be written." for name, path in folders.items() if not _is_writable(path)]
     if not instruction_sets():
         problems.append("The C kernels were not built. Install gcc or clang, then install chatui again.")
-    if found and not torch_has_cuda():
-        problems.append("torch was built without CUDA, so no GPU is used. Install a CUDA build (see pytorch.org).")
-    elif found and not versions["triton"]:
-        problems.append("Triton is not installed, so GPUs run torch's slower operations.")
+    problems += [f"{gpu.device} is not used: {cause}." for gpu in found if (cause := cuda.obstacle(gpu))]
+    if any(not cuda.obstacle(gpu) for gpu in found) and (lack := cuda.triton_lack()):
+        problems.append(f"{lack}. Until then, GPUs run torch's slower operations.")
     return Survey(
         system=platform.platform(),
         cpu=_cpu_name(),

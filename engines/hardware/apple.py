@@ -1,6 +1,7 @@
 """The MPS back end: the GPU of a Mac with Apple silicon.
 
-Either it or the CPU can be the faster. The native engine times the two once, and the result is kept here.
+Either it or the CPU can be the faster. The native engine times the two once for each kind of model, and the results
+are kept here.
 """
 
 import gc
@@ -17,8 +18,18 @@ from chatui.engines.hardware.device import Device, WarmUpStep
 from chatui.engines.hardware.torch_devices import configure_torch, start_torch
 from chatui.kernels.ops import Ops
 
-VERSION = 1
-PACKED_QUANTS = ("int8", "int4", "Q8_0", "Q4_0", "Q4_1")
+VERSION = 2
+# The bits of a layer's weight and of the head's, in `kernels/mps/`. GGUF files keep their head, and some matrices of a
+# mix, as Q6_K, which is expanded to 16 bits like any quantization that is not listed.
+PACKED_BITS = {
+    **dict.fromkeys(("int8", "Q8_0", "MLX-8bit"), (10.0, 10.0)),
+    "int4": (5.0, 10.0),
+    **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K", "MLX-4bit", "ternary"), (5.0, 16.0)),
+    "Q4_K_S": (5.3, 16.0),
+    "Q4_K_M": (7.0, 16.0),
+    **dict.fromkeys(("Q5_0", "Q5_1", "Q5_K", "Q5_K_S"), (10.0, 16.0)),
+    "Q5_K_M": (11.0, 16.0),
+}
 GPU_MEMORY_SHARE = 2 / 3  # About what macOS lets the GPU take of the unified memory.
 _TIMING_FILE = "faster-device.json"
 
@@ -43,7 +54,8 @@ class MpsBackend:
             threads=compute_threads(options.threads),
             bf16=options.bf16 is not False,
             free_bytes=_free_bytes(),
-            beats_cpu=_saved_result(options.cache_dir),
+            beats_cpu=_saved_results(options.cache_dir),
+            identity=platform.platform(),
         )
 
     def start(self, device: Device, monitor: Monitor) -> Device:
@@ -68,7 +80,10 @@ class MpsBackend:
         return [(1, "last"), (chunk_tokens, "last")]
 
     def has_kernel_for(self, quant: str) -> bool:
-        return quant in PACKED_QUANTS
+        return quant in PACKED_BITS
+
+    def bits_held(self, quant: str) -> tuple[float, float] | None:
+        return None if quant == "none" else PACKED_BITS.get(quant, (16.0, 16.0))
 
 
 MPS = MpsBackend()
@@ -78,22 +93,19 @@ def has_gpu() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-def save_timing(faster: str, seconds: dict[str, float], cache_dir: str | None) -> None:
-    record = {**_versions(), "faster": faster, "seconds": seconds}
+def save_timing(kind: str, is_gpu_faster: bool, cache_dir: str | None) -> None:
+    record = {**_versions(), "gpu_is_faster": _saved_results(cache_dir) | {kind: is_gpu_faster}}
     DiskCache(cache_folder(cache_dir)).write(_TIMING_FILE, json.dumps(record).encode())
 
 
-def _saved_result(cache_dir: str | None) -> bool | None:
-    """Whether the GPU was the faster. None if there is no timing, or it is from other software."""
+def _saved_results(cache_dir: str | None) -> dict[str, bool]:
+    """Empty if they are from other software."""
     try:
         record = dict(json.loads(DiskCache(cache_folder(cache_dir)).read(_TIMING_FILE) or b"{}"))
+        results = {kind: is_faster is True for kind, is_faster in dict(record.get("gpu_is_faster", {})).items()}
     except (ValueError, TypeError, RecursionError):
-        return None
-    if record.get("faster") not in ("cpu", "mps"):
-        return None
-    if any(record.get(key) != value for key, value in _versions().items()):
-        return None
-    return bool(record["faster"] == "mps")
+        return {}
+    return results if results and all(record.get(key) == value for key, value in _versions().items()) else {}
 
 
 def _versions() -> dict[str, object]:

@@ -54,6 +54,9 @@ class CpuBackend:
     def has_kernel_for(self, quant: str) -> bool:
         return True
 
+    def bits_held(self, quant: str) -> tuple[float, float] | None:
+        return None
+
 
 CPU = CpuBackend()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,6 +51,9 @@ class Backend(Protocol):
     def has_kernel_for(self, quant: str) -> bool:
         """Whether it multiplies weights of this quantization without unpacking them to floats."""
 
+    def bits_held(self, quant: str) -> tuple[float, float] | None:
+        """For a weight of the layers and for one of the head, if it does not keep the packed layouts as they are."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
@@ -65,8 +69,12 @@ class Device:
     """On the back end's other devices that the options allow. transformers can spread a model over them."""
     bandwidth: float = 0.0
     """Bytes per second, or 0 if unknown."""
-    beats_cpu: bool | None = True
-    """Whether it is faster than the C kernels. None until the two have been timed."""
+    beats_cpu: Mapping[str, bool] | None = None
+    """For each kind of model that was timed, whether it is faster than the C kernels. None if it always is."""
+    identity: str = ""
+    """Its model and its driver."""
+    runners_up: tuple[Device, ...] = ()
+    """To take in turn if it does not start."""
 
     @property
     def runs_c_kernels(self) -> bool:

@@ -7,6 +7,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.core.units import size, sizes_apart
+from chatui.engines.planning.engine_choice import OUTSIDE_ENGINES
 from chatui.engines.planning.estimates import expected_plan, nearest_that_fits
 from chatui.engines.planning.machine import Machine, start_gpu
 from chatui.engines.planning.plan import Plan
@@ -40,13 +41,25 @@ def plan_load(name: str, profile: Profile, machine: Machine, options: LoadOption
     """The plan to build from, with its GPU started and its notices told. Raises `ChatuiError` if it does not fit."""
     plan = make_plan(profile, machine, options)
     # The size of a model with its own code is only a guess, and one that no engine runs has a better error to come.
-    is_size_known = profile.engine in ("native", "transformers")
+    is_size_known = profile.engine in ("native", "transformers", *OUTSIDE_ENGINES)
     if is_size_known and not plan.fits and not options.ignore_memory:
         raise _refusal(name, plan, options)
-    if plan.gpu:  # Starting takes seconds, so it comes after the refusal. It measures the free memory exactly.
+    # Starting takes seconds, so it comes after the refusal. It measures the free memory exactly.
+    if plan.gpu and plan.engine not in OUTSIDE_ENGINES:
         plan = make_plan(profile, start_gpu(machine, options, monitor), options)
     for notice in plan.notices:
         monitor.notice(notice)
+    return plan
+
+
+def replan(name: str, failed: Plan, machine: Machine, options: LoadOptions, monitor: Monitor) -> Plan:
+    """For what is left of the machine after a build has failed. Only new notices are told."""
+    plan = make_plan(failed.profile, machine, options)
+    if not plan.fits and not options.ignore_memory:
+        raise _refusal(name, plan, options)
+    for notice in plan.notices:
+        if notice not in failed.notices:
+            monitor.notice(notice)
     return plan
 
 

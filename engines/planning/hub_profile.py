@@ -35,7 +35,7 @@ class HubModel:
     def refusal(self, options: LoadOptions) -> str | None:
         """Why a load with these options would fail, as far as that shows before the download."""
         profile, config = self.profile, self.config
-        if options.code or options.engine == "checkpoint":
+        if options.code or options.engine in ("checkpoint", "mlx"):
             return None
         if profile.reason and (not profile.engine or options.engine == "native"):
             return profile.reason

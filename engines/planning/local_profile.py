@@ -14,7 +14,7 @@ from chatui.engines.formats.gguf.ollama import read_ollama_settings
 from chatui.engines.planning.profile import ADAPTER_PROFILE, Profile
 from chatui.engines.sources.adapters import is_adapter
 
-VERSION = 3
+VERSION = 4
 
 
 def profile_of(path: Path, cache_dir: str | None = None) -> Profile:
@@ -56,7 +56,7 @@ def _cached(path: Path, cache_dir: str | None, read: Callable[[], Profile]) -> P
         if saved_key == key:
             return profile
     profile = read()
-    if not profile.engine and path.is_dir():  # Installing a package may change that.
+    if profile.engine not in ("native", "transformers"):  # Installing or removing a package may change that.
         return profile
     with suppress(ValueError):  # A reason may quote text that is not valid Unicode.
         cache.write(name, msgspec.json.encode((key, profile)))

@@ -4,6 +4,7 @@ import platform
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import msgspec
 
@@ -12,6 +13,7 @@ from chatui.engines.core.disk_cache import DiskCache
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
+from chatui.engines.hardware import llama_cpp_gpu
 from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
 from chatui.engines.hardware.cpu import cpu_kernels
 from chatui.engines.hardware.device import Device
@@ -36,6 +38,11 @@ class Machine:
     @property
     def runs_c_kernels(self) -> bool:
         return self.cpu_kernels not in ("torch", "triton")
+
+    @cached_property
+    def llama_cpp_gpu(self) -> Device | None:
+        """It is looked for only when a GGUF file asks, since that may import llama.cpp."""
+        return llama_cpp_gpu.find_llama_cpp_gpu()
 
     @property
     def gpu_memory(self) -> int | None:
@@ -62,10 +69,14 @@ def refreshed(machine: Machine) -> Machine:
 
 
 def start_gpu(machine: Machine, options: LoadOptions, monitor: Monitor) -> Machine:
-    """With `--device auto`, a GPU that does not start is left out."""
+    """With `--device auto`, a GPU that does not start gives way to the next, and the last to the CPU."""
     try:
         return replace(machine, gpu=machine.gpu and machine.gpu.start(monitor))
     except ChatuiError as error:
+        if machine.gpu and machine.gpu.runners_up:
+            best, *others = machine.gpu.runners_up
+            monitor.notice(f"{error} Trying {best.name}.")
+            return start_gpu(replace(machine, gpu=replace(best, runners_up=tuple(others))), options, monitor)
         if options.device != "auto":
             raise ChatuiError(f"{error} Run chatui doctor, or use --device cpu.") from error
         monitor.notice(f"{error} The CPU runs the model.")
@@ -84,7 +95,7 @@ def after_unloading(machine: Machine, loaded: EngineInfo | None) -> Machine:
     if loaded is None:
         return machine
     gpu = machine.gpu
-    if gpu and gpu.backend is backend_of(loaded.device):
+    if gpu and gpu.backend.name == backend_of(loaded.device).name:
         machine = replace(machine, gpu=replace(gpu, free_bytes=gpu.free_bytes + loaded.weight_bytes))
         if gpu.backend.has_own_memory:
             return machine

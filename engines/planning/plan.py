@@ -18,6 +18,8 @@ TORCH_BYTES = 500_000_000
 # On a GPU: the kernels' workspaces, and a chunk's activations for each token and hidden channel.
 GPU_WORKSPACE_BYTES = 200_000_000
 ACTIVATION_BYTES = 40
+# A split fills the GPU to the brim, so it also leaves room for cuBLAS, the graphs and the allocator's rounding.
+SPLIT_MARGIN_BYTES = 300_000_000
 # For the KV cache of a model whose config is not understood, as a share of its weights.
 UNKNOWN_CACHE_SHARE = 0.25
 MAX_STATE_SNAPSHOTS = 8
@@ -44,7 +46,7 @@ class Plan:
 
     profile: Profile
     machine: Machine
-    is_native: bool
+    engine: str
     place: Place
     quant: str
     context: int
@@ -55,8 +57,14 @@ class Plan:
     """The most sequences that run at once."""
     gpu_layers: int | None = None
     """Set only in a split."""
+    cpu_experts: int = 0
+    """In a split: how many of the first layers leave their routed experts on the CPU."""
     notices: tuple[str, ...] = ()
     """What to tell the user who loads it."""
+
+    @property
+    def is_native(self) -> bool:
+        return self.engine == "native"
 
     @property
     def gpu(self) -> Device | None:
@@ -151,11 +159,21 @@ class Plan:
     def tokens_per_s(self) -> float | None:
         """The decode speed early in a chat. None if a bandwidth is unknown."""
         gpu_share = self._gpu_share
+        if self.cpu_experts:
+            weights = self._weight_bytes
+            read_on_cpu = weights.experts_per_token * sum(weights.experts[: self.cpu_experts]) / sum(weights.experts)
+            gpu_share = 1 - read_on_cpu / self.step_bytes
         parts = []
         if self.gpu and gpu_share > 0:
-            parts.append((gpu_share, self.gpu.bandwidth, _GPU_PACE if self.is_native else _TORCH_PACE))
+            parts.append((gpu_share, self.gpu.bandwidth, _TORCH_PACE if self.engine == "transformers" else _GPU_PACE))
         if gpu_share < 1:
-            parts.append((1 - gpu_share, self.machine.bandwidth, _C_PACE if self._runs_c_kernels else _TORCH_PACE))
+            parts.append(
+                (
+                    1 - gpu_share,
+                    self.machine.bandwidth,
+                    _C_PACE if self._runs_c_kernels or self.engine == "llama.cpp" else _TORCH_PACE,
+                )
+            )
         seconds = 0.0
         for share, bandwidth, (efficiency, fixed_seconds) in parts:
             if not bandwidth:
@@ -189,9 +207,14 @@ class Plan:
             return 0
         return self.gpu.free_bytes + (self.gpu.other_free_bytes if self.place == "spread" else 0)
 
-    @property
+    @cached_property
     def _weight_bytes(self) -> WeightBytes:
-        return self.profile.sizes[self.quant].at(self.bf16)
+        profile, weights = self.profile, self.profile.sizes[self.quant].at(self.bf16)
+        if not (self.is_native and self.gpu and (bits := self.gpu.backend.bits_held(self.quant))):
+            return weights
+        head = min(profile.vocabulary * profile.hidden, profile.parameters)
+        total = max(int((profile.parameters - head) * bits[0] + head * bits[1]) // 8, weights.total)
+        return WeightBytes(total, weights.per_token * total // max(weights.total, 1))
 
     @property
     def _runs_c_kernels(self) -> bool:
@@ -208,7 +231,8 @@ class Plan:
             return weights.total
         if not weights.layers:
             return weights.total * self.gpu_layers // self.profile.layers
-        return weights.head + sum(weights.layers[self.profile.layers - self.gpu_layers :])
+        first = self.profile.layers - self.gpu_layers
+        return weights.head + sum(weights.layers[first:]) - sum(weights.experts[first : self.cpu_experts])
 
     @property
     def _gpu_share(self) -> float:
@@ -222,12 +246,13 @@ class Plan:
     def _gpu_overhead(self) -> int:
         if self.gpu is None:
             return 0
-        return GPU_WORKSPACE_BYTES + self.chunk_tokens * self.profile.hidden * ACTIVATION_BYTES
+        margin = SPLIT_MARGIN_BYTES if self.place == "split" else 0
+        return GPU_WORKSPACE_BYTES + margin + self.chunk_tokens * self.profile.hidden * ACTIVATION_BYTES
 
     @property
     def _ram_overhead(self) -> int:
         overhead = BASE_BYTES + BYTES_PER_VOCABULARY_ENTRY * self.profile.vocabulary
-        if self.gpu or not self._runs_c_kernels:
+        if self.engine != "llama.cpp" and (self.gpu or not self._runs_c_kernels):
             overhead += TORCH_BYTES
         return overhead
 

@@ -2,6 +2,7 @@
 
 For each precision of the weights in turn, it gives up the float KV cache and then the context beyond `USUAL_CONTEXT`.
 At the lowest precision it shortens the context further, and last it gives up having all of the model on one GPU.
+A mixture of experts leaves experts on the CPU before it shortens the context.
 """
 
 from bisect import bisect_left
@@ -12,12 +13,14 @@ from chatui.engines.core.options import DEFAULT_PARALLEL, LONGEST_CONTEXT, SMALL
 from chatui.engines.core.units import size
 from chatui.engines.hardware.cpu import uses_bf16
 from chatui.engines.hardware.device import Device
+from chatui.engines.planning.engine_choice import OUTSIDE_ENGINES, outside_engine
 from chatui.engines.planning.machine import Machine
 from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.profile import Profile
 
 QUANTS = ("none", "int8", "int4")
 _CONTEXT_STEP = 1024
+_LLAMA_CPP_CONTEXT = 32768  # The most unless asked, since it takes the whole KV cache at the load.
 
 
 def make_plan(profile: Profile, machine: Machine, options: LoadOptions) -> Plan:
@@ -31,7 +34,7 @@ def plan_at(profile: Profile, machine: Machine, options: LoadOptions, quant: str
 
 
 def runs_natively(profile: Profile, options: LoadOptions) -> bool:
-    return profile.engine == "native" and options.engine != "transformers"
+    return profile.engine == "native" and options.engine not in ("transformers", *OUTSIDE_ENGINES)
 
 
 def wanted_context(profile: Profile, options: LoadOptions) -> int:
@@ -62,12 +65,23 @@ def _asked_context(profile: Profile, options: LoadOptions) -> int:
     return options.context or profile.preset_context
 
 
+def _engine_for(profile: Profile, machine: Machine, options: LoadOptions) -> str:
+    if outside := outside_engine(profile.is_gguf, profile.mlx_type, machine, options):
+        return outside
+    return "transformers" if profile.engine == "native" and options.engine == "transformers" else profile.engine
+
+
 class _Planner:
     def __init__(
         self, profile: Profile, machine: Machine, options: LoadOptions, quant: str | None = None, context: int = 0
     ) -> None:
+        self._engine = _engine_for(profile, machine, options)
+        if self._engine in OUTSIDE_ENGINES:
+            options = replace(options, engine=self._engine)
+        if self._engine == "llama.cpp":
+            machine, options = replace(machine, gpu=machine.llama_cpp_gpu), replace(options, bf16=True)
         self._profile, self._machine, self._options = profile, machine, options
-        self._is_native = runs_natively(profile, options)
+        self._is_native = self._engine == "native"
         self._notices: list[str] = []
         self._asked_quant = quant or options.quant
         self._fixed_quant = self._settle_quant()
@@ -76,7 +90,8 @@ class _Planner:
         if is_context_fixed or not profile.caches:  # Without the cache's size, no other context can be judged.
             self._longest_context, self._contexts = self._wanted_context, [self._wanted_context]
         else:
-            self._longest_context = min(profile.context or USUAL_CONTEXT, LONGEST_CONTEXT)
+            most = _LLAMA_CPP_CONTEXT if self._engine == "llama.cpp" else LONGEST_CONTEXT
+            self._longest_context = min(profile.context or USUAL_CONTEXT, most)
             self._contexts = halvings(self._wanted_context)
         self._kv_caches = self._settle_kv_caches()
         self._parallel = self._settle_parallel()
@@ -85,16 +100,37 @@ class _Planner:
         gpu = self._usable_gpu()
         if gpu is None:
             plan = self._on_cpu()
-        elif self._is_native:
-            plan = self._native_on_gpu(gpu)
         else:
-            plan = self._torch_on_gpu(gpu)
+            notices = list(self._notices)
+            can_split = self._is_native or self._engine == "llama.cpp"
+            plan = self._whole_or_split(gpu) if can_split else self._torch_on_gpu(gpu)
+            if reason := self._reason_for_the_cpu(plan):
+                self._notices = [*notices, f"The CPU runs this model, because {reason}."]
+                plan = self._on_cpu()
         self._note_trained_context()
         return replace(plan, notices=tuple(self._notices))
+
+    def _reason_for_the_cpu(self, plan: Plan) -> str:
+        """Under `--device auto`, what shows only once the GPU's plan is known."""
+        if not plan.gpu or self._options.device != "auto" or not self._machine.runs_c_kernels:
+            return ""
+        is_packed_by_us = plan.quant in ("int8", "int4") or (self._is_native and plan.quant != "none")
+        is_ours = self._engine not in OUTSIDE_ENGINES
+        if is_ours and is_packed_by_us and (plan.gpu.backend.name, plan.gpu.kernels) == ("cuda", "torch"):
+            return "its kernels are faster on quantized weights than a GPU without Triton"
+        if self._is_native and not plan.fits_on_gpu and not plan.gpu.backend.has_own_memory:
+            return f"it does not fit in {self._free_memory(plan)}"
+        return ""
 
     def _settle_quant(self) -> str | None:
         """The quantization that the user or the file sets. None leaves it to the free memory."""
         asked, stored = self._asked_quant, self._profile.stored_quant
+        if self._engine == "llama.cpp" or (stored and self._engine == "mlx"):
+            if asked not in ("auto", stored or "none"):
+                self._notices.append(
+                    f"The {self._engine} engine runs these weights as they are, without --quant {asked}."
+                )
+            return stored or "none"
         if asked in ("auto", stored):
             return stored
         if stored == "ternary" and self._is_native:
@@ -141,7 +177,7 @@ class _Planner:
 
     def _is_worth_using(self, gpu: Device) -> bool:
         """Only the C kernels can beat a GPU, so this is asked for the native engine alone."""
-        if not gpu.beats_cpu:
+        if gpu.beats_cpu is not None and not gpu.beats_cpu.get(self._profile.timing_kind):
             return False
         stored = self._profile.stored_quant
         if stored and self._fixed_quant == stored and not gpu.backend.has_kernel_for(stored):
@@ -163,16 +199,32 @@ class _Planner:
         self._note_savings(plan, ladder)
         return plan
 
-    def _native_on_gpu(self, gpu: Device) -> Plan:
+    def _whole_or_split(self, gpu: Device) -> Plan:
         start = replace(self._start(self._options.bf16 is not False), place="gpu")
         asked_layers = self._options.gpu_layers if gpu.backend.has_own_memory else None
         if asked_layers == 0:
             return self._on_cpu()
         if asked_layers is not None and asked_layers < self._profile.layers:
             start = replace(start, place="split", gpu_layers=asked_layers)
+        has_experts = self._is_native and gpu.backend.has_own_memory and self._has_experts
+        asked_experts = self._options.cpu_experts if has_experts else None
+        if self._options.cpu_experts and not has_experts:
+            self._notices.append("--cpu-experts applies only to a mixture of experts on a CUDA GPU, so it is not used.")
+        if asked_experts:
+            layers = self._profile.layers
+            start = replace(start, place="split", gpu_layers=start.gpu_layers or layers)
+            start = replace(start, cpu_experts=min(asked_experts, layers))
         ladder = self._ladder(start, packed_only=start.place == "split")
         plan = self._descend(ladder)
-        may_split = gpu.backend.has_own_memory and asked_layers is None
+        may_split = gpu.backend.has_own_memory and asked_layers is None and not asked_experts
+        is_cramped = not plan.fits_on_gpu or plan.context < self._wanted_context
+        if may_split and has_experts and asked_experts is None and is_cramped and (split := self._expert_split(plan)):
+            self._note_savings(split, ladder)
+            self._notices.append(
+                f"The model does not fit in {self._free_memory(split)}, so the experts of {split.cpu_experts} of its "
+                f"{self._profile.layers} layers run on the CPU, which is slower. --cpu-experts changes the share."
+            )
+            return split
         if plan.fits_on_gpu or not may_split:
             self._note_savings(plan, ladder)
             return plan
@@ -187,6 +239,21 @@ class _Planner:
             "--gpu-layers changes the share."
         )
         return split
+
+    @property
+    def _has_experts(self) -> bool:
+        return any(sizes.float16.experts for sizes in self._profile.sizes.values())
+
+    def _expert_split(self, whole: Plan) -> Plan | None:
+        """A token reads all of attention but few experts, so those are the cheapest bytes to leave on the CPU."""
+        layers = self._profile.layers
+        splits = (
+            replace(whole, place="split", gpu_layers=layers, cpu_experts=count, context=context, kv_cache=kv_cache)
+            for context in self._contexts
+            for kv_cache in self._kv_caches
+            for count in range(1, layers + 1)
+        )
+        return next((split for split in splits if split.fits_on_gpu and split.fits), None)
 
     def _split(self, whole: Plan) -> Plan | None:
         """As many layers on the GPU as fit, with the longest context that RAM then allows."""
@@ -217,7 +284,7 @@ class _Planner:
     def _can_spread(self, gpu: Device, quant: str) -> bool:
         """accelerate can move neither our packed layers nor the modules of a user's own code."""
         is_one_gpu_named = ":" in self._options.device
-        is_transformers = self._profile.engine != "checkpoint"
+        is_transformers = self._engine not in ("checkpoint", *OUTSIDE_ENGINES)
         is_packed_by_us = quant in ("int8", "int4")
         return gpu.backend.has_own_memory and is_transformers and not is_one_gpu_named and not is_packed_by_us
 
@@ -230,7 +297,7 @@ class _Planner:
         return Plan(
             profile=self._profile,
             machine=self._machine,
-            is_native=self._is_native,
+            engine=self._engine,
             place="cpu",
             quant="none",
             context=self._wanted_context,

@@ -17,6 +17,9 @@ class WeightBytes(Struct, frozen=True, array_like=True):
     head: int = 0
     layers: tuple[int, ...] = ()
     """Of each layer. If empty, the layers count as equal parts of the total."""
+    experts: tuple[int, ...] = ()
+    """Of each layer's routed experts, in a mixture of experts."""
+    experts_per_token: int = 0
 
 
 class Sizes(Struct, frozen=True, array_like=True):
@@ -53,8 +56,16 @@ class Profile(Struct, frozen=True, kw_only=True):
     state_values: int = 0
     """In the recurrent layers' state."""
     has_mtp: bool = False
+    is_gguf: bool = False
+    mlx_type: str = ""
+    """Its `model_type`, if its files are of a kind that mlx-lm reads."""
     whole_picture_tokens: int = 0
     """Of the largest picture, if that must be read in one step."""
+
+    @property
+    def timing_kind(self) -> str:
+        """Models of one kind are faster on the same device of a Mac."""
+        return f"{self.hidden}-{'packed' if self.stored_quant else 'floats'}"
 
 
 ADAPTER_PROFILE = Profile(engine="its base model's")

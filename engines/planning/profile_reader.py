@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.formats.gguf.files import tag_of
 from chatui.engines.formats.prequantized import quantization_method
+from chatui.engines.hardware import llama_cpp_gpu
 from chatui.engines.models.allocator import ShapeRecorder
 from chatui.engines.models.architecture import Architecture, Unsupported, inspect_config
 from chatui.engines.models.checkpoints import open_checkpoint
 from chatui.engines.models.checkpoints.gguf_config import architecture_from_keys
 from chatui.engines.models.decoder import record_shapes
 from chatui.engines.models.specs import AttentionSpec, LatentAttentionSpec
+from chatui.engines.planning.engine_choice import mlx_runs_on_the_gpu, mlx_type_of
 from chatui.engines.planning.planner import QUANTS
 from chatui.engines.planning.profile import K_QUANT_GROWTH, Profile, Sizes, WeightBytes, float_sizes, packed_sizes
 from chatui.engines.planning.transformers_support import refusal
@@ -39,13 +41,36 @@ def from_files(files: ModelFiles) -> Profile:
         profile = native_profile(checkpoint.arch, checkpoint.tensor_info)
     except Unsupported as error:
         if isinstance(files, GgufFiles):
-            profile = _unsupported_gguf(files.config, error, files.parameters)
+            profile = _unsupported_gguf(files.config, error, files.parameters, files.path.name, _file_bytes(files))
         else:
             profile = transformers_profile(files, error.unsupported, _count_parameters(files))
-    return replace(profile, has_template=has_template)
+    return with_file_facts(replace(profile, has_template=has_template), files)
+
+
+def with_file_facts(profile: Profile, files: ModelFiles) -> Profile:
+    """What decides whether an outside engine can read it."""
+    if isinstance(files, GgufFiles):
+        return replace(profile, is_gguf=True)
+    is_packed_by_us = profile.stored_quant and not quantization_method(files.config)
+    return replace(profile, mlx_type="" if is_packed_by_us else mlx_type(files))
+
+
+def mlx_type(files: ModelFiles) -> str:
+    """As in `Profile`."""
+    names = [path.name for path in files.weight_files]
+    is_plain = not (files.adapter or files.code) and files.path.is_dir() and files.is_safetensors
+    return mlx_type_of(files.config) if is_plain and all(name.startswith("model") for name in names) else ""
 
 
 def from_config(
+    config: dict[str, Any], origin: Path, file_bytes: int, in_safetensors: bool, parameters: int
+) -> Profile:
+    profile = _from_config(config, origin, file_bytes, in_safetensors, parameters)
+    is_readable = in_safetensors and (not profile.stored_quant or quantization_method(config))
+    return replace(profile, mlx_type=mlx_type_of(config) if is_readable else "")
+
+
+def _from_config(
     config: dict[str, Any], origin: Path, file_bytes: int, in_safetensors: bool, parameters: int
 ) -> Profile:
     arch, unsupported = inspect_config(config, origin)
@@ -68,10 +93,10 @@ def from_gguf_keys(keys: dict[str, Any], name: str, file_bytes: int, parameters:
     try:
         arch = architecture_from_keys(keys, Path(name))
     except Unsupported as error:
-        return _unsupported_gguf(keys, error, parameters)
+        return _unsupported_gguf(keys, error, parameters, name, file_bytes)
     profile, tag = native_profile(arch, record_shapes(arch)), tag_of(name)
     vocabulary = max(arch.vocabulary, _ASSUMED_VOCABULARY)
-    profile = replace(profile, parameters=parameters or profile.parameters, vocabulary=vocabulary)
+    profile = replace(profile, parameters=parameters or profile.parameters, vocabulary=vocabulary, is_gguf=True)
     if tag not in _FLOAT_TAGS:
         growth = K_QUANT_GROWTH if "_K" in tag else 1
         return _quantized(profile, "GGUF" if tag == name else tag, file_bytes * growth)
@@ -106,8 +131,11 @@ def native_profile(arch: Architecture, tensor_info: ShapeRecorder) -> Profile:
 
 def transformers_profile(files: ModelFiles, unsupported: Sequence[str], parameters: int) -> Profile:
     """With no count of `parameters`, it follows from the sizes of the files."""
-    file_bytes = sum(path.stat().st_size for path in files.weight_files)
-    return _from_usual_keys(files.config, unsupported, file_bytes, parameters)
+    return _from_usual_keys(files.config, unsupported, _file_bytes(files), parameters)
+
+
+def _file_bytes(files: ModelFiles) -> int:
+    return sum(path.stat().st_size for path in files.weight_files)
 
 
 def custom_code_profile(parameters: int) -> Profile:
@@ -131,9 +159,32 @@ def _scaled(weights: WeightBytes, scale: float) -> WeightBytes:
     return WeightBytes(int(weights.total * scale), int(weights.per_token * scale))
 
 
-def _unsupported_gguf(keys: dict[str, Any], error: Unsupported, parameters: int) -> Profile:
-    context = _first_count(keys, f"{keys.get('general.architecture')}.context_length")
-    return Profile(reason=f"{error} A server such as llama-server may.", parameters=parameters, context=context)
+def _unsupported_gguf(keys: dict[str, Any], error: Unsupported, parameters: int, name: str, file_bytes: int) -> Profile:
+    """For the llama.cpp engine, from the keys that most architectures use."""
+
+    def count(key: str) -> int:
+        return _first_count(keys, f"{keys.get('general.architecture')}.{key}")
+
+    layers, hidden, heads = (
+        min(count("block_count"), _MOST_LAYERS),
+        count("embedding_length"),
+        count("attention.head_count"),
+    )
+    head_size = count("attention.key_length") or hidden // max(heads, 1)
+    cache = CacheSpec(count("attention.head_count_kv") or heads, head_size)
+    quant, is_installed = "GGUF" if tag_of(name) == name else tag_of(name), llama_cpp_gpu.is_installed()
+    return Profile(
+        engine="llama.cpp" if is_installed else "",
+        reason=str(error) if is_installed else f"{error} llama.cpp may: run `{llama_cpp_gpu.INSTALL_COMMAND}`.",
+        parameters=parameters,
+        context=count("context_length"),
+        stored_quant=quant,
+        sizes={quant: packed_sizes(file_bytes, file_bytes)},
+        layers=layers,
+        hidden=hidden,
+        caches=dict.fromkeys(range(layers), cache) if heads and head_size else {},
+        is_gguf=True,
+    )
 
 
 def _from_usual_keys(config: dict[str, Any], unsupported: Sequence[str], file_bytes: int, parameters: int) -> Profile:
@@ -155,8 +206,11 @@ def _from_usual_keys(config: dict[str, Any], unsupported: Sequence[str], file_by
         parameters = parameters or file_bytes // (4 if dtype == "float32" else 2)
         sizes = _sizes_by_count(parameters)
     reason, refused = str(Unsupported(list(unsupported))), refusal(config, trust_remote_code=True)
+    engine = "" if refused else "transformers"
+    if refused and mlx_runs_on_the_gpu(mlx_type_of(config)):
+        engine, refused = "mlx", None
     return Profile(
-        engine="" if refused else "transformers",
+        engine=engine,
         reason=f"{reason} It {refused}" if refused else reason,
         parameters=parameters,
         context=_first_count(text, "max_position_embeddings", "n_positions"),

@@ -61,10 +61,7 @@ def refusal(config: Mapping[str, Any], trust_remote_code: bool) -> str | None:
 
 def _lack_for(method: str) -> str | None:
     if method == "mlx":
-        return (
-            "is quantized for MLX, which transformers does not read. On Apple silicon, serve it with mlx_lm.server "
-            f"and open http://localhost:8080/v1, or {_ALTERNATIVE}."
-        )
+        return f"is quantized for MLX, which transformers does not read. Use --engine mlx, or {_ALTERNATIVE}."
     label, packages = _METHODS.get(method, (f"{method:.40}", ()))
     if missing := [package for package in packages if find_spec(package) is None]:
         needs = f"which needs `pip install {' '.join(missing)}`"

@@ -17,7 +17,10 @@ def weight_sizes(arch: Architecture, tensor_info: ShapeRecorder, quant: str) -> 
 
     def with_floats_in(float_bytes: int) -> WeightBytes:
         matrices = {name: packed.get(name) or math.prod(shape) * float_bytes for name, shape in shapes.items()}
-        layers = [0] * arch.layers
+        layers, experts = [0] * arch.layers, [0] * arch.layers
+        routed = {name: size for name, size in matrices.items() if _is_routed_expert(arch, name)}
+        for name, size in routed.items():
+            experts[layer_of(name) or 0] += size
         for name, size in matrices.items():
             if (layer := layer_of(name)) is not None:
                 layers[min(layer, arch.layers - 1)] += size  # The MTP head goes where the last layer does.
@@ -26,15 +29,25 @@ def weight_sizes(arch: Architecture, tensor_info: ShapeRecorder, quant: str) -> 
             per_token=step_bytes(arch, matrices, float_bytes == 2, SHORT_CHAT_TOKENS),
             head=matrices[head_name(arch)],
             layers=tuple(layers),
+            experts=tuple(experts) if routed else (),
+            experts_per_token=int(sum(size * share_read(arch, name) for name, size in routed.items())),
         )
 
     return Sizes(with_floats_in(4), with_floats_in(2))
 
 
-def is_on_gpu(arch: Architecture, name: str, gpu_layers: int) -> bool:
-    """In a split, the GPU has the last layers and the head. An untied embedding table stays on the CPU."""
+def _is_routed_expert(arch: Architecture, name: str) -> bool:
+    """Of the decoder, and not of the MTP head."""
+    return ".experts." in name and layer_of(name) != arch.layers
+
+
+def is_on_gpu(arch: Architecture, name: str, gpu_layers: int, cpu_experts: int = 0) -> bool:
+    """In a split, the GPU has the last layers and the head, but not the routed experts of the first `cpu_experts`.
+
+    An untied embedding table stays on the CPU.
+    """
     if (layer := layer_of(name)) is not None:
-        return layer >= arch.layers - gpu_layers
+        return layer >= arch.layers - gpu_layers and not (layer < cpu_experts and _is_routed_expert(arch, name))
     return name == head_name(arch)
 
 

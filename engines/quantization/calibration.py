@@ -3,9 +3,9 @@
 A matrix's product is taken with its quantized weights, so each is fitted to the inputs that it will really get.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from itertools import cycle
 from typing import Any, cast
@@ -16,7 +16,7 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.messages import Message, Request, Role
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
-from chatui.engines.hardware import cpu_device
+from chatui.engines.hardware import Device, cpu_device
 from chatui.engines.models.allocator import DeviceAllocator
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.checkpoints import family_template
@@ -24,7 +24,7 @@ from chatui.engines.models.decoder import Embedding, Head, record_shapes
 from chatui.engines.models.layers import Layer
 from chatui.engines.models.rope import Rope
 from chatui.engines.models.weights import Weights
-from chatui.engines.quantization.bit_widths import head_name
+from chatui.engines.quantization.bit_widths import head_name, layer_of
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.engines.text.clock import Clock
 from chatui.engines.text.prompt import build_prompt
@@ -37,6 +37,7 @@ MAX_TOKENS = 4096
 PIECE_TOKENS = (
     512  # The text runs as several sequences, since attention over one long one would take a third of the time.
 )
+_WIDEST_ACTIVATION, _ACTIVATION_BUFFERS, _WORKSPACE_BYTES = 32768, 6, 1_000_000_000
 
 Observe = Callable[[Sequence[str], Floats], Iterable[Matrix]]
 """Gets the names of some matrices and the inputs that they share, and gives the matrices to multiply by."""
@@ -55,13 +56,26 @@ def calibration_tokens(files: ModelFiles) -> list[int]:
         return tokenizer.start_ids + tokenizer.encode(text)
 
 
+def calibration_device(shapes: Mapping[str, tuple[int, int]], gpu: Device | None, threads: int | None) -> Device:
+    """For the forward pass, in float32: the CUDA GPU that will run the model, if a layer fits there easily."""
+    layer_weights = sum(rows * columns for name, (rows, columns) in shapes.items() if layer_of(name) in (0, 1))
+    widest = max(min(shape[0], _WIDEST_ACTIVATION) for name, shape in shapes.items() if layer_of(name) is not None)
+    needed = layer_weights + _ACTIVATION_BUFFERS * 4 * MAX_TOKENS * widest + _WORKSPACE_BYTES
+    if gpu and gpu.backend.name == "cuda" and gpu.free_bytes > needed:
+        return replace(gpu, kernels="torch", bf16=False)
+    return cpu_for_calibration(threads)
+
+
+def cpu_for_calibration(threads: int | None) -> Device:
+    return cpu_device(LoadOptions(threads=threads, bf16=False), Monitor())
+
+
 def run_layers(
-    arch: Architecture, weights: Weights, ids: Sequence[int], observe: Observe, threads: int | None, monitor: Monitor
+    arch: Architecture, weights: Weights, ids: Sequence[int], observe: Observe, device: Device, monitor: Monitor
 ) -> Iterator[None]:
     """Yields after each layer, and after the head. `weights` gives the embeddings and the vectors."""
     ids, chunks = _in_pieces(arch, [token for token in ids if token < arch.vocabulary][:MAX_TOKENS])
-    quiet = Monitor()
-    with closing(cpu_device(LoadOptions(threads=threads, bf16=False), quiet).open(len(ids), quiet)) as device_ops:
+    with closing(device.open(len(ids))) as device_ops:
         ops = cast(Ops, _ObservedOps(device_ops, chunks, ids, observe, weights))
         allocator = _CalibrationAllocator(device_ops, weights, chunks)
         embedding = Embedding(allocator, arch)

@@ -6,6 +6,7 @@ from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
 from chatui.engines.formats.lazy_tensor import Shape, pack_in_pieces
 from chatui.engines.formats.rounding import round_to_int8
+from chatui.engines.hardware import Device
 from chatui.engines.hardware.cores_and_memory import compute_threads
 from chatui.engines.models.checkpoints import Checkpoint
 from chatui.engines.models.weights import Expanded
@@ -15,7 +16,13 @@ from chatui.kernels.layouts import Affine, Dense, Floats, Matrix, Table
 
 
 def packed_matrices(
-    files: ModelFiles, checkpoint: Checkpoint, quant: str, options: LoadOptions, monitor: Monitor, can_mix: bool = True
+    files: ModelFiles,
+    checkpoint: Checkpoint,
+    quant: str,
+    options: LoadOptions,
+    monitor: Monitor,
+    can_mix: bool = True,
+    gpu: Device | None = None,
 ) -> Iterator[tuple[str, Affine | Table]]:
     """The matrices that are not dense at this precision, one at a time."""
     tensor_info, floats = checkpoint.tensor_info, Expanded(checkpoint)
@@ -27,7 +34,7 @@ def packed_matrices(
         return
     widths = bit_widths(checkpoint.arch, tensor_info.matrices, quant, can_mix)
     if narrow := {name: width for name, width in widths.items() if width != INT8}:
-        yield from _calibrated(files, checkpoint, narrow, options, monitor)
+        yield from _calibrated(files, checkpoint, narrow, options, monitor, gpu)
     remaining = {name: tensor_info.matrices[name] for name in widths if name not in narrow}
     for done, (name, shape) in enumerate(remaining.items()):
         monitor.report(Progress("Quantizing to int8 (first load only)", done, len(remaining)))
@@ -35,9 +42,15 @@ def packed_matrices(
 
 
 def _calibrated(
-    files: ModelFiles, checkpoint: Checkpoint, widths: Mapping[str, Width], options: LoadOptions, monitor: Monitor
+    files: ModelFiles,
+    checkpoint: Checkpoint,
+    widths: Mapping[str, Width],
+    options: LoadOptions,
+    monitor: Monitor,
+    gpu: Device | None,
 ) -> Iterator[tuple[str, Affine]]:
-    from chatui.engines.quantization.calibration import calibration_tokens, run_layers  # A cached load does without.
+    # A cached load does without these.
+    from chatui.engines.quantization.calibration import calibration_device, calibration_tokens, run_layers
     from chatui.engines.quantization.gptq import STAGE, Gptq, Hessian, uncalibrated
 
     arch, shapes, floats = checkpoint.arch, checkpoint.tensor_info.matrices, Expanded(checkpoint)
@@ -54,7 +67,8 @@ def _calibrated(
             fitted.update((name, fit(name, hessian)) for name in wanted)
         return (fitted.get(name) or floats.matrix(name, *shapes[name]) for name in names)
 
-    for _ in run_layers(arch, checkpoint, calibration_tokens(files), observe, options.threads, monitor):
+    device = calibration_device(shapes, gpu, options.threads)
+    for _ in run_layers(arch, checkpoint, calibration_tokens(files), observe, device, monitor):
         yield from fitted.items()
         fitted.clear()
     for name in list(remaining):  # Lookup tables, and the MTP head.

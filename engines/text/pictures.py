@@ -11,8 +11,8 @@ from chatui.engines.core.pictures import Picture, PictureSpan, Vision
 from chatui.engines.text.tokenizer import Tokenizer
 
 CANNOT_SEE = (
-    "This model cannot see pictures in chatui. SmolVLM, Qwen3.5, Qwen3-VL, Gemma 3 and Gemma 4 can, and a GGUF file "
-    "needs its mmproj file beside it. Choose one of those, or remove the picture."
+    "This model cannot see pictures in chatui. SmolVLM, Qwen3.5, Qwen3-VL, Gemma 3 and Gemma 4 can, on the native "
+    "engine; a GGUF file needs its mmproj file beside it. Choose one of those, or remove the picture."
 )
 PICTURES_LEFT_OUT = "This model cannot see, so the earlier pictures in this chat are left out."
 

@@ -43,7 +43,7 @@ def is_mapped(array: Array) -> bool:
 def release_from(array: Array) -> None:
     """Give back the memory of a `zeros` array, from where this view of it starts to its end."""
     mapping = _mapping_of(array)
-    if mapping is None or sys.platform == "win32":
+    if mapping is None:
         return
     start = round_up(array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data, mmap.PAGESIZE)
     if start < len(mapping):
@@ -82,8 +82,6 @@ def _mapping_of(array: Array) -> mmap.mmap | None:
 
 def _map(size: int, huge: bool) -> mmap.mmap:
     try:
-        if sys.platform == "win32":
-            return mmap.mmap(-1, max(size, 1))
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot map {size} bytes") from error

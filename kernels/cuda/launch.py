@@ -12,7 +12,7 @@ Kernel = Any
 
 jit: Callable[[Callable[..., Any]], Kernel] = triton.jit
 # Triton would compile again for a count or first row of 1, and for multiples of 16, in the middle of a chat.
-jit_for_any_count: Callable[[Callable[..., Any]], Kernel] = triton.jit(do_not_specialize=["count", "first"])
+jit_for_any_count: Callable[[Callable[..., Any]], Kernel] = triton.jit(do_not_specialize=["count", "first", "ahead"])
 
 
 class Launch:

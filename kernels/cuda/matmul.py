@@ -89,8 +89,9 @@ def expert_matmul_kernel(
 
 def matmul(out: Tensor, x: Tensor, matrix: CudaMatrix, sm_count: int, count: int) -> Launch:
     form = matrix.format
-    if count <= SHORT_STEP:  # Bound by memory: many small programs, each with much in flight.
-        tiling = _fitted(x, form, MatmulTiling(64 if matrix.rows >= 128 * sm_count else 32, SHORT_STEP, 256, 4))
+    if count <= SHORT_STEP:  # Bound by memory: enough programs for every SM, and small enough to share one.
+        rows = power_of_two(matrix.rows // (4 * sm_count), least=16, most=64)
+        tiling = _fitted(x, form, MatmulTiling(rows, SHORT_STEP, 128, 4))
     else:
         tiling = _fitted(
             x, form, MatmulTiling(64, 64, 64, 4) if count <= MEDIUM_STEP else MatmulTiling(128, 128, 64, 8)

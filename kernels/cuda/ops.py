@@ -53,12 +53,17 @@ class TritonOps:
         self._drop_graphs = partial(_drop_graphs, self._steps)
         self._inputs = StepInputs(capacity, device, self._drop_graphs)
         self._tokens: Sequence[int] = ()
+        self._sends_inputs = True
         self._vocabulary = sys.maxsize
         # Of the step that is being recorded.
         self._stages: list[Stage] = []
         self._pools = UsedPools()
         self._scratch: dict[tuple[object, ...], Tensor] = {}
         self._pinned: dict[tuple[int, ...], Tensor] = {}
+
+    def expect_single_products(self) -> None:
+        """For a torch module's packed layers. A product reads no step inputs, and one launch needs no graph."""
+        self.capture, self._sends_inputs = None, False
 
     def close(self) -> None:
         self._drop_graphs()
@@ -99,7 +104,8 @@ class TritonOps:
         if not all(0 <= token < self._vocabulary for token in self._tokens):
             raise ValueError("the kernels need token ids within the vocabulary")
         with torch.cuda.device(self.device) if self._on_gpu else contextlib.nullcontext():
-            self._inputs.send(chunks, self._tokens, pools)
+            if self._sends_inputs:
+                self._inputs.send(chunks, self._tokens, pools)
             yield
 
     def try_capture(self, actions: Sequence[Action]) -> Sequence[Action]:

@@ -9,12 +9,13 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chatui.kernels.cache_spec import PAGE_TOKENS, first_visible_page, pages_for
+from chatui.kernels.cuda import window_attention
 from chatui.kernels.cuda.attention import Scoring
 from chatui.kernels.cuda.inputs import POSITION, StepInputs, page_table, read_field
 from chatui.kernels.cuda.launch import Action, Launch, jit_for_any_count, power_of_two, tiles
 from chatui.kernels.cuda.pools import PAGE, CacheShape, CudaCache, key_index
 from chatui.kernels.ops import Chunk
-from chatui.kernels.reference.attention import explicit_attention, visible_positions
+from chatui.kernels.reference.attention import explicit_attention
 
 # Not cuDNN attention, which builds a plan for every new length.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -57,28 +58,31 @@ def _attend_chunk(
 ) -> None:
     """For the chunk that starts at row `first`."""
     count, sees_ahead = chunk.tokens, chunk.sees_ahead(shape.window > 0)
-    keys, values = _visible_entries(cache, shape, queries.dtype, inputs, first, chunk).permute(1, 2, 0, 3)
+    entries = _visible_entries(cache, shape, queries.dtype, inputs, first, chunk)
+    keys, values = entries.permute(1, 2, 0, 3)
     by_head = queries[first : first + count].view(count, shape.heads, -1, shape.size).permute(1, 2, 0, 3)
+    if shape.window:
+        rows = slice(first, first + count)
+        window_attention.attend(out[rows], queries[rows], entries, shape, scoring, sees_ahead)()
+        return
     if scoring.softcap or scoring.sinks is not None:
         output = explicit_attention(by_head, keys, values, shape.window, sees_ahead, *scoring)
     else:
-        output = _fused_attention(by_head, keys, values, shape.window, sees_ahead, scoring.scale)
+        output = _fused_attention(by_head, keys, values, sees_ahead, scoring.scale)
     out[first : first + count].view(count, shape.heads, -1, shape.size).copy_(output.permute(2, 0, 1, 3))
 
 
-def _fused_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, window: int, sees_ahead: bool, scale: float
-) -> Tensor:
+def _fused_attention(queries: Tensor, keys: Tensor, values: Tensor, sees_ahead: bool, scale: float) -> Tensor:
     from torch.nn.attention.bias import causal_lower_right
 
     group, count, length = queries.shape[1], queries.shape[2], keys.shape[1]
     # A KV head for each item of the batch, shared by its query heads: every fused backend takes that.
     keys, values = (entries[:, None].expand(-1, group, -1, -1) for entries in (keys, values))
-    visible: Tensor
-    if sees_ahead or 0 < window < length:
-        visible = visible_positions(count, length, window, queries.device, sees_ahead)
-    else:
-        visible = causal_lower_right(count, length)  # Not a real mask, which would rule out flash attention.
+    visible = None
+    if not sees_ahead:
+        # Not a real mask, which would rule out flash attention. Made at its real size, it would allocate one.
+        visible = causal_lower_right(1, 1)
+        visible.seq_len_q, visible.seq_len_kv = count, length
     with sdpa_kernel(BACKENDS):
         return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
 

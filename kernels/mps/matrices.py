@@ -5,6 +5,8 @@ for int4 takes groups, so it serves for 8 bits too: a code is two nibbles, and t
 """
 
 from dataclasses import dataclass, replace
+from functools import cache, reduce
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from chatui.kernels.layouts import BLOCK, ROW_MULTIPLE, Affine, Codes, Dense, Floats, Matrix, Packed, round_up
+from chatui.kernels.ops import MAX_DECODE_TOKENS
 from chatui.kernels.reference.matrices import column_order_of, rotate_like, round_to_int8, to_tensor
 
 TILE_ROWS = 8  # The first axis of a packed tensor counts these.
@@ -33,9 +36,6 @@ class DenseTerm:
     def take(self, first: int, end: int) -> "DenseTerm":
         return DenseTerm(self.values[first:end])
 
-    def pick(self, number: Tensor, among: int) -> "DenseTerm":
-        return DenseTerm(torch.unflatten(self.values, 0, (among, -1)).index_select(0, number)[0])
-
 
 @dataclass(frozen=True)
 class Int4Term:
@@ -54,10 +54,23 @@ class Int4Term:
         tiles = self.packed[first // TILE_ROWS : end // TILE_ROWS]
         return Int4Term(tiles, self.group, self.factors[:, first:end].contiguous())
 
-    def pick(self, number: Tensor, among: int) -> "Int4Term":
-        tiles = torch.unflatten(self.packed, 0, (among, -1)).index_select(0, number)[0]
-        factors = torch.unflatten(self.factors, 1, (among, -1)).index_select(1, number)[:, 0]
-        return Int4Term(tiles, self.group, factors.contiguous())
+    def expand(self, shifts: tuple[int, int]) -> Tensor:
+        """`[rows, columns]`, in float32."""
+        scale, zero = self.factors.permute(2, 1, 0)[..., None].float()
+        pairs = self.packed.view(torch.uint8).view(len(scale), -1)
+        nibbles = torch.stack([pairs >> shift & 15 for shift in shifts], dim=-1).view(len(scale), -1, self.group)
+        return torch.addcmul(zero, nibbles.float() - 8, scale).flatten(1)
+
+
+@cache
+def nibble_shifts(device: str) -> tuple[int, int] | None:
+    """Where torch puts the two codes of a byte. It does not document that, so this packs a pattern to see."""
+    pairs = torch.randint(256, (2 * TILE_ROWS, 128), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    for shifts, expected in (((4, 0), pairs), ((0, 4), pairs << 4 | pairs >> 4)):
+        packed = (torch._convert_weight_to_int4pack(pairs.to(device), tiles) for tiles in (2, 4, 8))
+        if all(torch.equal(one.view(torch.uint8).cpu().flatten(), expected.flatten()) for one in packed):
+            return shifts
+    return None
 
 
 class MpsMatrix:
@@ -87,21 +100,32 @@ class MpsMatrix:
     def multiply(self, x: Tensor, first: int, end: int) -> Tensor:
         if self._column_order is not None:
             x = x[:, self._column_order[first * len(self._column_order) // self.rows]]
-        is_whole = end - first == self.rows
-        terms = self._terms if is_whole else [term.take(first, end) for term in self._terms]
-        return self._product(x, *terms)[:, : end - first]
-
-    def multiply_expert(self, x: Tensor, number: Tensor, experts: int) -> Tensor:
-        """Copies that expert's rows, as they are stored, so that the host need not learn its number."""
-        if self._column_order is not None:
-            x = x[:, self._column_order.index_select(0, number)[0]]
-        return self._product(x, *(term.pick(number, experts) for term in self._terms))
-
-    def _product(self, x: Tensor, first: DenseTerm | Int4Term, second: DenseTerm | Int4Term | None = None) -> Tensor:
         x = rotate_like(x, self._rotation)
         if self._rounds_per_token:
             x = round_to_int8(x, per_token=True)
-        return first.multiply(x) if second is None else first.multiply(x) + second.multiply(x)
+        # The packed product unpacks every weight again for each token.
+        if (
+            len(x) > MAX_DECODE_TOKENS
+            and not isinstance(self._table, Tensor)
+            and (shifts := nibble_shifts(self._device))
+        ):
+            return self._by_slabs(x, first, end, shifts)
+        terms = self._terms if end - first == self.rows else [term.take(first, end) for term in self._terms]
+        return reduce(torch.add, [term.multiply(x) for term in terms])[:, : end - first]
+
+    def _by_slabs(self, x: Tensor, first: int, end: int, shifts: tuple[int, int]) -> Tensor:
+        step, products = round_up(-(-EXPANDED_WEIGHTS // self.columns), TILE_ROWS), []
+        for start in range(first, end, step):
+            stop = min(start + step, round_up(end, TILE_ROWS))
+            terms = (cast(Int4Term, term).take(start, stop).expand(shifts) for term in self._terms)
+            products.append(functional.linear(x, reduce(torch.add, terms)[:, : self.columns].to(x.dtype)))
+        return torch.cat(products, dim=1)[:, : end - first]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            tensor.nbytes for term in self._terms for tensor in vars(term).values() if isinstance(tensor, Tensor)
+        )
 
 
 def _expanded(matrix: Matrix, device: str, dtype: torch.dtype) -> Tensor:

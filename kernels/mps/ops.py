@@ -1,14 +1,11 @@
-"""The torch operations, changed where they would expand a matrix or make the host wait for an Apple GPU."""
+"""The torch operations, changed where they would expand a matrix at every step on an Apple GPU."""
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
-from torch import Tensor
 
 from chatui.kernels.layouts import Dense, Matrix
 from chatui.kernels.mps.matrices import MpsMatrix, stays_packed
-from chatui.kernels.ops import MAX_DECODE_TOKENS
 from chatui.kernels.reference.matrices import TorchMatrix
 from chatui.kernels.reference.ops import TorchOps
 
@@ -29,18 +26,3 @@ class MpsOps(TorchOps):
                 "which takes more memory. --device cpu keeps them packed."
             )
         return MpsMatrix(matrix, self.device, self.dtype)
-
-    def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
-        # In prefill, reading the choices back costs less than copying an expert for each token.
-        if any(chunk.tokens > MAX_DECODE_TOKENS for chunk, _ in self.chunks):
-            super().expert_linear(out, x, matrix, choice, experts)
-            return
-        chosen = choice.shape[1] // 2
-        numbers = choice[: self.count, :chosen].long()
-        inputs = x[: self.count].view(self.count, -1, matrix.columns).expand(-1, chosen, -1)
-        results = [
-            cast(MpsMatrix, matrix).multiply_expert(inputs[token, rank, None], numbers[token, rank, None], experts)
-            for token in range(self.count)
-            for rank in range(chosen)
-        ]
-        out[: self.count] = torch.cat(results).view(self.count, -1)

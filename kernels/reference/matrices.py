@@ -23,6 +23,7 @@ from chatui.kernels.layouts import (
 )
 
 EXPANDED_WEIGHTS = 1 << 20
+EXPANDED_WEIGHTS_ON_A_GPU = 1 << 24  # There each operation is a launch, so fewer and larger ones are faster.
 
 
 def to_tensor(values: Array) -> Tensor:
@@ -110,7 +111,8 @@ class PackedMatrix:
         x = rotate_like(x, self.rotation)
         if self.rounds_activations:
             x = round_to_int8(x, self.rounds_per_token)
-        step = round_up(-(-EXPANDED_WEIGHTS // self.columns), PANEL)
+        at_once = EXPANDED_WEIGHTS if x.is_cpu else EXPANDED_WEIGHTS_ON_A_GPU
+        step = round_up(-(-at_once // self.columns), PANEL)
         pieces = [self._rows(start, min(start + step, end)).to(x.dtype) @ x.T for start in range(first, end, step)]
         return torch.cat(pieces).T
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -36,6 +36,25 @@ class EagerStep:
         self.operations()
 
 
+class _Routing(NamedTuple):
+    """A layer's choices, sorted by expert. Reading them waits for a GPU, so its three products share one reading."""
+
+    choice: Tensor
+    experts: list[int]
+    counts: list[int]
+    order: Tensor
+    restoring: Tensor
+
+
+def _routing(choice: Tensor, count: int) -> _Routing:
+    numbers = choice[:count, : choice.shape[1] // 2].cpu().long().flatten()
+    experts, counts = numbers.unique(return_counts=True)
+    order = numbers.argsort(stable=True)
+    return _Routing(
+        choice, experts.tolist(), counts.tolist(), order.to(choice.device), order.argsort().to(choice.device)
+    )
+
+
 class TorchOps:
     """`rounds_activations` and `cache_dtype` let a test round where the C kernels do."""
 
@@ -54,6 +73,7 @@ class TorchOps:
         self.count = 0
         self.chunks: list[tuple[Chunk, slice]] = []  # Of the running step, each with its rows.
         self._cache_dtype = cache_dtype or dtype
+        self._routing: _Routing | None = None
         self._rounds_activations = rounds_activations
         self._ids = torch.zeros(capacity, dtype=torch.long, device=device)
 
@@ -82,6 +102,7 @@ class TorchOps:
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
         """The operations that follow act on these chunks."""
+        self._routing = None
         self.count, self.chunks = 0, []
         for chunk in chunks:
             self.chunks.append((chunk, slice(self.count, self.count + chunk.tokens)))
@@ -141,13 +162,18 @@ class TorchOps:
         if softcap or sinks is not None:
             grouped = by_head[0].unflatten(0, (cache.spec.heads, -1))
             output = explicit_attention(grouped, keys[0], values[0], window, ahead, scale, softcap, sinks).flatten(0, 1)
-        else:
+        elif chunk.tokens == 1 or keys.is_mps:
             seen = (
                 visible_positions(chunk.tokens, end - start, window, keys.device, ahead) if chunk.tokens > 1 else None
             )
             (output,) = functional.scaled_dot_product_attention(
                 by_head, keys, values, seen, scale=scale, enable_gqa=True
             )
+        else:  # With a mask, `enable_gqa` would take CUDA's math kernel, which holds all the scores at once.
+            grouped = by_head[0].unflatten(0, (cache.spec.heads, -1))
+            keys, values = (entries[0, :, None].expand(-1, grouped.shape[1], -1, -1) for entries in (keys, values))
+            seen = visible_positions(chunk.tokens, end - start, window, keys.device, ahead)
+            output = functional.scaled_dot_product_attention(grouped, keys, values, seen, scale=scale).flatten(0, 1)
         return cache.rotated(output.transpose(0, 1).flatten(1))
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
@@ -190,15 +216,20 @@ class TorchOps:
         if normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         choice[: self.count] = torch.cat([numbers.float(), weights], dim=1)
+        self._routing = None
 
     def expert_linear(self, out: Tensor, x: Tensor, matrix: TorchMatrix, choice: Tensor, experts: int) -> None:
         chosen, rows = choice.shape[1] // 2, matrix.rows // experts
-        numbers = choice[: self.count, :chosen].long()
-        inputs = x[: self.count].unflatten(1, (-1, matrix.columns)).expand(-1, chosen, -1)
-        results = out[: self.count].unflatten(1, (chosen, rows))
-        for expert in numbers.unique().tolist():
-            slots = numbers == expert
-            results[slots] = matrix.multiply(inputs[slots], expert * rows, (expert + 1) * rows)
+        if self._routing is None or self._routing.choice is not choice:
+            self._routing = _routing(choice, self.count)
+        _, experts_used, counts, order, restoring = self._routing
+        slots = x[: self.count].reshape(-1, matrix.columns)
+        by_expert = slots[order if len(slots) > self.count else order // chosen].split(counts)
+        products = [
+            matrix.multiply(inputs, expert * rows, (expert + 1) * rows)
+            for expert, inputs in zip(experts_used, by_expert, strict=True)
+        ]
+        out[: self.count] = torch.cat(products)[restoring].view(self.count, -1)
 
     def add_expert_bias(self, out: Tensor, bias: Tensor, choice: Tensor) -> None:
         out[: self.count] += bias[choice[: self.count, : choice.shape[1] // 2].long()].flatten(1)

@@ -81,6 +81,10 @@ def attend_bidirectionally(builder: CaseBuilder) -> None:
     _attend(builder, int8=False, softcap=builder.pick(0.0, 0.0, 1.5), bidirectional=builder.pick("all", "sliding"))
 
 
+def attend_past_a_window(builder: CaseBuilder) -> None:
+    _attend(builder, int8=False, has_sinks=builder.pick(False, True), windows=(5, 100))
+
+
 def rotate_and_attend(builder: CaseBuilder) -> None:
     _rotate_and_attend(builder, int8=False)
 
@@ -95,10 +99,11 @@ def _attend(
     softcap: float = 0.0,
     has_sinks: bool = False,
     bidirectional: Bidirectional = "none",
+    windows: tuple[int, ...] = (0, 0, 0, 1, 5, 100, 129),
 ) -> None:
     ops = builder.ops
     heads, group, size = builder.size(1, 3), builder.pick(1, 3, 4, 7), builder.pick(6, 24, 64, 80, 256)
-    earlier, window = builder.pick(0, 2, 3, 5, 7) * 42 + builder.pick(0, 1), builder.pick(0, 0, 0, 1, 5, 100, 129)
+    earlier, window = builder.pick(0, 2, 3, 5, 7) * 42 + builder.pick(0, 1), builder.pick(*windows)
     spec = CacheSpec(heads, size, window, int8)
     cache = PagedCache(builder, spec, bidirectional)
     keys, values = builder.buffer(heads * size), builder.buffer(heads * size)
@@ -191,6 +196,7 @@ CACHE_CASES = (
     attend_int8,
     attend_with_sinks_and_softcap,
     attend_bidirectionally,
+    attend_past_a_window,
     rotate_and_attend,
     rotate_and_attend_int8,
 )

@@ -64,3 +64,4 @@ def every_kernel() -> Iterator[Trial]:
     yield from (Trial(case, count, 2) for case in (caches.attend, caches.attend_int8) for count in (1, 40))
     yield Trial(caches.attend_with_sinks_and_softcap, 40, 2)
     yield Trial(caches.attend_bidirectionally, 40, 2)
+    yield Trial(caches.attend_past_a_window, 150, 2)

@@ -91,6 +91,9 @@ def regions_of(arrays):
     return [(start, end - start) for start, end in bounds]
 
 
+STRICT_FLAGS = "-O3", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"
+
+
 def build(folder, compiler, *flags):
     sources = [
         Path(__file__).with_name("replay.c"),
@@ -101,6 +104,8 @@ def build(folder, compiler, *flags):
     command = [compiler, "-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}", *flags]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda source: subprocess.run([*command, "-c", source], cwd=folder, check=True), sources))
+    if "--target=aarch64-linux-gnu" in flags:
+        command = ["aarch64-linux-gnu-gcc", "-pthread", "-static"]
     subprocess.run([*command, *folder.glob("*.o"), "-lm", "-o", folder / "replay"], check=True)
     return folder / "replay"
 
@@ -112,12 +117,24 @@ def sanitized(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def by_clang(tmp_path_factory):
+    """A Mac's compiler."""
+    require_programs("clang")
+    return build(tmp_path_factory.mktemp("clang"), "clang", *STRICT_FLAGS)
+
+
+@pytest.fixture(scope="module")
 def for_arm(tmp_path_factory):
     if platform.machine() in ("aarch64", "arm64"):
         pytest.skip("NEON runs natively here")
     require_programs("aarch64-linux-gnu-gcc", "qemu-aarch64")
-    flags = "-O3", "-static", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"
-    return build(tmp_path_factory.mktemp("arm"), "aarch64-linux-gnu-gcc", *flags)
+    return build(tmp_path_factory.mktemp("arm"), "aarch64-linux-gnu-gcc", "-static", *STRICT_FLAGS)
+
+
+@pytest.fixture(scope="module")
+def for_arm_by_clang(tmp_path_factory, for_arm):
+    require_programs("clang")
+    return build(tmp_path_factory.mktemp("arm-clang"), "clang", "--target=aarch64-linux-gnu", *STRICT_FLAGS)
 
 
 def test_the_extension_was_built():
@@ -144,6 +161,19 @@ def test_matches_the_reference(case, instruction_set):
 @pytest.mark.parametrize("instruction_set", SETS)
 def test_is_clean_under_the_sanitizers(case, instruction_set, sanitized):
     check(case, lambda half: ReplayedOps([sanitized, instruction_set], half), repeats=1)
+
+
+@each_case
+@pytest.mark.parametrize("instruction_set", SETS)
+def test_matches_the_reference_when_clang_builds_it(case, instruction_set, by_clang):
+    check(case, lambda half: ReplayedOps([by_clang, instruction_set], half), repeats=1)
+
+
+@each_case
+def test_neon_matches_the_reference_when_clang_builds_it(case, for_arm_by_clang):
+    check(
+        case, lambda half: ReplayedOps(["qemu-aarch64", "-cpu", "max", for_arm_by_clang, "neon_i8mm"], half), repeats=1
+    )
 
 
 @each_case

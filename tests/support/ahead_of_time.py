@@ -45,7 +45,7 @@ def launches_by_kernel(dtype):
 
 def main(every_variant):
     """Otherwise one variant of each kernel for each target: a different one each time."""
-    targets = itertools.product(("bfloat16", "float16", "float32"), (80, 90))
+    targets = itertools.product(("bfloat16", "float16", "float32"), (80, 86, 90, 120))
     for turn, (dtype, architecture) in enumerate(targets):
         triton.runtime.driver.set_active(AbsentGpu(architecture))
         for name, alike in launches_by_kernel(dtype).items():

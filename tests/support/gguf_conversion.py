@@ -116,7 +116,10 @@ def _family_keys(config, architecture):
 
 
 def _attention_keys(config, tensors, architecture):
-    size, kinds = config.get("head_dim") or 16, config.get("layer_types") or []
+    size, kinds = (
+        config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+        config.get("layer_types") or [],
+    )
     keys = dict.fromkeys(("attention.key_length", "attention.value_length"), size)
     if SLIDING in kinds:
         keys["attention.sliding_window_pattern"] = [kind == SLIDING for kind in kinds]

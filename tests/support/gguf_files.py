@@ -1,6 +1,8 @@
 """Writes the small random models as GGUF files."""
 
+import importlib
 import json
+import os
 
 import gguf
 import numpy as np
@@ -108,4 +110,6 @@ def convert_case(folder, case, **changes):
 
 
 def need_llama_cpp():
+    if os.environ.get("CI"):  # Which installs it.
+        return importlib.import_module("llama_cpp")
     return pytest.importorskip("llama_cpp", reason="llama-cpp-python is not installed: it takes minutes to compile")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from chatui.engines.backends.native import gpu_check
 from chatui.engines.hardware import Device, cuda
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -22,6 +23,7 @@ def pretend_gpus(monkeypatch, *found):
     """Loads go as if these GPUs were here, but their operations run on the CPU."""
     real_open = Device.open
     monkeypatch.setattr(cuda, "visible_gpus", lambda: list(found))
-    monkeypatch.setattr(cuda, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(cuda, "torch_cuda_version", lambda: (12, 8))
+    monkeypatch.setattr(gpu_check, "check_gpu", lambda *arguments: None)  # It has tests of its own.
     monkeypatch.setattr(Device, "start", lambda device, monitor: device)
     monkeypatch.setattr(Device, "open", lambda device, *rest: real_open(replace(device, name="cpu"), *rest))

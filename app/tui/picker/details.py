@@ -9,6 +9,7 @@ from chatui.app.tui.picker.items import Item, ModelFacts
 from chatui.app.tui.picker.model_info import ModelInfo
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, gauge, joined, paragraph, spread
+from chatui.engines.planning.engine_choice import outside_engine
 from chatui.engines.planning.estimates import choices, expected_plan
 from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.planner import wanted_context
@@ -31,7 +32,9 @@ class Details(Canvas):
 
     def _below(self, item: Item, width: int) -> list[Row]:
         facts = self._info.facts(item)
-        summary = joined(Span(short, style) for _, _, short, style in _fact_rows(item, facts) if short)
+        summary = joined(
+            Span(short, style) for _, _, short, style in _fact_rows(item, facts, self._engine(item, facts)) if short
+        )
         head = [clipped(summary, width)] if summary else []
         if problem := facts.fault or facts.refusal:
             return [*head, *paragraph(problem, width, "warn")]
@@ -41,7 +44,7 @@ class Details(Canvas):
         facts = self._info.facts(item)
         table = [
             clipped([Span(label.ljust(12), "muted"), Span(value, style)], width)
-            for label, value, _, style in _fact_rows(item, facts)
+            for label, value, _, style in _fact_rows(item, facts, self._engine(item, facts))
         ]
         problem = facts.fault or facts.refusal
         where = paragraph(str(item.local.path), width, "muted")[:3] if item.local and item.name.startswith("/") else []
@@ -55,6 +58,12 @@ class Details(Canvas):
             where,
         ]
         return [row for block in blocks if block for row in (*block, BLANK)]
+
+    def _engine(self, item: Item, facts: ModelFacts) -> str:
+        """This machine's GPU may make it another than the model's own."""
+        machine, profile = self._info.machine(), facts.profile
+        outside = machine and outside_engine(profile.is_gguf, profile.mlx_type, machine, self._info.options(item.name))
+        return outside or profile.engine
 
     def _about(self, item: Item, facts: ModelFacts, width: int) -> list[Row]:
         reason = "" if facts.refusal else facts.profile.reason
@@ -94,7 +103,7 @@ class Details(Canvas):
         return [spread([mark, label], [Span(where, "muted")], width)]
 
 
-def _fact_rows(item: Item, facts: ModelFacts) -> Iterator[tuple[str, str, str, str]]:
+def _fact_rows(item: Item, facts: ModelFacts, engine: str) -> Iterator[tuple[str, str, str, str]]:
     """For each fact: its label, its value, its short form for the one-line summary, and its style."""
     profile, repo = facts.profile, facts.repo
     if count := profile.parameters or (repo.parameters if repo else 0):
@@ -110,8 +119,8 @@ def _fact_rows(item: Item, facts: ModelFacts) -> Iterator[tuple[str, str, str, s
         yield "Template", "for chat", "chat template", ""
     elif profile.has_template is not None:
         yield "Template", "none", "no chat template", "warn"
-    if profile.engine and not facts.refusal:
-        yield "Engine", profile.engine, profile.engine, ""
+    if engine and not facts.refusal:
+        yield "Engine", engine, engine, ""
     if licence := one_line(item.licence or (repo.licence if repo else "")):
         yield "Licence", licence, "" if item.repo and item.note else licence, ""
     if repo and repo.downloads:

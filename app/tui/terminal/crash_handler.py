@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -44,7 +45,10 @@ def signal_hang_up() -> None:
     def watch() -> None:
         poller = select.poll()
         poller.register(0, select.POLLHUP)
-        if poller.poll()[0][1] & select.POLLHUP:
+        # On macOS, ordinary input also ends a poll, or uses it up. So there it is repeated.
+        while not (events := poller.poll(1000 if sys.platform == "darwin" else None)) or not events[0][1]:
+            time.sleep(1)
+        if events[0][1] & select.POLLHUP:
             os.kill(os.getpid(), signal.SIGHUP)
 
     threading.Thread(target=watch, name="chatui-hang-up", daemon=True).start()

@@ -33,6 +33,8 @@ class EngineConfig:
     host: Device | None = None
     """In a split, the CPU, which runs all but the last `gpu_layers` layers."""
     gpu_layers: int | None = None
+    cpu_experts: int = 0
+    warms_up: bool = True
 
 
 def build_engine(
@@ -53,7 +55,14 @@ def build_engine(
 
             host = config.host.open(capacity, monitor)
             allocator: DeviceAllocator = SplitAllocator(
-                ops, host, weights, int8_cache, report, arch=arch, gpu_layers=config.gpu_layers or 0
+                ops,
+                host,
+                weights,
+                int8_cache,
+                report,
+                arch=arch,
+                gpu_layers=config.gpu_layers or 0,
+                cpu_experts=config.cpu_experts,
             )
             ops = allocator.ops
         else:
@@ -77,7 +86,8 @@ def build_engine(
         free_ram = available_memory if config.checks_free_ram else None
         memory = CacheMemory(allocator, device.bf16, config.cache_budget, free_ram)
         engine = NativeEngine(decoder, allocator, memory, info, state_key, config.chunk_tokens)
-        _warm_up(engine, device, monitor)
+        if config.warms_up:
+            _warm_up(engine, device, monitor)
     except BaseException:
         ops.close()
         raise
@@ -89,7 +99,7 @@ def _state_layout(config: EngineConfig) -> str:
     device = config.device
     if device.runs_c_kernels:
         return str(device.bf16)
-    return f"{device.name[:3]}-{device.precision}-{config.gpu_layers}"
+    return f"{device.name[:3]}-{device.precision}-{config.gpu_layers}-{config.cpu_experts}"
 
 
 def _warm_up(engine: NativeEngine, device: Device, monitor: Monitor) -> None:

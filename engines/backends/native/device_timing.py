@@ -1,79 +1,52 @@
-"""Times a Mac's GPU against its CPU on a random model, once. Either can be the faster."""
+"""Times a Mac's GPU against its CPU, once for each kind of model. Either can be the faster."""
 
 import time
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
-
-from chatui.engines.backends.native.builder import EngineConfig, build_engine
+from chatui.engines.backends.native.probe_model import probe_engine
 from chatui.engines.core.errors import Cancelled, summary
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Progress
-from chatui.engines.formats.rounding import round_to_int8
 from chatui.engines.hardware import Device, apple, cpu_device
-from chatui.engines.models.architecture import read_architecture
 from chatui.engines.planning.machine import Machine
-from chatui.kernels.layouts import ROW_MULTIPLE, Dense, Floats, Matrix, stack
+from chatui.engines.planning.profile import Profile
 
-PROMPT_TOKENS, REPLY_TOKENS = 64, 32
-# SmolLM2-360M's shape.
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 960,
-    "intermediate_size": 2560,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 15,
-    "num_key_value_heads": 5,
-    "tie_word_embeddings": True,
-}
+PROMPT_TOKENS, REPLY_TOKENS = 128, 32
+# Both the bytes and the GPU's launches grow with the layers, so a few of the model's own width stand for them all.
+# Together they must outgrow the CPU's caches.
+LEAST_WEIGHTS = 300_000_000
+_WEIGHTS_PER_SQUARE = 11.5  # In a layer of the probe, over the square of its width.
 
 
-class _TiledWeights:
-    """A few random rows, copied to fill each matrix: quick to make, and as slow to multiply as real weights."""
-
-    def __init__(self, quant: str) -> None:
-        self._quant, self._random = quant, np.random.default_rng(0)
-
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        floats = Dense(self._random.standard_normal((ROW_MULTIPLE, columns), np.float32) / np.float32(columns**0.5))
-        tile: Matrix = round_to_int8(floats) if self._quant == "int8" else floats.with_width(True)
-        return stack([tile] * (rows // ROW_MULTIPLE))
-
-    def values(self, name: str, shape: tuple[int, ...]) -> Floats:
-        return np.ones(shape, np.float32)
-
-
-def with_timed_gpu(machine: Machine, options: LoadOptions, monitor: Monitor) -> Machine:
+def with_timed_gpu(machine: Machine, profile: Profile, options: LoadOptions, monitor: Monitor) -> Machine:
     """Finds out whether the GPU beats the CPU, if `--device auto` depends on that and it is not known yet."""
     gpu = machine.gpu
-    if gpu is None or gpu.beats_cpu is not None or options.device != "auto":
+    if gpu is None or gpu.beats_cpu is None or profile.timing_kind in gpu.beats_cpu or options.device != "auto":
         return machine
-    return replace(machine, gpu=replace(gpu, beats_cpu=_beats_cpu(gpu, options, monitor)))
+    results = {**gpu.beats_cpu, profile.timing_kind: _beats_cpu(gpu, profile, options, monitor)}
+    return replace(machine, gpu=replace(gpu, beats_cpu=results))
 
 
-def _beats_cpu(gpu: Device, options: LoadOptions, monitor: Monitor) -> bool:
-    monitor.report(Progress("Timing the GPU and the CPU (first time only)"))
-    seconds = {"cpu": turn_seconds(cpu_device(LoadOptions(threads=options.threads), Monitor()), monitor)}
+def _beats_cpu(gpu: Device, profile: Profile, options: LoadOptions, monitor: Monitor) -> bool:
+    monitor.report(Progress("Timing the GPU and the CPU (once for this size of model)"))
+    on_cpu = turn_seconds(cpu_device(LoadOptions(threads=options.threads), Monitor()), profile, monitor)
     try:
-        seconds[gpu.name] = turn_seconds(replace(gpu, bf16=True), monitor)
+        on_gpu = turn_seconds(replace(gpu, bf16=True), profile, monitor)
     except Cancelled:
         raise
     except Exception as error:  # Not saved, since the cause may pass.
         monitor.notice(f"The Apple GPU could not be timed ({summary(error)}), so the CPU runs the model.")
         return False
-    faster = min(seconds, key=seconds.__getitem__)
     monitor.notice(
-        f"A short test took {seconds[gpu.name]:.2f} s on the GPU and {seconds['cpu']:.2f} s on the CPU, "
-        f"so --device auto means {faster} from now on."
+        f"A short test took {on_gpu:.2f} s on the GPU and {on_cpu:.2f} s on the CPU, "
+        f"so --device auto means {gpu.name if on_gpu < on_cpu else 'cpu'} for models like this one."
     )
-    apple.save_timing(faster, seconds, options.cache_dir)
-    return faster == gpu.name
+    apple.save_timing(profile.timing_kind, on_gpu < on_cpu, options.cache_dir)
+    return on_gpu < on_cpu
 
 
-def turn_seconds(device: Device, monitor: Monitor) -> float:
+def turn_seconds(device: Device, profile: Profile, monitor: Monitor) -> float:
     """The better of two short chat turns, at the precision that a load on this device starts from."""
 
     def turn() -> float:
@@ -85,8 +58,8 @@ def turn_seconds(device: Device, monitor: Monitor) -> float:
             engine.feed([token], "last")
         return time.perf_counter() - start
 
-    quant, context, quiet = "int8" if device.runs_c_kernels else "none", PROMPT_TOKENS + REPLY_TOKENS, Monitor()
-    config = EngineConfig(device=device.start(quiet), quant=quant, context=context, chunk_tokens=context)
-    arch = read_architecture(CONFIG, Path("config.json"))
-    with closing(build_engine(arch, _TiledWeights(quant), "timing", config, quiet)) as engine:
+    quant = "int4" if profile.stored_quant else "int8" if device.runs_c_kernels else "none"
+    layers = min(int(LEAST_WEIGHTS / _WEIGHTS_PER_SQUARE / profile.hidden**2) + 1, profile.layers)
+    context = PROMPT_TOKENS + REPLY_TOKENS
+    with closing(probe_engine(device.start(Monitor()), quant, profile.hidden, layers, context)) as engine:
         return min(turn(), turn())

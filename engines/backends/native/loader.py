@@ -8,15 +8,15 @@ from msgspec import structs
 from chatui.engines.backends.native.builder import EngineConfig, build_engine
 from chatui.engines.backends.native.device_timing import with_timed_gpu
 from chatui.engines.backends.native.engine import NativeEngine
+from chatui.engines.backends.native.fallbacks import build_with_fallbacks
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
 from chatui.engines.hardware import cpu_device
 from chatui.engines.hardware.cpu_topology import on_compute_cores
-from chatui.engines.hardware.out_of_memory import clear_tracebacks, is_out_of_memory, release
 from chatui.engines.models.architecture import Architecture
 from chatui.engines.models.checkpoints import Checkpoint, open_checkpoint
 from chatui.engines.models.weights import Expanded, Overlay, Weights
-from chatui.engines.planning.guard import out_of_memory_error, plan_load
+from chatui.engines.planning.guard import plan_load
 from chatui.engines.planning.machine import find_machine
 from chatui.engines.planning.plan import Plan
 from chatui.engines.planning.profile import Profile
@@ -25,10 +25,9 @@ from chatui.engines.quantization.packed_cache import PackedCache, source_key
 from chatui.engines.quantization.packing import packed_matrices
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import Matrix
-from chatui.kernels.ops import KernelFailure
 
 # Returns the weights and a key that identifies them. A build consumes its weights, so a retry calls it again.
-ReadWeights = Callable[[], tuple[Weights, str]]
+ReadWeights = Callable[[Plan], tuple[Weights, str]]
 
 
 def load_engine(
@@ -38,7 +37,7 @@ def load_engine(
         for notice in checkpoint.notices:
             monitor.notice(notice)
 
-    def read_weights() -> tuple[Weights, str]:
+    def read_weights(plan: Plan) -> tuple[Weights, str]:
         # A device without a kernel for five bits would widen those matrices, and outgrow the plan.
         can_mix = plan.quant != "int4" or plan.gpu is None or plan.gpu.backend.has_kernel_for("int5")
         key = source_key(checkpoint.files, checkpoint.arch, plan.quant, can_mix)
@@ -48,7 +47,7 @@ def load_engine(
                 key,
                 {"model": files.name, "quant": plan.quant},
                 plan.weights,
-                lambda: packed_matrices(files, checkpoint, plan.quant, options, monitor, can_mix),
+                lambda: packed_matrices(files, checkpoint, plan.quant, options, monitor, can_mix, plan.gpu),
                 monitor,
             )
         return Overlay(Expanded(checkpoint), packed, plan.bf16), key
@@ -64,21 +63,12 @@ def load_engine(
 def start_engine(
     name: str, arch: Architecture, read_weights: ReadWeights, plan: Plan, options: LoadOptions, monitor: Monitor
 ) -> NativeEngine:
-    """Builds the engine that the plan describes. If a Triton kernel fails, builds it again on torch's operations."""
-    config = _engine_config(plan, options, monitor)
-    while True:
-        try:
-            with on_compute_cores(config.device.threads):
-                return build_engine(arch, *read_weights(), config, monitor)
-        except BaseException as error:
-            clear_tracebacks(error)
-            release(config.device.name)
-            if is_out_of_memory(error):
-                raise out_of_memory_error(name, plan) from error
-            if not isinstance(error, KernelFailure) or config.device.kernels != "triton":
-                raise
-            monitor.notice(f"A Triton kernel failed ({error}), so torch's operations run, which are slower.")
-        config = replace(config, device=replace(config.device, kernels="torch"))
+    def build(plan: Plan) -> NativeEngine:
+        config = _engine_config(plan, options, monitor)
+        with on_compute_cores(config.device.threads):
+            return build_engine(arch, *read_weights(plan), config, monitor)
+
+    return build_with_fallbacks(name, plan, options, monitor, build)
 
 
 def open_engine(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> NativeEngine:
@@ -90,7 +80,7 @@ def open_engine(files: ModelFiles, options: LoadOptions, monitor: Monitor) -> Na
 
 def plan_here(name: str, profile: Profile, options: LoadOptions, monitor: Monitor) -> Plan:
     """The native engine's plan on this machine."""
-    machine = with_timed_gpu(find_machine(options, monitor), options, monitor)
+    machine = with_timed_gpu(find_machine(options, monitor), profile, options, monitor)
     return plan_load(name, profile, machine, replace(options, engine="native"), monitor)
 
 
@@ -109,4 +99,5 @@ def _engine_config(plan: Plan, options: LoadOptions, monitor: Monitor) -> Engine
         checks_free_ram=uses_ram and not options.ignore_memory,
         host=cpu_device(options, monitor) if plan.place == "split" else None,
         gpu_layers=plan.gpu_layers,
+        cpu_experts=plan.cpu_experts,
     )

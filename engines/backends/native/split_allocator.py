@@ -1,6 +1,7 @@
 """Places each matrix and KV cache of a split model on the GPU or on the CPU."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from chatui.engines.models.allocator import DeviceAllocator
@@ -24,12 +25,13 @@ class SplitAllocator(DeviceAllocator):
         *,
         arch: Architecture,
         gpu_layers: int,
+        cpu_experts: int,
     ) -> None:
         self._split = SplitOps(gpu, host)
         super().__init__(cast(Ops, self._split), weights, int8_cache, placed)
-        self._arch, self._gpu_layers = arch, gpu_layers
+        self._is_on_gpu = partial(is_on_gpu, arch, gpu_layers=gpu_layers, cpu_experts=cpu_experts)
 
     def matrix(self, name: str, rows: int, columns: int) -> DeviceMatrix:
         split = self._split
-        split.placing_on = split.gpu if is_on_gpu(self._arch, name, self._gpu_layers) else split.host
+        split.placing_on = split.gpu if self._is_on_gpu(name) else split.host
         return super().matrix(name, rows, columns)

@@ -14,6 +14,7 @@ from chatui.engines.backends.transformers.forward import Forward
 from chatui.engines.core.contract import EngineInfo, Wanted
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.hardware.out_of_memory import release
+from chatui.kernels.ops import KernelFailure
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 _PROBE = (3, 4, 5, 6, 7, 8)
@@ -41,7 +42,9 @@ class TransformersEngine:
         self._ids: list[int] = []
         self._can_crop = False
         self._can_add_chunks = True
+        self._is_loaded = False
         self._probe_cache()
+        self._is_loaded = True
 
     def _probe_cache(self) -> None:
         """Finds out whether the model's cache can be truncated, and whether it takes several new tokens at once."""
@@ -74,6 +77,10 @@ class TransformersEngine:
             output = self._forward(torch.tensor([new_ids], device=self._device), **arguments)
         except torch.OutOfMemoryError as error:
             raise ChatuiError(f"{self.info.device} is out of memory. Try a shorter chat or context.") from error
+        except KernelFailure as error:
+            if not self._is_loaded:  # The load falls back.
+                raise
+            raise ChatuiError(f"A Triton kernel failed ({error}). Start again with --device cpu.") from error
         self._cache = output.get(self._cache_keyword) if self._cache_keyword else None
         logits = output.logits[0]
         return np.asarray(logits[len(logits) - rows :].float().cpu().numpy(), np.float32)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,9 @@ from chatui.engines.quantization.packed_cache import PackedCache, source_key
 from chatui.engines.sources.model_files import ModelFiles
 from chatui.kernels.layouts import BLOCK, Affine, Dense, Matrix
 from chatui.kernels.torch_layers import Workspace
+
+if TYPE_CHECKING:
+    from chatui.kernels.cuda.ops import TritonOps
 
 CAPACITY = 128
 CALIBRATION_TOKENS = 4096
@@ -84,6 +88,8 @@ class Packing:
         settle()
         matrices = self._matrices(list(lazy_layers.values()), run)
         forward.ops = self.placement.compute_device.open(CAPACITY, self.monitor)
+        if forward.ops.name == "triton":
+            cast("TritonOps", forward.ops).expect_single_products()
         if self.placement.compute_device.runs_c_kernels:
             # torch's idle threads spin, on the cores that ours need. On two busy cores that cost a factor of 6 or more.
             torch.set_num_threads(max(1, self.placement.compute_device.threads // 4))

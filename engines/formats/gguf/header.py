@@ -31,6 +31,8 @@ class Header:
     files: tuple[Path, ...]
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    unknown_types: frozenset[int] = frozenset()
+    """The tensors of these GGUF types are left out."""
 
 
 def read_gguf(path: Path) -> Header:
@@ -45,7 +47,7 @@ def read_gguf(path: Path) -> Header:
         raise ChatuiError(
             f"{path} is one of {count} parts. Keep them together, named NAME-00001-of-{count:05}.gguf on."
         )
-    return Header(tuple(files), metadata, tensors)
+    return Header(tuple(files), metadata, tensors, frozenset().union(*(shard.unknown_types for shard in headers)))
 
 
 def _read_file(path: Path) -> Header:
@@ -66,15 +68,16 @@ def _parse_file(path: Path) -> Header:
     if type(alignment) is not int or alignment < 1:
         raise damaged(path, "its alignment is not a positive number")
     start, tensors = round_up(cursor.at, alignment), {}
-    for tensor in listed:
+    for tensor in (one for one in listed if isinstance(one, Tensor)):
         stored = replace(tensor.stored, offset=start + tensor.stored.offset)
         if (end := stored.offset + stored.nbytes) > size:
             raise damaged(path, f"it is cut short: {stored.name} ends at byte {end:,} of {size:,}")
         tensors[stored.name] = replace(tensor, stored=stored)
-    return Header((path,), metadata, tensors)
+    return Header((path,), metadata, tensors, frozenset(one for one in listed if isinstance(one, int)))
 
 
-def _read_tensor(cursor: Cursor) -> Tensor:
+def _read_tensor(cursor: Cursor) -> Tensor | int:
+    """Or its GGUF type, if that is unknown."""
     name, (rank,) = cursor.string(), cursor.numbers("I")
     if not 1 <= rank <= 4:
         raise damaged(cursor.path, f"{name:.60} has {rank} dimensions")
@@ -85,10 +88,7 @@ def _read_tensor(cursor: Cursor) -> Tensor:
     if kind in FLOAT_TYPES:
         return Tensor(shape, None, StoredTensor(cursor.path, name, FLOAT_TYPES[kind], shape, offset))
     if (blocks := ALL_TYPES.get(kind)) is None:
-        raise ChatuiError(
-            f"{cursor.path} stores {name:.60} in GGUF type {kind}, which chatui does not read. "
-            "Choose another file of this model, such as Q4_K_M, or its safetensors."
-        )
+        return int(kind)
     if shape[-1] % blocks.weights != 0:
         raise damaged(cursor.path, f"the rows of {name:.60} are not whole {blocks.name} blocks")
     rows = math.prod(shape[:-1]), shape[-1] // blocks.weights * blocks.size

@@ -11,6 +11,7 @@ from chatui.engines.formats.gguf.chat_settings import CONTROL, UNKNOWN, USER_DEF
 from chatui.engines.formats.gguf.header import Header
 from chatui.engines.formats.gguf.pretokenizers import GLM_KINDS, LLAMA3_KINDS, SPLITS, TEKKEN_KINDS
 
+_KINDS = ("gpt2", "llama", "gemma4")
 # By architecture, the pre-tokenizer that Ollama's files mean when they name none.
 _IMPLIED = {"gptoss": "gpt-4o", "glm4moelite": "glm4", "mistral3": "tekken"}
 
@@ -18,7 +19,7 @@ _IMPLIED = {"gptoss": "gpt-4o", "glm4moelite": "glm4", "mistral3": "tekken"}
 def build_tokenizer(header: Header) -> tokenizers.Tokenizer:
     path, metadata = header.files[0], header.metadata
     kind, pre = _kind_and_pretokenizer(header)
-    if kind not in ("gpt2", "llama", "gemma4"):
+    if kind not in _KINDS:
         raise ChatuiError(f"{path} has an unsupported kind of tokenizer: {kind!r:.40}. Try another model.")
     tokens, types = list(token_list(header)), token_types(header)
     ids = {token: index for index, token in enumerate(tokens)}
@@ -45,6 +46,10 @@ def build_tokenizer(header: Header) -> tokenizers.Tokenizer:
         special = {"id": "start", "ids": [bos], "tokens": [tokens[bos]]}
         backend.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[special])
     return backend
+
+
+def is_known_tokenizer(header: Header) -> bool:
+    return _kind_and_pretokenizer(header)[0] in _KINDS and not split_notice(header)
 
 
 def split_notice(header: Header) -> str | None:

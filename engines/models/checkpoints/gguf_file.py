@@ -11,6 +11,7 @@ from chatui.engines.formats.gguf.header import Header, Tensor
 from chatui.engines.formats.gguf.rare_blocks import RARE_TYPES
 from chatui.engines.formats.lazy_tensor import LazyTensor, flattened, float_entry, pack_in_pieces
 from chatui.engines.formats.tensor_views import changed, some_rows
+from chatui.engines.models.architecture import Unsupported
 from chatui.engines.models.checkpoints.checkpoint import Checkpoint, remove_norm_offset
 from chatui.engines.models.checkpoints.gguf_config import ROPE_TENSORS, gguf_architecture
 from chatui.engines.models.checkpoints.gguf_names import hf_name
@@ -39,6 +40,8 @@ _MIXES = {
 
 
 def gguf_checkpoint(header: Header) -> Checkpoint:
+    if header.unknown_types:
+        raise Unsupported([f"unsupported weights: GGUF type {kind}" for kind in sorted(header.unknown_types)[:3]])
     stored = {name: _entry(tensor) for name, tensor in header.tensors.items()}
     rope_tensors = {name: stored[name].read().expand().tolist() for name in ROPE_TENSORS if name in stored}
     arch = gguf_architecture(header, rope_tensors)

@@ -54,8 +54,7 @@ def lm_studio() -> Iterator[CatalogueEntry]:
 
 
 def llama_cpp() -> Iterator[CatalogueEntry]:
-    caches = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}
-    cache = caches.get(sys.platform) or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    cache = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return _walk(user_path(os.environ.get("LLAMA_CACHE") or f"{cache}/llama.cpp"), LLAMA_CPP)
 
 

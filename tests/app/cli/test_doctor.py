@@ -6,7 +6,6 @@ import pytest
 
 from chatui.app.cli import doctor_report, main
 from chatui.engines.core.progress import Monitor
-from chatui.engines.doctor import survey
 from chatui.engines.hardware import cuda
 from chatui.kernels.cpu import instruction_sets
 from chatui.kernels.cpu.ops import CpuOps
@@ -21,7 +20,7 @@ def doctor(capfd, *arguments):
 
 def test_the_report_names_devices_versions_and_folders(capfd, chatui_home, monkeypatch):
     monkeypatch.setattr(cuda, "visible_gpus", lambda: [fake_gpu(0, 11.5)])
-    monkeypatch.setattr(survey, "torch_has_cuda", lambda: False)
+    monkeypatch.setattr(cuda, "torch_cuda_version", lambda: None)
     status, out, _ = doctor(capfd)
     assert status == 0
     for text in ("GPU 0, sm_89, 11.5 GB free of 80.0 GB", instruction_sets()[0], str(chatui_home), "without CUDA"):
@@ -55,6 +54,8 @@ def test_the_check_names_a_wrong_kernel_and_one_that_raises(capfd, monkeypatch):
     failed = {line.split()[1].split("-")[0] for line in out.splitlines() if "FAILED" in line}
     attending = {
         "attend",
+        "attend_bidirectionally",
+        "attend_past_a_window",
         "attend_int8",
         "attend_with_sinks_and_softcap",
         "rotate_and_attend",

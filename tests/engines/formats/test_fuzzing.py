@@ -171,7 +171,7 @@ def test_configs(case, tmp_path):
         (struct.pack("<4sIQQQsIQIQ", b"GGUF", 3, 1, 0, 1, b"t", 1, 32, 36, 0), "GGUF type 36"),
     ],
 )
-def test_the_message_names_the_file_and_the_fault(data, fault, tmp_path):
+def test_the_message_names_the_file_and_the_fault(data, fault, tmp_path, without_llama_cpp):
     (path := tmp_path / "m.gguf").write_bytes(data)
-    with pytest.raises(ChatuiError, match=rf"m\.gguf .*{fault}"):
+    with pytest.raises(ChatuiError, match=rf"m\.gguf\b.*{fault}"):
         load(str(path))

@@ -175,16 +175,15 @@ def test_a_file_stays_as_it_is_unless_asked_and_any_change_is_told(stored, asked
         ({"general.architecture": "mamba"}, None, ["unsupported architecture: mamba"]),
         ({"llama.attention.max_alibi_bias": 8.0, "llama.attn_logit_softcapping": 30.0}, None, ["alibi", "softcapping"]),
         ({"llama.rope.scaling.type": "novel"}, None, ["unsupported RoPE type: novel"]),
-        ({"llama.attention.causal": False}, None, ["bidirectional"]),
         ({}, "blk.1.attn_sinks.weight", ["attn_sinks"]),
     ],
 )
-def test_what_cannot_run_exactly_is_refused_with_all_reasons(changes, extra, reasons, tmp_path):
+def test_what_cannot_run_exactly_is_refused_with_all_reasons(changes, extra, reasons, tmp_path, without_llama_cpp):
     _, keys, tensors = convert_case(tmp_path, "llama")
     path = write_gguf(tmp_path / "m.gguf", keys | changes, tensors | ({extra: np.ones(4, np.float32)} if extra else {}))
     with pytest.raises(ChatuiError) as refusal:
         load(str(path))
-    assert all(reason in str(refusal.value) for reason in (*reasons, "safetensors"))
+    assert all(reason in str(refusal.value) for reason in (*reasons, "pip install"))
 
 
 @pytest.mark.parametrize(

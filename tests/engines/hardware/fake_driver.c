@@ -3,6 +3,7 @@
 #include <string.h>
 
 int cuInit(unsigned flags) { return flags; }
+int cuDriverGetVersion(int *version) { return *version = 12040, 0; }
 int cuDeviceGetCount(int *count) { return *count = 2, 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = 10 + ordinal, 0; }
 int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Fake %d", device), 0; }

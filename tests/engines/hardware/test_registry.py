@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def test_gpus_are_read_from_the_driver(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda, "DRIVER_LIBRARY", library)
     monkeypatch.setattr(cuda, "NVML_LIBRARY", library)
     first, second = cuda.visible_gpus()
-    assert first == cuda.GpuInfo(0, "Fake 10", (9, 0), 80_000_000_000, 7_000_000_000, 3.35232e12)
+    assert first == cuda.GpuInfo(0, "Fake 10", (9, 0), 80_000_000_000, 7_000_000_000, 3.35232e12, False, 12040)
     assert (second.device, second.free_bytes) == ("cuda:1", 10_000_000_000)
     monkeypatch.setattr(cuda, "NVML_LIBRARY", str(tmp_path / "missing.so"))
     assert cuda.visible_gpus()[0].free_bytes == 80_000_000_000
@@ -43,7 +44,7 @@ def test_gpus_are_read_from_the_driver(tmp_path, monkeypatch):
 def test_choosing_imports_no_heavy_library():
     program = (
         "import sys; from chatui.engines.hardware import apple, cuda, registry as c;"
-        "apple.has_gpu = lambda: False; c.choose_device(c.LoadOptions(), c.Monitor()); cuda.torch_has_cuda();"
+        "apple.has_gpu = lambda: False; c.choose_device(c.LoadOptions(), c.Monitor()); cuda.torch_cuda_version();"
         "print(sorted({'torch', 'transformers', 'triton'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True).stdout == "[]\n"
@@ -52,7 +53,7 @@ def test_choosing_imports_no_heavy_library():
 def test_torchs_build_is_read_without_importing_it():
     import torch
 
-    assert cuda.torch_has_cuda() == (torch.version.cuda is not None)
+    assert cuda.torch_cuda_version() == (torch.version.cuda and tuple(map(int, torch.version.cuda.split("."))))
 
 
 @pytest.mark.parametrize(
@@ -89,11 +90,47 @@ def test_a_device_that_is_not_there_is_a_clear_error(found, asked, told, monkeyp
 
 def test_a_torch_without_cuda_is_named_as_the_cause(monkeypatch):
     pretend_gpus(monkeypatch, fake_gpu())
-    monkeypatch.setattr(cuda, "torch_has_cuda", lambda: False)
+    monkeypatch.setattr(cuda, "torch_cuda_version", lambda: None)
     device, told = choose()
     assert device.name == "cpu" and "built without CUDA" in told
     with pytest.raises(ChatuiError, match="built without CUDA"):
         choose(device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("built_for", "freest", "told"),
+    [
+        ((13, 0), fake_gpu(1, 30, capability=(6, 1)), "CUDA 13.0, which has dropped it"),
+        ((12, 6), fake_gpu(1, 30, capability=(12, 0)), "CUDA 12.6, which is older than it"),
+        ((13, 0), replace(fake_gpu(1, 30), driver_cuda=12040), "needs a newer driver"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_passed_over(built_for, freest, told, monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu(0, 5), freest)
+    monkeypatch.setattr(cuda, "torch_cuda_version", lambda: built_for)
+    assert choose()[0].name == "cuda:0"
+    with pytest.raises(ChatuiError, match=told):
+        choose(device="cuda:1")
+
+
+def test_an_integrated_gpu_has_the_ram_and_no_more(monkeypatch):
+    pretend_gpus(monkeypatch, replace(fake_gpu(free_gb=1), is_integrated=True))
+    monkeypatch.setattr(cuda, "available_memory", lambda: 50 * 10**9)
+    device, _ = choose()
+    assert (device.free_bytes, device.backend.has_own_memory) == (50 * 10**9 - cuda.CUDA_CONTEXT_BYTES, False)
+
+
+@pytest.mark.parametrize("missing", ["a C compiler", "Python.h"])
+def test_the_piece_that_triton_lacks_is_named(missing, tmp_path, monkeypatch):
+    pytest.importorskip("triton", reason="Triton installs on Linux only")
+    pretend_gpus(monkeypatch, fake_gpu())
+    if missing == "Python.h":
+        monkeypatch.setattr(cuda.sysconfig, "get_path", lambda name: str(tmp_path))
+    else:
+        monkeypatch.delenv("CC", raising=False)
+        monkeypatch.setenv("PATH", str(tmp_path))
+    device, told = choose()
+    assert device.kernels == "torch" and f"Triton needs {missing}" in told
 
 
 class PretendBackend(cpu.CpuBackend):
@@ -132,4 +169,4 @@ def test_a_new_back_end_needs_only_its_entry_in_the_registry(monkeypatch):
     engine = random_engine("tiny", LoadOptions())
     assert engine.feed([1, 2], "last").std() > 0.5
     release("mps:7")
-    assert backend.calls == ["start", "open 40", "warm up", "release"]
+    assert backend.calls == ["start", "open 25", "open 40", "warm up", "release"]  # The first is for its check.

@@ -94,7 +94,7 @@ def test_a_gpu_s_memory_and_bandwidth_count(monkeypatch):
         return expected_plan(EIGHT_B, replace(this_machine(LoadOptions()), bandwidth=3e10), LoadOptions())
 
     monkeypatch.setattr(apple, "has_gpu", lambda: False)
-    monkeypatch.setattr(cuda, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(cuda, "torch_cuda_version", lambda: (12, 8))
     free(monkeypatch, 4 * GB)
     large, middling, small = map(on_gpu, (24, 12, 4))
     assert [(one.quant, one.place) for one in (large, middling, small)] == [
@@ -148,7 +148,9 @@ def test_a_kept_profile_follows_its_files(tmp_path):
         ("org/8b-GGUF:Q4_0", 99, r"was not downloaded.*unsupported architecture: mamba"),
     ],
 )
-def test_a_model_that_cannot_run_is_stopped_before_its_download(hub, monkeypatch, name, gigabytes, message):
+def test_a_model_that_cannot_run_is_stopped_before_its_download(
+    hub, monkeypatch, name, gigabytes, message, without_llama_cpp
+):
     free(monkeypatch, gigabytes * GB)
     with pytest.raises(ChatuiError, match=message):
         load(name, replace(CPU, quant="auto" if ":" in name else "int8", context=8192))

@@ -11,6 +11,7 @@ from msgspec.structs import replace as replace_fields
 from chatui.app.tui.picker import model_info
 from chatui.app.tui.picker.items import local_item
 from chatui.engines import loader
+from chatui.engines.backends.native import fallbacks
 from chatui.engines.backends.native import loader as native
 from chatui.engines.bench.shapes import shape_config
 from chatui.engines.core.errors import ChatuiError
@@ -111,7 +112,7 @@ def test_gemma_3_12b_plans_32768_tokens_in_under_3_5_gb(gpus, monkeypatch):
     token_bytes = 2 * 8 * 256 * 2
     assert (8 * 32768 + 40 * 1024) * token_bytes < plan.cache < 3.5 * GB
     assert replace(plan, kv_cache="int8").cache < 0.55 * plan.cache
-    assert replace(plan, is_native=False).cache == 48 * 32768 * token_bytes
+    assert replace(plan, engine="transformers").cache == 48 * 32768 * token_bytes
 
 
 def test_the_transformers_engine_says_that_it_has_no_int8_cache_and_no_batches():
@@ -213,7 +214,7 @@ def test_a_refusal_names_the_memory_that_is_short(monkeypatch):
 
     assert refusal(64) is None
     assert refusal(64, gpu_layers=99)[0].endswith("only 3.0 GB is free on cuda:0.")
-    assert re.search(r"of RAM .* only 3.0 GB is free\.", refusal(3, gpu_layers=1)[0])
+    assert re.search(r"of RAM .* only 3.5 GB is free\.", refusal(3.5, gpu_layers=1)[0])
     assert refusal(1)[0].endswith("only 4.0 GB is free in RAM and GPU memory together.")
 
 
@@ -272,7 +273,7 @@ def test_the_picker_s_estimate_is_what_the_load_builds(where, engine, tmp_path, 
         raise Built(plan.place, plan.quant, plan.context, plan.bf16, plan.gpu_layers)
 
     monkeypatch.setattr(native, "build_engine", build_natively)
-    monkeypatch.setattr(native, "release", lambda device: None)  # It collects garbage, which is slow.
+    monkeypatch.setattr(fallbacks, "release", lambda device: None)  # It collects garbage, which is slow.
     monkeypatch.setattr(native.PackedCache, "fetch", lambda *_: {})
     monkeypatch.setattr(loader, "_build_on_transformers", build_on_transformers)
     monkeypatch.setattr(model_info, "QueryQueue", AtOnce)
@@ -300,3 +301,44 @@ def test_the_picker_s_estimate_is_what_the_load_builds(where, engine, tmp_path, 
             assert "--ignore-memory" in str(raised.value)
         seen.add((shown.place, shown.quant, shown.context, shown.fits))
     assert len(seen) >= 15
+
+
+QWEN_35B_A3B = {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "vocab_size": 248320,
+}
+
+
+def test_a_35b_mixture_of_experts_keeps_all_but_its_experts_on_8_gb(monkeypatch):
+    profile, options = from_config(QWEN_35B_A3B, Path(), 0, True, 0), LoadOptions()
+    plan = make_plan(profile, with_gpus(monkeypatch, options, 7.5, ram_gb=30), options)
+    assert profile.parameters == pytest.approx(35 * GB, rel=0.03)
+    assert (plan.place, plan.quant, plan.gpu_layers) == ("split", "int4", 40)
+    assert plan.fits and plan.fits_on_gpu and plan.context >= 8192
+    assert 25 < plan.cpu_experts < 40 and not replace(plan, cpu_experts=plan.cpu_experts - 1).fits_on_gpu
+    assert f"the experts of {plan.cpu_experts} of its 40 layers run on the CPU" in plan.notices[-1]
+
+
+def test_cpu_experts_says_that_a_dense_model_has_none(monkeypatch):
+    options = LoadOptions(cpu_experts=3)
+    plan = make_plan(profile_of_shape("smollm2-135m"), with_gpus(monkeypatch, options, 24), options)
+    assert plan.place == "gpu" and "applies only to a mixture of experts" in plan.notices[0]
+
+
+@pytest.mark.parametrize(("quant", "place"), [("int4", "cpu"), ("none", "gpu")])
+def test_without_triton_only_float_weights_take_the_gpu(quant, place, monkeypatch):
+    monkeypatch.setattr("chatui.engines.hardware.cuda.triton_lack", lambda: "Triton needs a C compiler")
+    options = LoadOptions(quant=quant)
+    plan = make_plan(profile_of_shape("llama-3-8b"), with_gpus(monkeypatch, options, 80), options)
+    assert plan.place == place
+    assert any("a GPU without Triton" in notice for notice in plan.notices) == (place == "cpu")

@@ -1,4 +1,4 @@
-"""The kernels compile for Ampere and Hopper, which takes no GPU. CI compiles every variant of each."""
+"""The kernels compile for Ampere, Hopper and Blackwell, which takes no GPU. CI compiles every variant of each."""
 
 import importlib
 import json
@@ -15,7 +15,7 @@ from chatui.kernels import cuda
 triton = pytest.importorskip("triton", reason="Triton installs on Linux only")
 
 
-DESKTOP_SHARED_BYTES = 99 * 1024
+SHARED_KIB = {80: 163, 86: 99, 90: 227, 120: 99}  # The most that one block may have.
 
 
 @pytest.fixture(scope="module")
@@ -32,24 +32,25 @@ def is_kernel(name, value):
     return name.endswith("_kernel") and isinstance(value, triton.KernelInterface)
 
 
-def test_every_kernel_compiles_for_both_gpus_in_every_precision(compiled):
+def test_every_kernel_compiles_for_each_gpu_in_every_precision(compiled):
     modules = [importlib.import_module(f"{cuda.__name__}.{each.name}") for each in pkgutil.iter_modules(cuda.__path__)]
     names = {name for module in modules for name, value in vars(module).items() if is_kernel(name, value)}
     assert {(kernel["name"], kernel["architecture"], kernel["dtype"]) for kernel in compiled if kernel["cubin"]} == {
         (name, architecture, dtype)
         for name in names
-        for architecture in (80, 90)
+        for architecture in SHARED_KIB
         for dtype in ("bfloat16", "float16", "float32")
     }
 
 
-def test_every_kernel_fits_the_shared_memory_of_a_desktop_gpu(compiled):
-    assert max(kernel["shared"] for kernel in compiled if kernel["architecture"] == 80) <= DESKTOP_SHARED_BYTES
+def test_every_kernel_fits_the_shared_memory_of_its_gpu(compiled):
+    too_large = [kernel for kernel in compiled if kernel["shared"] > 1024 * SHARED_KIB[kernel["architecture"]]]
+    assert not [(kernel["name"], kernel["architecture"], kernel["dtype"], kernel["shared"]) for kernel in too_large]
 
 
 def test_products_in_16_bits_use_the_tensor_cores(compiled):
     for kernel in compiled:
-        if kernel["name"] in ("matmul_kernel", "expert_matmul_kernel", "attend_kernel"):
+        if kernel["name"] in ("matmul_kernel", "expert_matmul_kernel", "attend_kernel", "window_kernel"):
             uses_them = any("mma" in instruction for instruction in kernel["instructions"])
             assert uses_them == (kernel["dtype"] != "float32")
 

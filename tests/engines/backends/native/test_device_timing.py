@@ -12,6 +12,7 @@ from chatui.engines.bench.shapes import shape_config
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor, Notice
 from chatui.engines.hardware import Device, apple, cpu_device
+from chatui.engines.planning import engine_choice
 from chatui.engines.planning.estimates import expected_plan
 from chatui.engines.planning.machine import this_machine
 from chatui.engines.planning.profile_reader import from_config
@@ -34,9 +35,10 @@ def mac(monkeypatch):
     seconds, timed = {"cpu": 2.0, "mps": 1.0}, []
     monkeypatch.setattr(apple, "has_gpu", lambda: True)
     monkeypatch.setattr(
-        device_timing, "turn_seconds", lambda device, _: timed.append(device.name) or seconds[device.name]
+        device_timing, "turn_seconds", lambda device, *_: timed.append(device.name) or seconds[device.name]
     )
     monkeypatch.setattr(Device, "start", lambda device, monitor: device)
+    monkeypatch.setattr(engine_choice, "mlx_model_types", frozenset)
     return seconds, timed
 
 
@@ -49,7 +51,17 @@ def test_a_mac_is_timed_once(gpu_seconds, faster, mac):
     assert f"means {faster}" in told and not told_again
 
 
-@pytest.mark.parametrize("change", [{"torch": "1.0"}, {"version": 99}, {"faster": ["mps"]}, None])
+def test_a_model_of_another_size_is_timed_for_itself(mac):
+    seconds, _ = mac
+    seconds["mps"] = 3.0
+    assert choose()[0] == "cpu"
+    seconds["mps"] = 1.0
+    larger = from_config(shape_config("smollm2-360m"), Path(), 0, True, 0)
+    assert plan_here("larger", larger, LoadOptions(), Monitor()).gpu.name == "mps"
+    assert choose() == ("cpu", "")
+
+
+@pytest.mark.parametrize("change", [{"torch": "1.0"}, {"version": 99}, {"gpu_is_faster": ["mps"]}, None])
 def test_a_stale_or_damaged_timing_is_taken_again(change, mac, chatui_home):
     choose()
     path = chatui_home / "cache" / "faster-device.json"
@@ -59,9 +71,9 @@ def test_a_stale_or_damaged_timing_is_taken_again(change, mac, chatui_home):
 
 
 def test_a_mac_takes_its_cpu_for_a_format_without_a_packed_kernel(mac):
-    assert choose("Q4_0")[0] == choose("lut2", device="mps")[0] == "mps"
-    device, told = choose("Q4_K_M")
-    assert device == "cpu" and "no packed kernel for Q4_K_M" in told
+    assert choose("Q4_0")[0] == choose("Q4_K_M")[0] == choose("lut2", device="mps")[0] == "mps"
+    device, told = choose("Q6_K")
+    assert device == "cpu" and "no packed kernel for Q6_K" in told
 
 
 def test_a_gpu_that_cannot_be_timed_loses_but_not_for_good(mac):
@@ -84,6 +96,5 @@ def test_the_picker_times_nothing_and_follows_the_saved_timing(mac):
 @pytest.mark.parametrize("kernels", ["", "torch"])
 def test_the_timing_runs_a_model(kernels, monkeypatch):
     monkeypatch.setenv("CHATUI_KERNELS", kernels)
-    monkeypatch.setattr(device_timing, "CONFIG", shape_config("tiny"))
     device = cpu_device(LoadOptions(threads=1, bf16=True), Monitor())
-    assert 0 < device_timing.turn_seconds(device, Monitor()) < float("inf")
+    assert 0 < device_timing.turn_seconds(device, TINY, Monitor()) < float("inf")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from chatui.engines.backends.native.fallbacks import build_with_fallbacks
 from chatui.engines.bench.shapes import random_engine, shape_config
 from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.options import LoadOptions
@@ -52,8 +53,8 @@ def torch_on_a_gpu(monkeypatch):
         ("llama-3-8b", 12, {}, ("int8", 8192, None), "Using int8"),
         ("llama-3-8b", 6.5, {}, ("int4", 4096, None), "int8 KV cache"),
         ("llama-3-8b", 6.5, {"kv_cache": "float"}, ("int4", 2048, None), "2,048 tokens"),
-        ("1bw-30b", 12, {}, ("int4", 8192, 34), "int8 KV cache"),
-        ("1bw-30b", 12, {"kv_cache": "float"}, ("int4", 8192, 33), "33 of its 60 layers run there"),
+        ("1bw-30b", 12, {}, ("int4", 8192, 33), "int8 KV cache"),
+        ("1bw-30b", 12, {"kv_cache": "float"}, ("int4", 8192, 32), "32 of its 60 layers run there"),
         ("1bw-30b", 12, {"gpu_layers": 10}, ("int8", 8192, 10), ""),
         ("llama-3-8b", 80, {"gpu_layers": 99}, ("none", 8192, None), ""),
     ],
@@ -107,16 +108,21 @@ def test_no_reply_needs_a_kernel_that_the_warm_up_did_not_compile(layout, launch
     assert compiled == warmed
 
 
-def test_a_kernel_that_does_not_compile_falls_back_to_torch(launch_class, monkeypatch):
+@pytest.mark.parametrize(
+    ("layout", "device", "taken"), [("dense", "auto", "cuda:0"), ("int4", "auto", "cpu"), ("int4", "cuda", "cuda:0")]
+)
+def test_a_kernel_that_does_not_compile_gives_way_to_the_next_fastest(layout, device, taken, launch_class, monkeypatch):
     from chatui.kernels.cuda import unpack
 
     def refuse(*arguments, **constants):
         raise RuntimeError("at 3:4: some source\nFailed to find C compiler")
 
     monkeypatch.setattr(unpack.embed_kernel, "run", refuse)
-    heard, options = Listener(), LoadOptions(context=64, bf16=False)
-    engine = random_engine("tiny", options, "int4", Monitor(heard.hear))
-    assert engine.info.kernels == "torch"
+    heard, options = Listener(), LoadOptions(context=64, bf16=False, device=device)
+    engine = random_engine("tiny", options, layout, Monitor(heard.hear))
+    assert engine.info.kernels == (
+        "torch" if taken == "cuda:0" else choose_device(LoadOptions(device="cpu"), Monitor()).kernels
+    )
     assert any("embed_kernel: Failed to find C compiler" in text and "torch's operations" in text for text in heard)
     assert engine.feed([1, 2], "last").std() > 0.5
 
@@ -161,6 +167,21 @@ def test_a_failed_load_lets_go_of_its_weights_while_the_error_lives(fault, torch
             r"It should fit with --quant int8 or --gpu-layers \d+ or --device cpu\.",
             str(raised.value),
         )
+
+
+def test_a_split_that_runs_out_of_memory_is_made_smaller(monkeypatch):
+    pretend_gpus(monkeypatch, fake_gpu(free_gb=12))
+    profile, options, tried = from_config(shape_config("1bw-30b"), Path(), 0, True, 0), LoadOptions(), []
+
+    def build(plan):
+        tried.append(plan.gpu_layers)
+        if len(tried) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return "engine"
+
+    plan, heard = make_plan(profile, replace(this_machine(options), free_bytes=64 * 10**9), options), Listener()
+    assert build_with_fallbacks("30b", plan, options, Monitor(heard.hear), build) == "engine"
+    assert 0 < tried[1] < tried[0] and "ran out of memory" in heard[0]
 
 
 def test_running_out_of_memory_in_a_reply_leaves_a_working_engine(torch_on_a_gpu, monkeypatch):

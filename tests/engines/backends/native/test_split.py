@@ -8,6 +8,9 @@ from support.families import CASES, open_native, random_ids, relative_error, sav
 from support.gpus import INTERPRETING, fake_gpu, pretend_gpus, quiet_interpreter
 from support.mtp import save_with_mtp
 
+EXPERT_CASES = [case for case, (_, settings) in CASES.items() if settings.get("num_experts_per_tok")]
+EXPERT_CASES += ["gemma4-experts", "mixtral"]
+
 
 @pytest.fixture(autouse=True)
 def torch_as_the_gpu(monkeypatch):
@@ -36,15 +39,29 @@ def test_a_split_gives_the_unsplit_logits(case, tmp_path):
         assert relative_error(converse(engine, ids), expected) < 1e-4
 
 
+@pytest.mark.parametrize("case", EXPERT_CASES)
+def test_experts_on_the_cpu_give_the_unsplit_logits(case, tmp_path, monkeypatch):
+    layers, ids = save_case(tmp_path, case).config.num_hidden_layers, random_ids(45)
+    expected = converse(open_native(tmp_path), ids)
+    for placement in ({"cpu_experts": layers - 1}, {"cpu_experts": layers, "gpu_layers": 1}):
+        assert relative_error(converse(open_native(tmp_path, device="cuda", **placement), ids), expected) < 1e-4
+    if "lite" not in case:  # Its attention uses the same product for its heads.
+        monkeypatch.setattr(TorchOps, "expert_linear", lambda *_, **__: pytest.fail("an expert ran on the GPU"))
+    engine = open_native(tmp_path, device="cuda", cpu_experts=layers)
+    assert engine.info.kernels.startswith("torch+")
+    assert relative_error(converse(engine, ids), expected) < 1e-4
+
+
 @quiet_interpreter
 @pytest.mark.skipif(not INTERPRETING, reason="chatui doctor --check splits a model on a real GPU")
-def test_a_split_between_triton_and_c_gives_the_unsplit_logits(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("case", "placement"), [("llama3", {"gpu_layers": 1}), ("qwen3_moe", {"cpu_experts": 1})])
+def test_a_split_between_triton_and_c_gives_the_unsplit_logits(case, placement, tmp_path, monkeypatch):
     monkeypatch.undo()
     pytest.importorskip("triton", reason="Triton installs on Linux only")
     pretend_gpus(monkeypatch, fake_gpu())
     monkeypatch.setattr("chatui.engines.backends.native.builder._warm_up", lambda *arguments: None)
-    save_case(tmp_path, "llama3")
-    engine, ids = open_native(tmp_path, device="cuda", gpu_layers=1), random_ids(7)
+    save_case(tmp_path, case)
+    engine, ids = open_native(tmp_path, device="cuda", **placement), random_ids(7)
     assert engine.info.kernels.startswith("triton+")
     assert relative_error(converse(engine, ids), converse(open_native(tmp_path), ids)) < 1e-4
 

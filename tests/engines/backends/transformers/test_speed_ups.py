@@ -150,7 +150,7 @@ def test_a_failed_compile_falls_back_with_a_notice(tmp_path, monkeypatch):
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "GPTQ.*pip install gptqmodel optimum"),
         ({"quantization_config": {"quant_method": "AWQ"}}, "AWQ.*pip install gptqmodel"),
         ({"quantization_config": {"load_in_4bit": True}}, "pip install bitsandbytes"),
-        ({"quantization": {"bits": 4, "group_size": 64}}, "MLX.*mlx_lm.server"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "MLX.*--engine mlx"),
         ({"quantization_config": {"quant_method": "novel"}}, "novel, which transformers does not know"),
     ],
     ids=str,
