@@ -13,7 +13,7 @@ from chatui.engines.core.messages import Message, Request
 from chatui.engines.core.option_spec import OptionSpec, PanelRow, by_name, specs_of
 from chatui.engines.core.options import LoadOptions, Sampling
 from chatui.engines.core.paths import config_folder, user_path
-from chatui.engines.core.validation import Name, Number, PromptText, TextList
+from chatui.engines.core.validation import Name, Number, PromptText, Switch, TextList
 
 VERSION = 1
 MAX_SCHEMA_BYTES = 1_000_000
@@ -42,6 +42,7 @@ TOOL_OPTIONS = by_name(
 )
 APP_OPTIONS = by_name(
     OptionSpec("idle_minutes", None, Number(0, 100_000), "Unload the model after this long without use; 0 is never."),
+    OptionSpec("titles", True, Switch(negatable=True), "Let the model write the chats' titles. Default: on."),
 )
 SERVER_OPTIONS = by_name(
     OptionSpec("host", "127.0.0.1", Name("ADDRESS"), "Listen here. Default: 127.0.0.1. Any but loopback needs a key."),

@@ -1,11 +1,13 @@
 """How figures, settings and endings are put into words, the same on screen and in exports."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import date
 
 from chatui.app.safe_text import one_line
 from chatui.engines.core.units import size as size
 
+_PERIODS = ((0, "Today"), (1, "Yesterday"), (7, "Last 7 days"), (30, "Last 30 days"))
 ENDINGS = {
     "stop": "",
     "length": "cut short by the token limit",
@@ -48,6 +50,18 @@ def age(moment: float) -> str:
         if seconds < limit:
             return f"{seconds // length:.0f} {unit} ago"
     return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+def periods() -> Callable[[float], str]:
+    """Names the period of a moment, such as "Yesterday" or "March 2026"."""
+    today = date.today()
+
+    def period_of(moment: float) -> str:
+        day = date.fromtimestamp(moment)
+        days = (today - day).days
+        return next((name for most, name in _PERIODS if days <= most), None) or f"{day:%B %Y}"
+
+    return period_of
 
 
 def speed(tokens_per_s: float) -> str:

@@ -9,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from chatui.app.cli import completion
+from chatui.app.cli.mistyping import mistyped_command
 from chatui.app.cli.options import app_options, generating_options, given, loading_options
 from chatui.app.cli.startup import tune_process, without_gc
 from chatui.app.config import read_config
@@ -23,8 +24,10 @@ COMMANDS = {
     "models": ("models", "List the models on this machine."),
     "pull": ("pull", "Download a model from the Hugging Face Hub."),
     "chats": ("chats", "List or search saved chats."),
-    "export": ("chats", "Write a saved chat as a file."),
-    "import": ("chats", "Add an exported chat to the saved chats."),
+    "export": ("chats", "Write a saved chat, or all of them, as files."),
+    "import": ("chats", "Add chats that chatui or another program exported."),
+    "rename": ("chats", "Give a saved chat a new title."),
+    "delete": ("chats", "Erase saved chats."),
     "quantize": ("quantize", "Write a model as a quantized checkpoint."),
     "bench": ("bench", "Measure a model's speed."),
     "doctor": ("doctor", "Report this machine's devices, and check the kernels on them."),
@@ -74,6 +77,8 @@ class Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         opens_app = args[0] not in (*COMMANDS, *HELP_FLAGS, "--version") if args else not ctx.resilient_parsing
+        if opens_app and args and not ctx.resilient_parsing and (meant := mistyped_command(args[0], COMMANDS)):
+            raise click.UsageError(f"There is no command or local model {args[0]!r}. Did you mean `chatui {meant}`?")
         return super().parse_args(ctx, ["", *args] if opens_app else args)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:

@@ -91,7 +91,7 @@ def bench_model(name: str, job: BenchJob) -> Report:
         )
     # The first load has filled the cache. It is closed, so that a large model is never in memory twice.
     startup = measure_startup(name, job.options, job.work.rounds, job.monitor)
-    path = locate(name, job.monitor).path
+    path = locate(name, job.monitor, or_part=True).path
     programs = [user_path(peer) for peer in dict.fromkeys(job.against) if peer not in NAMED_PEERS]
     gguf = _llama_cpp_file(path, info, job) if programs or "llama.cpp" in job.against else None
 

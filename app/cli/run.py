@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import signal
 import sys
@@ -42,6 +43,7 @@ MAX_PIPED_BYTES = 16_000_000
 
 @click.command("run")
 @click.argument("model", required=False, shell_complete=completion.models)
+@click.argument("text", metavar="[PROMPT]", required=False)
 @flag(OptionSpec("prompt", None, PromptText(), "The message. Piped input is added after it."), "-p")
 @click.option(
     "--attach",
@@ -57,6 +59,9 @@ MAX_PIPED_BYTES = 16_000_000
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of streaming.")
 @click.option("--save", is_flag=True, help="Keep the exchange as a chat.")
+@click.option("-c", "--continue", "continues", is_flag=True, help="Go on with the latest saved chat, and save it.")
+@click.option("--chat", "chat_id", metavar="ID", shell_complete=completion.chats, help="The same for this chat.")
+@click.option("--preset", metavar="NAME", help="Use a system prompt and sampling that the app saved.")
 @click.option(
     "--batch",
     type=click.Path(allow_dash=True, readable=False),
@@ -67,28 +72,45 @@ MAX_PIPED_BYTES = 16_000_000
 @generating_options
 def run_command(
     model: str | None,
+    text: str | None,
     prompt: str | None,
     attach: tuple[str, ...],
     excerpt: Excerpt | None,
     as_json: bool,
     save: bool,
+    continues: bool,
+    chat_id: str | None,
+    preset: str | None,
     batch: str | None,
     **flags: Any,
 ) -> None:
-    """Print one reply. MODEL is a Hub id or a path; without it, the last one used."""
-    if batch is not None and (prompt is not None or save):
+    """Print one reply. MODEL is a Hub id, a path or a part of a local model's name; without it, the last one used."""
+    if text is not None and prompt is not None:
+        raise click.UsageError("Give the message either as an argument or with -p, not both.")
+    if continues and chat_id is not None:
+        raise click.UsageError("Give either --continue or --chat.")
+    prompt, chat_id = text if prompt is None else prompt, "last" if continues else chat_id
+    if prompt is None and batch is None and model and _is_a_sentence(model):
+        model, prompt = None, model
+    if batch is not None and (prompt is not None or save or chat_id is not None):
         raise click.UsageError("--batch goes with neither -p nor --save. For a shared instruction, use --system.")
     if batch is not None and (attach or flags["mcp"]):
         raise click.UsageError("--batch takes neither --attach nor --mcp. Run such prompts one at a time.")
-    settings = layer(read_config(), given(flags))
-    name = model or settings.values.get("model") or _last_model()
+    chosen, earlier = given(flags), None
+    if preset is not None or chat_id is not None:
+        from chatui.app.cli import run_chat
+
+        chosen, earlier = run_chat.from_the_store(chosen, preset, chat_id)
+    settings = layer(read_config(), chosen)
+    name = model or (earlier and earlier.model) or settings.values.get("model") or _last_model()
     message = _read_message(prompt) if batch is None else ""
     with stderr_to_log() as stderr:
         reporter = Reporter(stderr)
         _hint_at_escapes(flags["stop"], reporter)
         try:
             if batch is None:
-                _answer(name, _Question(message, attach, excerpt), settings, reporter, as_json=as_json, save=save)
+                question = _Question(message, attach, excerpt, earlier)
+                _answer(name, question, settings, reporter, as_json=as_json, save=save or earlier is not None)
             else:
                 _answer_batch(name, batch, settings, reporter)
         finally:
@@ -99,6 +121,13 @@ class _Question(NamedTuple):
     text: str
     attach: tuple[str, ...]
     excerpt: Excerpt | None
+    earlier: Chat | None
+
+
+def _is_a_sentence(argument: str) -> bool:
+    """Only a path can be a model and have a space in it."""
+    looks_like_a_path = argument.startswith(("/", "./", "../", "~")) or os.path.lexists(argument)
+    return len(argument.split()) > 1 and not looks_like_a_path
 
 
 def _answer(
@@ -108,12 +137,11 @@ def _answer(
     request = settings.request((*system, Message("user", question.text)))
     with ExitStack() as stack:
         chat = toolbox = None
-        if question.attach or settings.values.get("mcp"):
+        if question.attach or question.earlier or settings.values.get("mcp"):
             from chatui.app.cli import run_chat
 
-            chat = run_chat.new_chat(
-                settings.system, question.text, run_chat.read_attachments(question.attach, reporter)
-            )
+            attachments = run_chat.read_attachments(question.attach, reporter)
+            chat = run_chat.with_prompt(question.earlier, settings.system, question.text, attachments)
             toolbox = stack.enter_context(closing(run_chat.open_toolbox(settings)))
         model, load_s = _timed_load(name, settings, reporter)
         stack.enter_context(model)
@@ -132,7 +160,7 @@ def _answer(
     reply = turn.reply
     if as_json:
         result = reply_as_json(reply, turn.tokens if request.top_logprobs else [], info, load_s)
-        calls = [call for message in chat.branch() for call in message.calls] if chat else []
+        calls = [call for message in run_chat.latest_replies(chat) for call in message.calls] if chat else []
         result["tool_calls"] = [
             {"name": one.name, "arguments": one.arguments, "result": one.for_model} for one in calls
         ]
@@ -143,7 +171,7 @@ def _answer(
     if save and not chat:
         from chatui.app.cli import run_chat
 
-        chat = run_chat.new_chat(settings.system, question.text)
+        chat = run_chat.with_prompt(None, settings.system, question.text)
         run_chat.add_reply(chat, reply, model.name, control.sampling, turn.ending)
     _remember(model.name, chat if save else None, reporter)
     if turn.error:
@@ -156,10 +184,11 @@ def _answer(
 def _converse(chat: Chat, toolbox: Toolbox, start: Request, turn: Turn, reporter: Reporter) -> None:
     """Replies and their calls take turns, until a reply has none. `start` has the system prompt and the settings."""
     from chatui.app.cli import run_chat
+    from chatui.app.store.chat import for_model
 
     try:
         while True:
-            messages = (*start.messages, *(part for message in chat.branch() for part in message.for_model()))
+            messages = (*start.messages, *for_model(chat.branch()))
             turn.run(replace(start, messages=messages, tools=() if start.raw else toolbox.tools))
             run_chat.add_reply(chat, turn.reply, turn.model.name, turn.control.sampling, turn.ending)
             if turn.ending != "stop" or not turn.reply.tool_calls:
@@ -168,7 +197,7 @@ def _converse(chat: Chat, toolbox: Toolbox, start: Request, turn: Turn, reporter
             if turn.control.cancelled:
                 return
     except ChatuiError as error:
-        if len(chat.messages) == 1:
+        if not run_chat.latest_replies(chat):
             raise
         turn.error = error  # Calls have run, so their record is still printed and saved.
 
@@ -240,7 +269,7 @@ def _last_model() -> str:
     from chatui.app.store import Store
 
     with Store.open(Reporter(sys.stderr).notice) as store:
-        name = store.preferences.last_model
+        name = store.preferences.last_run_model
     if not name:
         raise click.UsageError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct: none has been used yet.")
     return name
@@ -254,7 +283,7 @@ def _remember(model: str, chat: Chat | None, reporter: Reporter) -> None:
             if chat:
                 store.save(chat)
                 reporter.write(f"Saved as chat {chat.id}.\n")
-            store.preferences.last_model = model
+            store.preferences.last_run_model = model
             if store.backlog:
                 reporter.notice(f"Could not remember the model. {store.backlog.fault}")
     except ChatuiError as error:

@@ -3,9 +3,11 @@
 A plain run imports this only after its reply, for a quicker first token.
 """
 
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import takewhile
 
 from msgspec import UNSET
 
@@ -15,6 +17,8 @@ from chatui.app.attachments.mentions import find
 from chatui.app.cli.reporter import Reporter
 from chatui.app.config import LayeredSettings
 from chatui.app.safe_text import one_line
+from chatui.app.session.settings import preset_values
+from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import Attachment, Call, ChatMessage, Ending, Generation
 from chatui.app.tools.round import TOO_MANY_ROUNDS, ToolRound, is_past_the_limit
@@ -41,14 +45,30 @@ def read_attachments(names: Sequence[str], reporter: Reporter) -> tuple[Attachme
     return tuple(attachments.values())
 
 
-def new_chat(system: str, text: str, attachments: tuple[Attachment, ...] = ()) -> Chat:
-    chat = Chat(system=system)
-    chat.add(ChatMessage(role="user", content=text, attachments=attachments))
+def from_the_store(
+    flags: dict[str, object], preset: str | None, chat_id: str | None
+) -> tuple[dict[str, object], Chat | None]:
+    """The flags beat the preset, which beats the chat's system prompt."""
+    with Store.open(Reporter(sys.stderr).notice) as store:
+        chat = None if chat_id is None else store.load(chat_id.strip())
+        values = {} if preset is None else preset_values(store.preferences, preset)
+    return {**({"system": chat.system} if chat else {}), **values, **flags}, chat
+
+
+def with_prompt(chat: Chat | None, system: str, text: str, attachments: tuple[Attachment, ...] = ()) -> Chat:
+    chat = chat or Chat()
+    chat.system = system
+    chat.add(ChatMessage(parent=chat.current, role="user", content=text, attachments=attachments))
     return chat
 
 
+def latest_replies(chat: Chat) -> list[ChatMessage]:
+    """Those since the last prompt."""
+    return list(takewhile(lambda message: message.role == "assistant", reversed(chat.branch())))[::-1]
+
+
 def fit_attachments(chat: Chat, model: Model, excerpt: Excerpt | None, reporter: Reporter) -> None:
-    (message,) = chat.branch()
+    message = chat.branch()[-1]
     if not (found := overflow(message.attachments, chat.system + message.content, model)):
         return
     if excerpt is None:

@@ -17,6 +17,7 @@ def edit(chat: Chat, message: ChatMessage, text: str, attachments: tuple[Attachm
             attachments=attachments,
             edited=True,
             tool_calls=message.tool_calls,
+            asks_for_summary=message.asks_for_summary,
             generation=generation and replace(generation, ending="stop", changes=[], tokens=0, tokens_per_s=0.0),
         )
     )

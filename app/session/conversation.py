@@ -17,6 +17,11 @@ from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.model import Ability
 from chatui.engines.worker import Worker
 
+SUMMARY_REQUEST = (
+    "Summarize our conversation so far, so that we can go on from your summary alone. "
+    "Keep every fact, name, number, decision and open question that may still matter."
+)
+
 
 class Conversation:
     def __init__(
@@ -26,6 +31,10 @@ class Conversation:
         self.chat = chat
         self.outbox = Outbox(store, chat)
         self.replies = Replies(store, worker, slot, settings, chat, self.outbox, toolbox)
+        self.offered_model = chat.model
+        """The one that wrote it, until the user goes on or chooses any."""
+        self.has_own_system = False
+        """Otherwise an empty chat takes the system prompt of the model that is loaded."""
         self._before_deletions: list[str | None] = []  # The leaf that was in view before each deletion.
         self._pending_reply: Callable[[], None] | None = None
 
@@ -36,7 +45,7 @@ class Conversation:
 
     def tick(self) -> None:
         self.replies.tick()
-        if not (self._slot.model and self._toolbox.is_ready):
+        if not (self._slot.model and self._toolbox.is_ready) or self._slot.awaits_reload:
             return
         if start_reply := self._pending_reply:
             self._pending_reply = None
@@ -53,7 +62,7 @@ class Conversation:
             self._store.notices.clear()
         for notice in outgoing.notices:
             self.replies.notes.tell(notice)
-        self.outbox.draft = ""
+        self.outbox.draft, self.offered_model = "", None
         self.outbox.queue.append(Queued(outgoing, variants))
         self.outbox.keep()
         self._slot.wake()
@@ -69,6 +78,15 @@ class Conversation:
         self._store.keep(self.chat, edited)
         if edited.role == "user" and self._slot.name:
             self._reply_to(edited.id)
+
+    def summarize(self, wishes: str = "") -> None:
+        """It is a turn like any other, so it can be read, edited, tried again and deleted."""
+        self.make_lasting()
+        self.replies.keep_focused()
+        text = f"{SUMMARY_REQUEST} {wishes}".rstrip()
+        request = ChatMessage(parent=self.chat.current, role="user", content=text, asks_for_summary=True)
+        self._store.keep(self.chat, self.chat.add(request))
+        self._reply_to(request.id)
 
     def retry(self, message: ChatMessage, variants: tuple[Variant, ...] = ()) -> None:
         """Generate another reply to a prompt, or another in place of a reply. With `variants`, one for each."""
@@ -103,10 +121,14 @@ class Conversation:
         self._before_deletions.append(self.chat.current)
         self._store.keep(self.chat, *branching.delete(self.chat, message))
 
+    @property
+    def can_undo_delete(self) -> bool:
+        return bool(self._before_deletions or self.chat.children(self.chat.current))
+
     def undo_delete(self) -> bool:
         """Returns whether there was a deletion to undo. After a restart, only one at the chat's end is known."""
         chat = self.chat
-        if not self._before_deletions and not chat.children(chat.current):
+        if not self.can_undo_delete:
             return False
         self.end_replies()
         if self._before_deletions:
@@ -188,6 +210,7 @@ class Conversation:
         if parent is not None and parent not in self.chat.messages:  # The model has just refused it.
             return
         self.replies.notes.clear()
+        self.offered_model = None
         self._pending_reply = lambda: self.replies.answer(parent, first_tokens(), variants)
         self._slot.wake()
         self.tick()

@@ -1,10 +1,12 @@
 """Which model is in use, and the load that is under way."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from chatui.app.logs import explain
+from chatui.app.session import thinking
 from chatui.app.session.notes import Notes
 from chatui.app.session.settings import RELOAD_KEYS, ModelSettings
 from chatui.app.store.preferences import Preferences
@@ -29,6 +31,9 @@ class ModelSlot:
         self.name: str | None = None
         self.model: Model | None = None
         self.load: Load | None = None
+        self.awaits_reload = False
+        """A loading option has changed. The replies that run may end first, and no other starts."""
+        self._thinking: tuple[object, bool | None] = (None, None)
         self._last_working: tuple[str, dict[str, Value]] | None = None
 
     def open(self, name: str) -> None:
@@ -37,14 +42,26 @@ class ModelSlot:
         path = user_path(name)
         self.name = str(path.resolve()) if name.strip() and os.path.isdir(path) else name.strip()  # noqa: PTH112
         self._settings.use(self.name)
-        self.model = None
+        self.model, self.awaits_reload, self._thinking = None, False, (None, None)
         self.load = Load(self._worker.load(self.name, self._settings.load_options()))
 
     def unload(self) -> None:
         """Free the model's memory. It keeps its name, and `wake` loads it again."""
         if self.model:
-            self.model = None
+            self.model, self.awaits_reload = None, False
             self._worker.unload()
+
+    def note_changed_options(self) -> None:
+        """One that is changed back needs no reload."""
+        loaded_with = self._last_working[1] if self._last_working else {}
+        self.awaits_reload = any(self._settings[key] != value for key, value in loaded_with.items())
+
+    def will_think(self, values: Mapping[str, Value]) -> bool | None:
+        if not self.model:
+            return None
+        if (key := [values[name] for name in thinking.KEYS]) != self._thinking[0]:
+            self._thinking = key, thinking.will_think(self.model, values)
+        return self._thinking[1]
 
     def wake(self) -> None:
         if self.name and not (self.model or self.load):

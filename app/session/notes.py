@@ -1,4 +1,4 @@
-"""Errors and notices, which stay at the end of the log until the next message is sent."""
+"""Errors and notices, which stay at the end of the log until the next message is sent. A command clears errors."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ class Notes(list[Note]):
 
     def fail(self, text: str) -> None:
         self._add(Note(text, is_error=True))
+
+    def clear_errors(self) -> None:
+        self[:] = [note for note in self if not note.is_error]
 
     def _add(self, note: Note) -> None:
         if note not in self:

@@ -1,6 +1,7 @@
 """A running reply: the worker's events, written into a message."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
@@ -11,7 +12,7 @@ from chatui.app.config import SAMPLING_OPTIONS
 from chatui.app.logs import explain
 from chatui.app.session.notes import Notes
 from chatui.app.session.settings import REPLY_KEYS, ModelSettings
-from chatui.app.store.chat import Chat
+from chatui.app.store.chat import Chat, for_model, summary_start
 from chatui.app.store.records import (
     Call,
     Candidate,
@@ -22,6 +23,7 @@ from chatui.app.store.records import (
     SettingChange,
     Value,
 )
+from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import Reclassified, Reply, SamplingChanged, Started, Text, Token
 from chatui.engines.core.messages import GUEST, Control, Message, ReasoningTags, Request
 from chatui.engines.core.model import Ability, Model
@@ -30,6 +32,7 @@ from chatui.engines.core.progress import Notice, Progress
 from chatui.engines.core.tools import Tool, ToolCall
 from chatui.engines.worker import Failed, Worker
 
+_SUMMARY_TOKENS = 512
 _MIN_LOGPROB = -99.0  # JSON has no minus infinity.
 
 
@@ -43,7 +46,7 @@ def request_for(
 ) -> Request:
     """`values` has every key of `REPLY_KEYS`."""
     system = [Message("system", values["system"])] if values["system"] else []
-    request = settings.request((*system, *(part for message in branch for part in message.for_model())), values)
+    request = settings.request((*system, *for_model(branch)), values)
     return replace(request, tools=tuple(tools)) if tools and not request.raw else request
 
 
@@ -67,6 +70,15 @@ def request_in(
     return replace(served, messages=request.messages, prompt_ids=(), prompt_logprobs=False, resume_ids=())
 
 
+def _whole_if_it_fits(request: Request, model: Model) -> Request:
+    """Other requests drop old turns early, to leave much room for the reply. A summary would then lack them."""
+    whole, context = replace(request, truncate=False), model.info.context
+    with suppress(ChatuiError):
+        if len(model.prompt(whole).ids) + min(_SUMMARY_TOKENS, context // 10) <= context:
+            return whole
+    return request
+
+
 class RunningReply:
     def __init__(
         self,
@@ -84,6 +96,9 @@ class RunningReply:
             request_in(chat, branch, settings, values, tools), resume_ids=tuple(token.id for token in start)
         )
         self._branch = branch
+        self._is_summary = bool(branch and branch[-1].asks_for_summary)
+        if self._is_summary and Ability.LOCAL in model.abilities:
+            request = _whole_if_it_fits(request, model)
         self._piece = cache(model.tokenizer.piece)
         self._sampling = sampling_in(values)
         self._resumed = len(start)
@@ -141,6 +156,8 @@ class RunningReply:
                     self.started = True
                     generation.prompt_tokens = len(event.prompt_token_ids)
                     generation.left_out = self._first_kept(event.left_out)
+                    if self._is_summary and event.left_out:
+                        notes.tell("The oldest messages did not fit in the context, so the summary lacks them.")
                     generation.settings["seed"] = event.seed
                     generation.prompt_time = event.prompt_time or UNSET
                 case SamplingChanged():
@@ -169,10 +186,16 @@ class RunningReply:
         """Its index in the branch. A saved message may stand for none of the model's, or for several."""
         if not left_out:
             return 0
-        return [index for index, message in enumerate(self._branch) for _ in message.for_model()][left_out]
+        start = summary_start(self._branch)
+        return [index for index, message in enumerate(self._branch[start:], start) for _ in message.for_model()][
+            left_out
+        ]
 
     def _note_change(self, event: SamplingChanged) -> None:
         before, self._sampling = self._sampling, asdict(event.sampling)
         changed = {key: value for key, value in self._sampling.items() if value != before[key]}
         if changed:
-            self.generation.changes.append(SettingChange(event.position, len(self.message.content), changed))
+            in_reasoning = len(self.message.reasoning) if self.is_thinking else UNSET
+            self.generation.changes.append(
+                SettingChange(event.position, len(self.message.content), changed, in_reasoning)
+            )

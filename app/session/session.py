@@ -1,5 +1,6 @@
 """The model in use, its settings, and the open chats: the one in view, and those whose replies go on out of view."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +15,18 @@ from chatui.app.session.notes import Note, Notes
 from chatui.app.session.running_reply import RunningReply, present_values, request_for, sampling_in
 from chatui.app.session.settings import PRESET_KEYS, RELOAD_KEYS, REPLY_KEYS, ModelSettings, check
 from chatui.app.session.sweep import Sweep
+from chatui.app.session.titles import Titles
 from chatui.app.store import Store
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import ChatMessage, Value
 from chatui.app.tools.toolbox import Toolbox
-from chatui.engines.core.errors import ChatuiError
+from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.options import Sampling
 from chatui.engines.worker import Loader, Worker, load_model
 
-if TYPE_CHECKING:  # They import the server.
+if TYPE_CHECKING:  # The first frame needs none of these.
     from chatui.app.server.exchange import Exchange
+    from chatui.app.session.importing import RunningImport
     from chatui.app.session.served_chat import ServedChat
     from chatui.app.session.sharing import Sharing
 
@@ -42,6 +45,8 @@ class Session:
         self.conversation = self._new_conversation(Chat(system=self.settings["system"]))
         """The one in view."""
         self.conversation.replies.notes = self.notes
+        self.titles = Titles(store, self.worker)
+        self.importing: RunningImport | None = None
         self.sharing: Sharing | None = None
         self._config = config
         self._followed: ServedChat | None = None  # A request in view that still runs.
@@ -68,12 +73,16 @@ class Session:
 
     @property
     def can_stop(self) -> bool:
-        """Whether there is a load, or a reply in the chat in view."""
+        """Whether there is a load, an import, or a reply in the chat in view."""
         waits_for_tools = not self.toolbox.is_ready and self.conversation.is_active
-        return bool(self.slot.load or self.conversation.replies.is_busy or waits_for_tools)
+        return bool(self.slot.load or self.conversation.replies.is_busy or waits_for_tools or self.importing)
 
     @property
     def busy(self) -> bool:
+        return self._has_work or self.titles.writing is not None or self.slot.awaits_reload
+
+    @property
+    def _has_work(self) -> bool:
         will_start = self.slot.model is not None and self.conversation.is_active
         has_tool_news = not self.toolbox.is_ready or bool(self.toolbox.problems)
         serves = bool(self._followed or (self.sharing and self.sharing.is_busy))
@@ -104,7 +113,7 @@ class Session:
         outcome = self.slot.poll()
         if outcome == "failed":
             self._drop_waiting()
-        elif outcome == "loaded" and not self.chat.messages:
+        elif outcome == "loaded" and not (self.chat.messages or self.conversation.has_own_system):
             self.chat.system = self.settings["system"]
         elif outcome == "loaded":
             self._prepare_reply()
@@ -119,9 +128,28 @@ class Session:
                 self.store.keep(followed.chat, *followed.replies)
         while self.toolbox.problems:
             self.notes.fail(self.toolbox.problems.pop(0))
+        if self._has_work or not self.slot.model:
+            self.titles.cancel()
+        self.titles.tick()
+        self._reload_if_due()
+        self._end_import()
+
+    def untitled_chat(self) -> Chat | None:
+        """One that has had a reply since the launch, and whose title the model could write now."""
+        if self.busy or not self.settings["titles"]:
+            return None
+        answered = (one.chat for one in self._conversations() if one.replies.endings & {"stop", "length"})
+        return self.titles.next_chat(answered, self.slot.model)
+
+    def write_a_title(self) -> None:
+        if chat := self.untitled_chat():
+            self.titles.start(chat, self.settings["template"])
 
     def stop(self) -> None:
         """Stop the load, or the replies in the chat in view. Messages that were waiting go back into the draft."""
+        if self.importing and not self.conversation.replies.is_busy:
+            self.importing.monitor.cancel()
+            return
         self.conversation.stop()
         if self.slot.load:
             self._drop_waiting()
@@ -138,6 +166,7 @@ class Session:
         self._tell_of_stopping("Loading a model")
         for conversation in self._conversations():
             conversation.end_replies()
+        self.conversation.offered_model = None
         self.slot.open(name)
         self.background.tick()
 
@@ -169,8 +198,20 @@ class Session:
             self.store.keep(self.chat)
         if self.reply:
             self.reply.steer(values)
-        if reloads and self.slot.name:
+        if reloads and self.slot.model:
+            self.slot.note_changed_options()
+            self._reload_if_due()
+        elif reloads and self.slot.name:
             self.use_model(self.slot.name)
+
+    def set_own_system(self, text: str) -> None:
+        """For the chat in view alone. The next chat begins with the model's saved one again."""
+        if self.sweep:
+            self.change_settings({"system": text})
+            return
+        check({"system": text})
+        self.chat.system, self.conversation.has_own_system = text, True
+        self.store.keep(self.chat)
 
     def keep_with_settings(self) -> dict[str, Value]:
         """Keep the sweep's reply in focus, and make its settings the saved ones. Returns those that changed."""
@@ -225,10 +266,14 @@ class Session:
             self.conversation.look_at(message)
         return message
 
-    def import_chat(self, path: Path) -> None:
-        from chatui.app.transcripts.files import import_file  # The first frame does not need the export formats.
+    def start_import(self, path: Path) -> None:
+        from chatui.app.session.importing import RunningImport
 
-        self.open_chat(import_file(self.store, path).id)
+        if self.importing:
+            raise ChatuiError("An import is running. Wait for it, or stop it with Esc.")
+        if not os.path.exists(path):  # noqa: PTH110 (pathlib raises for odd names)
+            raise ChatuiError(f"There is no file or folder at {path}. Check the path.")
+        self.importing = RunningImport(path)
 
     def rename_chat(self, chat_id: str, title: str) -> None:
         if not (title := one_line(title)):
@@ -259,6 +304,8 @@ class Session:
 
     def close(self, wait_s: float) -> bool:
         self.stop_serving()
+        if self.importing:
+            self.importing.monitor.cancel()
         for conversation in self._conversations():
             conversation.close()
         self.store.backlog.flush()
@@ -266,6 +313,26 @@ class Session:
         if self.slot.load:
             self.slot.load.job.monitor.cancel()
         return self.worker.close(0 if self.slot.load else wait_s)
+
+    def _reload_if_due(self) -> None:
+        is_in_use = any(one.replies.is_busy for one in self._conversations()) or (self.sharing and self.sharing.active)
+        if self.slot.awaits_reload and self.slot.name and not is_in_use:
+            self.slot.open(self.slot.name)
+
+    def _end_import(self) -> None:
+        if not (self.importing and self.importing.outcome.done()):
+            return
+        outcome, self.importing = self.importing.outcome, None
+        try:
+            imported = outcome.result()
+        except Cancelled:
+            self.notes.tell("The import was stopped. Run it again for the rest; it makes no copies.")
+        except ChatuiError as error:
+            self.notes.fail(str(error))
+        else:
+            if len(imported.ids) == 1:
+                self.open_chat(imported.ids[0])
+            self.notes.tell(str(imported))
 
     def _show(self, chat: Chat, waiting: Conversation | None) -> None:
         self._leave_chat()

@@ -73,12 +73,7 @@ class ModelSettings:
             self._preferences.save_settings(self._model, kept, forget=tuple(values.keys() - kept))
 
     def preset(self, name: str) -> dict[str, Value]:
-        presets = self._preferences.presets()
-        if name not in presets:
-            raise ChatuiError(f"There is no preset {name!r}. /presets lists them.")
-        values = {key: value for key, value in presets[name].items() if key in PRESET_KEYS}
-        check(values)
-        return values
+        return preset_values(self._preferences, name)
 
     def load_options(self) -> LoadOptions:
         return replace(self._layered().load_options(), template=None)
@@ -113,6 +108,16 @@ class ModelSettings:
 
     def _layered(self) -> LayeredSettings:
         return layer(self._config, self._flags, self._remembered)
+
+
+def preset_values(preferences: Preferences, name: str) -> dict[str, Value]:
+    presets = preferences.presets()
+    if name not in presets:
+        known = f"There are: {', '.join(presets)}." if presets else "/presets in the app saves one."
+        raise ChatuiError(f"There is no preset {name!r}. {known}")
+    values = {key: value for key, value in presets[name].items() if key in PRESET_KEYS}
+    check(values)
+    return values
 
 
 def _absolute(value: str) -> str:

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 
 from chatui.app.safe_text import one_line
 from chatui.app.store.records import ChatMessage, SampledToken
-from chatui.engines.core.messages import Request
+from chatui.engines.core.messages import Message, Request
 
 TITLE_LENGTH = 60
+LATEST = "last"
+"""In place of an id, it means the chat that changed last."""
 
 
 def new_chat_id() -> str:
@@ -32,6 +34,30 @@ def with_parents_first(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
                 one.parent = next(reversed(placed), None)
             placed[one.id] = one
     return list(placed.values())
+
+
+def summary_start(branch: Sequence[ChatMessage]) -> int:
+    """Where the model begins to read: at the request for the latest summary that was finished."""
+    for index in range(len(branch) - 2, 0, -1):
+        if branch[index].asks_for_summary:
+            reply = branch[index + 1]
+            if reply.role == "assistant" and reply.content and reply.generation and reply.generation.ending == "stop":
+                return index
+    return 0
+
+
+def tokens_in_context(branch: Sequence[ChatMessage]) -> int:
+    """As the latest reply left it. Of a summary, only its own tokens go on."""
+    recent = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
+    if not recent:
+        return 0
+    if summary_start(branch[-3:]):
+        return recent[-1].tokens - recent[-1].reasoning_tokens
+    return recent[-1].prompt_tokens + recent[-1].tokens
+
+
+def for_model(branch: Sequence[ChatMessage]) -> list[Message]:
+    return [part for message in branch[summary_start(branch) :] for part in message.for_model()]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -88,6 +114,16 @@ class Chat:
 
     def branch(self) -> list[ChatMessage]:
         return self.path_to(self.current)
+
+    @property
+    def model(self) -> str | None:
+        """That of the latest reply in view, unless another program's export named it."""
+        made = next((message.generation for message in reversed(self.branch()) if message.generation), None)
+        return made.model if made and made.settings else None
+
+    @property
+    def has_first_words_as_title(self) -> bool:
+        return any(self.title == one_line(first.content, TITLE_LENGTH) for first in self.children(None))
 
     def show(self, message: ChatMessage) -> None:
         """Bring into view a branch through `message`: the one last seen, or else the newest."""

@@ -1,4 +1,4 @@
-"""What is remembered between launches: the last model, the theme, settings and presets."""
+"""What is remembered between launches: the last model, the theme, settings, presets and pinned chats."""
 
 import sqlite3
 from collections import defaultdict
@@ -50,6 +50,23 @@ class Preferences:
             return list(dict.fromkeys([name, *names]))[:_RECENT_MODELS]
 
         self._change("recent_models", list[str], put_first, "")
+        self.last_run_model = name
+
+    @property
+    def last_run_model(self) -> str | None:
+        """The last that either `chatui run` or the app used. The app itself opens with its own."""
+        return self._get("last_run_model", str) or self.last_model
+
+    @last_run_model.setter
+    def last_run_model(self, name: str) -> None:
+        self._change("last_run_model", str, lambda _: name, "")
+
+    def pinned(self) -> list[str]:
+        return self._get("pinned", list[str])
+
+    def toggle_pin(self, chat_id: str) -> None:
+        added = [] if chat_id in self.pinned() else [chat_id]
+        self._change("pinned", list[str], lambda ids: [one for one in ids if one != chat_id] + added, "the pins")
 
     def recent_models(self) -> list[str]:
         return self._get("recent_models", list[str])

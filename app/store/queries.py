@@ -1,8 +1,9 @@
 """The SQL that reads and writes chats. `Database` runs each of these, a write in one transaction."""
 
+import hashlib
 from collections.abc import Collection
 from sqlite3 import Connection
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -48,8 +49,13 @@ def read_tokens(connection: Connection, chat_id: str, message_id: str) -> list[S
 
 
 def latest_messages(connection: Connection, limit: int) -> list[ChatMessage]:
-    records = connection.execute("SELECT record FROM messages ORDER BY number DESC LIMIT ?", (limit,)).fetchall()
-    return [decode_message(record) for (record,) in records]
+    """By the chats' times first, since an import adds old messages last."""
+    query = (
+        "SELECT record FROM (SELECT id, updated FROM chats ORDER BY updated DESC LIMIT ?1) AS latest "
+        "JOIN messages ON chat = latest.id ORDER BY updated DESC, number DESC LIMIT ?1"
+    )
+    messages = [decode_message(record) for (record,) in connection.execute(query, (limit,)).fetchall()]
+    return sorted(messages, key=lambda message: -message.created)
 
 
 def insert_chat(connection: Connection, chat: Chat) -> None:
@@ -70,8 +76,45 @@ def write_chat(connection: Connection, chat: Chat, changed: Collection[str], run
             _write_message(connection, chat, message, running)
 
 
+Merged = Literal["new", "extended", "known"]
+
+
+def merge_chat(connection: Connection, chat: Chat) -> Merged:
+    """Add an imported chat, or those of its messages that are new. What the user changed here stays."""
+    while (known := read_chat(connection, chat.id)) and chat.messages and not known.messages.keys() & chat.messages:
+        chat.id = hashlib.sha256(chat.id.encode()).hexdigest()[:12]  # Another chat has its id.
+    if known is None:
+        write_chat(connection, chat, (), running=False)
+        return "new"
+    added = [message for message in chat.messages.values() if message.id not in known.messages]
+    answered = [
+        known.messages[message.id]
+        for message in chat.messages.values()
+        if message.id in known.messages and _results_in(message) > _results_in(known.messages[message.id])
+    ]
+    if not (added or answered):
+        return "known"
+    for message in answered:
+        message.tool_calls = chat.messages[message.id].tool_calls
+    known.extend(added)
+    known.tokens, known.updated = chat.tokens, chat.updated
+    if any(message.id == known.current for message in chat.branch()):
+        known.current = chat.current
+    write_chat(connection, known, {message.id for message in answered}, running=False)
+    return "extended"
+
+
+def _results_in(message: ChatMessage) -> int:
+    return sum(call.outcome != "not run" for call in message.calls)
+
+
 def rename_chat(connection: Connection, chat_id: str, title: str) -> None:
     connection.execute("UPDATE chats SET title = ? WHERE id = ?", (title, chat_id))
+
+
+def replace_title(connection: Connection, chat: Chat, title: str) -> bool:
+    update = "UPDATE chats SET title = ? WHERE id = ? AND title = ?"
+    return connection.execute(update, (title, chat.id, chat.title)).rowcount > 0
 
 
 def delete_chat(connection: Connection, chat_id: str) -> None:

@@ -91,6 +91,8 @@ class SettingChange(Struct, frozen=True):
     position: int
     offset: int
     values: dict[str, Value]
+    reasoning_offset: int | UnsetType = UNSET
+    """If the model was still reasoning: how many characters into that."""
 
 
 class Generation(Struct, kw_only=True):
@@ -137,6 +139,8 @@ class ChatMessage(Struct, kw_only=True, eq=False):
     """Set where a branch repeats a message of another branch, whose tokens it shares."""
     tool_calls: list[Call] | UnsetType = UNSET
     """The reply that follows from their results is this one's child."""
+    asks_for_summary: bool | UnsetType = UNSET
+    """Once it is answered, the model reads nothing from before it."""
 
     @property
     def calls(self) -> list[Call]:

@@ -1,6 +1,6 @@
 """The saved chats. `save` raises if the write fails; `keep` holds the chat in memory and tries again."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from sqlite3 import Connection
@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from chatui.app.store import queries, search
 from chatui.app.store.backlog import Backlog, Write
-from chatui.app.store.chat import Chat
+from chatui.app.store.chat import LATEST, Chat
 from chatui.app.store.database import Database, StoreError
 from chatui.app.store.drafts import Draft, delete_drafts
 from chatui.app.store.preferences import Preferences
@@ -62,6 +62,10 @@ class Store:
         return chat_id in self._unsaved
 
     def load(self, chat_id: str) -> Chat:
+        if chat_id == LATEST:
+            if not (chats := self.chats()):
+                raise ChatuiError("There are no saved chats yet. `chatui run --save` starts one.")
+            chat_id = chats[0].id
         if self.is_unsaved(chat_id):
             return self._unsaved[chat_id].chat
         if chat := self._database.read(lambda db: queries.read_chat(db, chat_id)):
@@ -73,6 +77,10 @@ class Store:
         changed = {message.id for message in messages}
         self._database.write(lambda db: queries.write_chat(db, chat, changed, running))
         chat.stored_system = chat.system
+
+    def merge(self, chats: Sequence[Chat]) -> list[queries.Merged]:
+        """Save imported chats in one transaction."""
+        return self._database.write(lambda db: [queries.merge_chat(db, chat) for chat in chats])
 
     def keep(self, chat: Chat, *messages: ChatMessage, running: bool = False) -> None:
         """Like `save`, but retried on failure. Meanwhile the chat is listed, searched and opened from memory."""
@@ -110,6 +118,10 @@ class Store:
         if self.is_unsaved(chat_id):
             self._unsaved[chat_id].chat.title = title
 
+    def replace_title(self, chat: Chat, title: str) -> bool:
+        """False if the chat was renamed or deleted meanwhile, here or by another chatui."""
+        return chat.has_first_words_as_title and self._database.write(lambda db: queries.replace_title(db, chat, title))
+
     def delete(self, chat_id: str) -> None:
         def delete_with_drafts(connection: Connection) -> None:
             queries.delete_chat(connection, chat_id)
@@ -118,6 +130,8 @@ class Store:
         if not self._is_only_in_memory(chat_id):
             self._database.write(delete_with_drafts)
         self._forget_unsaved(chat_id)
+        if chat_id in self.preferences.pinned():
+            self.preferences.toggle_pin(chat_id)
         for draft in self._drafts:
             if draft.chat_id == chat_id:
                 draft.discard()

@@ -1,19 +1,21 @@
-"""Writing a transcript to a file, and reading one into the store."""
+"""Writing a transcript to a file, or all of them to a folder or a zip."""
 
 import os
 import re
+import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from chatui.app.store import Store
-from chatui.app.store.chat import Chat, new_chat_id
+from chatui.app.store.chat import Chat
 from chatui.app.store.database import StoreError
 from chatui.app.transcripts import json_format, markdown_format
 from chatui.engines.core.errors import ChatuiError
-from chatui.engines.core.files import read_text, replacing
+from chatui.engines.core.files import replacing
+from chatui.engines.core.progress import Monitor, Progress
 
 FORMATS = {"md": "Markdown", "html": "HTML", "json": "JSON"}
-IMPORT_LIMIT_BYTES = 256_000_000
 _SUFFIXES = {".md": "md", ".markdown": "md", ".html": "html", ".htm": "html", ".json": "json"}
 
 
@@ -57,13 +59,27 @@ def write_file(path: Path, text: str, *, overwrite: bool) -> None:
         raise ChatuiError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 
 
-def import_file(store: Store, path: Path) -> Chat:
-    text = read_text(path, IMPORT_LIMIT_BYTES)
+def export_all(store: Store, path: Path, format_name: str, monitor: Monitor, *, overwrite: bool) -> int:
+    """A file for each chat, in a folder or in a `.zip`. Returns how many there are."""
+    summaries = store.chats()
+
+    def files() -> Iterator[tuple[str, str]]:
+        for done, summary in enumerate(summaries):
+            monitor.report(Progress("Exporting", done, len(summaries)))
+            chat = store.load(summary.id)
+            yield f"{file_stem(chat)}-{chat.id}.{format_name}", transcript(store, chat, format_name)
+
     try:
-        chat = json_format.read(text)
-    except ChatuiError as error:
-        raise ChatuiError(f"Cannot import {path}: {error}.") from error
-    while store.has(chat.id):
-        chat.id = new_chat_id()
-    store.save(chat)
-    return chat
+        if not overwrite and os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+            raise FileExists(f"{path} exists already. Choose another name, or pass --force to write there.")
+        if path.suffix.lower() == ".zip":
+            with replacing(path.resolve()) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+                for name, text in files():
+                    archive.writestr(name, text)
+        else:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for name, text in files():
+                write_file(path / name, text, overwrite=True)
+    except OSError as error:
+        raise ChatuiError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+    return len(summaries)

@@ -8,9 +8,10 @@ from textual.timer import Timer
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.background import State
-from chatui.app.session.model_slot import Load
 from chatui.app.session.session import Session
+from chatui.app.store.chat import tokens_in_context
 from chatui.app.store.records import ChatMessage
+from chatui.app.transfer import Transfer
 from chatui.app.tui.terminal import clipboard
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.keymap import Keymap
@@ -18,6 +19,7 @@ from chatui.app.tui.toolkit.line import Hint, hint_row
 from chatui.app.tui.toolkit.rows import BLANK, DOT, Row, Span, clipped, gauge, joined, spread, width_of
 from chatui.engines.core.contract import EngineInfo
 from chatui.engines.core.model import Ability
+from chatui.engines.core.progress import Progress
 
 _FLASH_S = 4.0
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -130,7 +132,9 @@ class ActivityBar(Canvas):
 def _progress(session: Session, width: int) -> Row:
     spinner = Span(_SPINNER[int(time.monotonic() * 10) % len(_SPINNER)] + " ", "accent")
     if load := session.slot.load:
-        return _loading(load, spinner, width)
+        return _working(load.progress, spinner, width, load.transfer)
+    if session.importing:
+        return _working(session.importing.progress, spinner, width)
     reply, running = session.reply, session.conversation.replies.running
     if (calls := session.conversation.replies.round) and calls.running:
         return spinner, Span(f"Running {one_line(calls.running.name)}", "muted")
@@ -150,14 +154,13 @@ def _progress(session: Session, width: int) -> Row:
     return spinner, Span(one_line(progress.stage) if progress else "Reading the prompt", "muted")
 
 
-def _loading(load: Load, spinner: Span, width: int) -> Row:
-    progress = load.progress
+def _working(progress: Progress, spinner: Span, width: int, transfer: Transfer | None = None) -> Row:
     left = [spinner, Span(one_line(progress.stage), "muted")]
     if not progress.total:
         return spread(left, BLANK, width)
     figures = f"{progress.done / progress.total:.0%}"
-    if progress.unit == "bytes":
-        figures = load.transfer.figures(progress)
+    if transfer and progress.unit == "bytes":
+        figures = transfer.figures(progress)
     return spread(left, (*gauge(progress.done / progress.total, width // 6), Span(f" {figures}", "muted")), width)
 
 
@@ -171,7 +174,9 @@ def status(session: Session, branch: Sequence[ChatMessage], width: int) -> Row:
         where = joined(Span(fact, "muted", "settings") for fact in _engine_facts(info))
     else:
         where = clipped([Span(f"↗ sent to {info.device}", "warn", "model")], width // 2 - 4)
-    usage = _usage(branch, info.context, width)
+    if (thinks := slot.will_think(session.conversation.replies.values)) is not None:
+        where = (*where, DOT, Span("thinks" if thinks else "no thinking", "muted", "think"))
+    usage = _usage(branch, slot.model.name, info.context, width)
     name_width = min(width_of([name]), max(width - 6 - width_of(where) - width_of(usage), 10))
     return _padded([*spread([name], BLANK, name_width), DOT, *where], usage, width)
 
@@ -186,12 +191,11 @@ def _engine_facts(info: EngineInfo) -> list[str]:
     return facts
 
 
-def _usage(branch: Sequence[ChatMessage], context: int, width: int) -> Row:
-    """The speed of the last reply, and how much of the context it used."""
+def _usage(branch: Sequence[ChatMessage], model: str, context: int, width: int) -> Row:
+    """The speed of the last reply, if `model` wrote it, and how much of the context it used."""
+    used, spans = tokens_in_context(branch), []
     recent = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
-    used = recent[-1].prompt_tokens + recent[-1].tokens if recent else 0
-    spans = []
-    if recent and recent[-1].tokens_per_s:
+    if recent and recent[-1].tokens_per_s and recent[-1].model == model:
         spans.append(Span(f"{formatting.speed(recent[-1].tokens_per_s)}  "))
     if context and width >= 80:
         spans += gauge(used / context, 8, "warn" if used / context > 0.85 else "accent")

@@ -20,7 +20,9 @@ from chatui.app.store.records import SampledToken
 from chatui.app.tui import bars
 from chatui.app.tui.chatlog.candidates import CandidateList
 from chatui.app.tui.chatlog.view import ChatLog
+from chatui.app.tui.commands.arguments import model_names, setting_words
 from chatui.app.tui.commands.chats import ChatCommands
+from chatui.app.tui.commands.code import CodeCommands
 from chatui.app.tui.commands.composer import ComposerCommands
 from chatui.app.tui.commands.general import AppCommands
 from chatui.app.tui.commands.group import CommandGroup, Unavailable
@@ -49,6 +51,7 @@ from chatui.app.tui.toolkit.rows import BLANK, Row, Span
 _PANEL_BESIDE_FROM = 72
 _FULL_SYNC_EVERY_S = 0.5
 _RETRY_SAVING_S = 3.0
+_TITLE_AFTER_S = 1.0
 
 
 class ChatScreen(Screen[None], inherit_bindings=False):
@@ -58,9 +61,14 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._keymap = keymap
         self.mouse = Mouse(self.app)
         self.composer = Composer(session.draft, session.store.recent_prompts)
-        self._chat_log = ChatLog(session, keymap)
+        self._chat_log = ChatLog(session, keymap, self._copy_selection)
         self._sweep_view = SweepView(session, self._chat_log.unfolded)
-        self._completions = Completions(self.composer, keymap.commands.values(), partial(completions, session=session))
+        arguments = {"sweep": completions, "model": model_names, "set": setting_words}
+        self._completions = Completions(
+            self.composer,
+            keymap.commands.values(),
+            {name: partial(find, session=session) for name, find in arguments.items()},
+        )
         self._candidates = CandidateList()
         self._panel = SettingsPanel(session, self._token_in_view)
         self._downloads = DownloadBar(session.notes, self.sync)
@@ -73,7 +81,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         )
         self._draft = DraftSync(session, self.composer, self._activity.show_costs, self.guard)
         self.open_picker: OpenPicker = partial(open_picker, session, self._downloads)
-        self._handlers = {name: run for group in self._command_groups() for name, run in group.handlers().items()}
+        self._groups = self._command_groups()
+        self._handlers = {name: run for group in self._groups for name, run in group.handlers().items()}
         self._idle_timer: Timer | None = None
         self._retry_timer: Timer | None = None
         self._is_polling = False
@@ -96,6 +105,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 flash=flash,
                 copy=copy,
             ),
+            CodeCommands(log=log, open_dialog=open_dialog, flash=flash, copy=copy),
             SweepCommands(session=session, keymap=keymap, log=log, focus=focus, flash=flash),
             ToolCommands(session=session, open_dialog=open_dialog),
             ServerCommands(session=session, open_dialog=open_dialog, flash=flash, copy=copy, wake=self._wake),
@@ -112,8 +122,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 open_dialog=open_dialog,
                 run_command=self.run_command,
                 guard=self.guard,
+                flash=flash,
             ),
-            NavigationCommands(log=log, sweep_view=self._sweep_view, focus=focus, stop_session=session.stop),
+            NavigationCommands(log=log, sweep_view=self._sweep_view, focus=focus, session=session),
             AppCommands(
                 app=self.app,
                 session=session,
@@ -122,9 +133,13 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 focus=focus,
                 activity=self._activity,
                 mouse=self.mouse,
+                idle_commands=self._idle_commands,
                 run_command=self.run_command,
             ),
         ]
+
+    def _idle_commands(self) -> set[str]:
+        return {name for group in self._groups for name in group.with_nothing_to_do()}
 
     def compose(self) -> ComposeResult:
         self._candidates.display = False
@@ -205,7 +220,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         takes_a_path = self.composer.text.startswith("/") or before.endswith(("@", '"', "`"))
         if not takes_a_path and (mentions := dropped_mentions(text)):
             text = f" {mentions}" if before[-1:].strip() else mentions
-        editor.paste(self.composer, text)
+        self.composer.take_paste(text)
 
     def sync(self) -> None:
         """Bring every widget up to date with the session. Each repaints only what differs."""
@@ -221,6 +236,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self.run_worker(self._poll_session())
         if self._session.store.backlog and not self._retry_timer:
             self._retry_timer = self.set_timer(_RETRY_SAVING_S, self._retry_saving)
+
+    def _copy_selection(self, text: str) -> None:
+        self._activity.copy(text, "the selection")
 
     def _wake(self) -> None:
         """Any thread may call it."""
@@ -252,6 +270,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 for pane in (self._chat_log, self._sweep_view, self._activity):
                     pane.redraw()
         self._is_polling = False
+        if session.untitled_chat():
+            self.set_timer(_TITLE_AFTER_S, self._write_a_title)
         if minutes := session.settings["idle_minutes"]:
             self._idle_timer = self.set_timer(60 * minutes, self._unload_if_idle)
 
@@ -260,7 +280,12 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         session = self._session
         replies = session.conversation.replies
         asking = replies.round and replies.round.asking
-        return session.slot.load, tuple(replies.running), asking, len(session.notes), dict(session.background.states)
+        jobs = session.slot.load, session.importing, session.titles.writing, tuple(replies.running)
+        return jobs, asking, len(session.notes), dict(session.background.states)
+
+    def _write_a_title(self) -> None:
+        with self.guard():
+            self._session.write_a_title()
 
     def _unload_if_idle(self) -> None:
         if not self._session.busy:
@@ -282,6 +307,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def _reminder(self) -> Row:
         if self.mouse.is_released:
             return (Span(f"mouse released for selecting text · {self._keymap.label('mouse')} takes it back", "warn"),)
+        if self._session.slot.awaits_reload:
+            return (Span("the model reloads when the reply ends", "muted"),)
         if self._sweep_view.display and self._session.draft.strip() and not self._session.draft.startswith("/"):
             return (Span("sending keeps the reply in focus", "muted"),)
         if self._chat_log.display and self._chat_log.viewport.top and self._session.reply:

@@ -191,6 +191,10 @@ Otherwise a client could read a chat token by token, from how much of each guess
 """
 
 
+ASIDE = "aside"
+"""The owner of a request that nothing follows, such as for a title. Its KV cache is dropped, and so displaces none."""
+
+
 @dataclass(frozen=True, eq=False)
 class Submission:
     """A request on its way to a model that may be generating other replies."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Resumable
-from chatui.engines.core.messages import GUEST
+from chatui.engines.core.messages import ASIDE, GUEST
 from chatui.engines.generation.saved_states import SavedStates, common_length
 
 MAX_FINISHED = 32
@@ -48,6 +48,9 @@ class PrefixCache:
     def release(self, sequence: CachedSequence) -> None:
         """It has finished, and stays for as long as the budget allows."""
         entry = self._entry_of(sequence)
+        if entry.owner == ASIDE:
+            self._remove(entry)
+            return
         entry.is_running = False
         self._touch(entry)
         for other in self._finished():

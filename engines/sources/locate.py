@@ -9,7 +9,7 @@ from chatui.engines.core.progress import Monitor
 from chatui.engines.formats.gguf.files import choose_gguf, is_gguf, shards, whole_ggufs
 from chatui.engines.sources import adapters
 from chatui.engines.sources.folder import missing_files
-from chatui.engines.sources.names import DownloadCheck, find_named
+from chatui.engines.sources.names import DownloadCheck, PartOfAName, find_named
 from chatui.engines.sources.training_runs import is_checkpoint_file, is_training_run
 
 # Naming one of these files means its folder.
@@ -23,10 +23,12 @@ def locate(
     with_code: bool = False,
     any_file: bool = False,
     check: DownloadCheck | None = None,
+    or_part: bool = False,
 ) -> ModelSource:
     """Find a folder, a file, an Ollama model or a Hub model. Only a Hub model that is not cached needs the network.
 
     With `any_file`, a file of any type counts as weights, as it does for a model that has its own code.
+    With `or_part`, a part of a local model's name is enough, if nothing has that exact name.
     """
     name, monitor = name.strip(), monitor or Monitor()
     if not name:
@@ -38,7 +40,12 @@ def locate(
             return ModelSource(str(found), found)
     except OSError as error:
         raise ChatuiError(f"Cannot open {name}: {error.strerror}. Check the path and its permissions.") from error
-    return find_named(name, monitor, with_code=with_code, check=check)
+    try:
+        return find_named(name, monitor, with_code=with_code, check=check, or_part=or_part)
+    except PartOfAName as found:
+        whole = str(found)
+    monitor.notice(f"Using {whole}, the model here with {name} in its name.")
+    return locate(whole, monitor, with_code=with_code, any_file=any_file, check=check)
 
 
 def _in_file(path: Path, any_file: bool, monitor: Monitor) -> Path:

@@ -23,16 +23,25 @@ if TYPE_CHECKING:  # A model on disk does not wait for the Hub client to import.
 DownloadCheck = Callable[[HubName, "Repo", list[str]], None]
 
 
+class PartOfAName(Exception):
+    """Its argument is the whole name, which may be a path."""
+
+
 def find_named(
-    name: str, monitor: Monitor, *, with_code: bool = False, check: DownloadCheck | None = None
+    name: str, monitor: Monitor, *, with_code: bool = False, check: DownloadCheck | None = None, or_part: bool = False
 ) -> ModelSource:
-    """Only a Hub model that is not wholly in the cache needs the network."""
+    """Only a Hub model that is not wholly in the cache needs the network.
+
+    With `or_part`, a name that no model has may be a part of a local one's. `PartOfAName` then gives the whole.
+    """
     if source := find_ollama_model(name):
         return source
     model = parse_hub_name(name)
+    path = model and (_cached_trainer_output(model) or downloaded(model))
+    if or_part and path is None and (whole := _completed(name, model, monitor)):
+        raise PartOfAName(whole)
     if model is None:
         raise ChatuiError(f"There is no file or folder at {name}. Check the path, or give a Hub id (OWNER/NAME).")
-    path = _cached_trainer_output(model) or downloaded(model)
     if path is None:
         path = _download(model, monitor, with_code, check)
     elif with_code and _lacks_code(path):
@@ -65,6 +74,26 @@ def full_name(model: HubName, path: Path) -> str:
         return model.repo
     short = HubName(model.repo, tag_of(path.name))
     return str(short if downloaded(short) == path else HubName(model.repo, model.tag or path.name))
+
+
+def _completed(part: str, as_hub_name: HubName | None, monitor: Monitor) -> str | None:
+    """The Hub is asked first, since `gpt2` is a model there and also a part of `distilgpt2`."""
+    from chatui.engines.sources.partial_names import local_names, only_match
+
+    if part.startswith(("/", ".", "~")) or not local_names(part):
+        return None
+    if as_hub_name:
+        from chatui.engines.sources.hub.client import HubUnreachable, NotOnTheHub
+        from chatui.engines.sources.hub.repos import look_up
+
+        try:
+            look_up(as_hub_name.repo, monitor)
+        except (NotOnTheHub, HubUnreachable) as error:
+            if isinstance(error, HubUnreachable) and "/" in part:  # With an owner, it is likely to be a whole name.
+                raise
+        else:
+            return None
+    return only_match(part)
 
 
 def _download(model: HubName, monitor: Monitor, with_code: bool, check: DownloadCheck | None) -> Path:

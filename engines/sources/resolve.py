@@ -25,7 +25,7 @@ _BASE_SEARCH_DEPTH = 3
 def resolve(name: str, options: LoadOptions, monitor: Monitor, check: DownloadCheck | None = None) -> ModelFiles:
     """Downloads the model if need be. `check` may refuse that download."""
     with_code = options.trust_remote_code or bool(options.code)
-    source = locate(name, monitor, with_code=with_code, any_file=bool(options.code), check=check)
+    source = locate(name, monitor, with_code=with_code, any_file=bool(options.code), check=check, or_part=True)
     if is_training_run(source.path):
         source = replace(source, path=_latest_checkpoint(source.path, monitor))
     if adapters.is_adapter(source.path):
@@ -56,7 +56,7 @@ def _with_base_model(adapter: ModelSource, options: LoadOptions, monitor: Monito
     if not name:
         raise ChatuiError(f"Cannot find {subject}. Name the model that it was trained from with --base.")
     try:
-        base = locate(name, monitor, with_code=options.trust_remote_code)
+        base = locate(name, monitor, with_code=options.trust_remote_code, or_part=bool(options.base))
     except ChatuiError as error:
         raise ChatuiError(f"Cannot open {subject}. {error} Or name another with --base.") from error
     config = read_json_object(base.path / "config.json") if base.path.is_dir() else {}

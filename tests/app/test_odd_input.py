@@ -83,7 +83,9 @@ async def test_a_widget_that_takes_no_care_is_harmless_too():
         assert is_harmless(app.text)
 
 
-@pytest.mark.parametrize("arguments", [["run", "m", TITLE], ["run", f"--{TITLE}"], ["cache", TITLE], ["export", TITLE]])
+@pytest.mark.parametrize(
+    "arguments", [["run", "m", "hi", TITLE], ["run", f"--{TITLE}"], ["cache", TITLE], ["export", TITLE]]
+)
 def test_codes_in_a_wrong_argument_do_not_reach_the_terminal(arguments):
     done = subprocess.run([*CHATUI, *arguments], input="", capture_output=True, text=True, check=False)
     assert done.returncode != 0

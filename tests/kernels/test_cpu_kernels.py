@@ -3,6 +3,7 @@
 import ctypes
 import io
 import itertools
+import os
 import platform
 import struct
 import subprocess
@@ -132,8 +133,10 @@ def for_arm(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def for_arm_by_clang(tmp_path_factory, for_arm):
-    require_programs("clang")
+def for_arm_by_clang(tmp_path_factory):
+    if not os.environ.get("CI"):
+        pytest.skip("CI builds it")
+    require_programs("clang", "aarch64-linux-gnu-gcc", "qemu-aarch64")
     return build(tmp_path_factory.mktemp("arm-clang"), "clang", "--target=aarch64-linux-gnu", *STRICT_FLAGS)
 
 
@@ -171,9 +174,7 @@ def test_matches_the_reference_when_clang_builds_it(case, instruction_set, by_cl
 
 @each_case
 def test_neon_matches_the_reference_when_clang_builds_it(case, for_arm_by_clang):
-    check(
-        case, lambda half: ReplayedOps(["qemu-aarch64", "-cpu", "max", for_arm_by_clang, "neon_i8mm"], half), repeats=1
-    )
+    check(case, lambda half: ReplayedOps(["qemu-aarch64", "-cpu", "max", for_arm_by_clang, "neon"], half), repeats=1)
 
 
 @each_case

@@ -1,7 +1,5 @@
 """The Apple GPU's operations: on one if it is here, and always with torch's CPU and shape-only kernels in its place."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -10,11 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from chatui.kernels.layouts import Packed
 from chatui.kernels.mps.ops import MpsOps
 from chatui.kernels.ops import Chunk
+from chatui.kernels.reference import ops as reference
 from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.reference.pools import TorchPool
 from chatui.kernels.selftest import layers, matrices
 from chatui.kernels.selftest.fixtures import CAPACITY, FORMATS, CaseBuilder, random_matrix
 from chatui.kernels.selftest.trials import TOLERANCES, Trial, every_kernel
+from support.families import open_native, save_case
 
 
 @pytest.fixture
@@ -74,23 +74,43 @@ class NoFloat64(TorchDispatchMode):
         return result
 
 
-def test_a_short_step_never_waits_for_the_device_and_needs_no_float64(monkeypatch):
+def test_a_step_without_experts_never_waits_for_the_device_and_needs_no_float64(monkeypatch):
     """A tensor on the device `meta` has no values, so reading one raises."""
     monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda x, _, __, factors: x.new_empty(len(x), factors.shape[1]))
     # Between steps, the cases do read.
     monkeypatch.setattr(CaseBuilder, "keep_results", lambda builder: None)
     monkeypatch.setattr(TorchPool, "save", lambda pool, block: np.zeros(sum(p.nbytes for p in pool.parts(block)), "u1"))
     with NoFloat64():
-        many_decoding = CaseBuilder(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=20)
-        many_decoding.run = partial(many_decoding.run, chunks=[Chunk(1)] * 20)
-        matrices.expert_linear(many_decoding, "bfloat16")
         for case in layers.LAYER_CASES:
             case(CaseBuilder(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3))
-        for case in matrices.MATRIX_CASES:
+        for case in set(matrices.MATRIX_CASES) - {matrices.expert_linear}:
             for form in ("bfloat16", "affine8-32", "ternary", "table4-64"):
                 case(CaseBuilder(MpsOps(CAPACITY, "meta", torch.bfloat16), 0, count=3), form)
     with pytest.raises((RuntimeError, NotImplementedError)):
         matrices.expert_linear(CaseBuilder(TorchOps(CAPACITY, "meta"), 0, count=3), "float32")
+
+
+def test_a_layer_of_experts_waits_once_for_its_three_products(tmp_path, monkeypatch):
+    layers, waits, real_routing = save_case(tmp_path, "qwen3_moe").config.num_hidden_layers, [], reference._routing
+    monkeypatch.setenv("CHATUI_KERNELS", "torch")
+    engine = open_native(tmp_path)
+    monkeypatch.setattr(reference, "_routing", lambda *arguments: waits.append(1) or real_routing(*arguments))
+    engine.feed([1, 2, 3], "last")
+    assert len(waits) == layers
+
+
+@pytest.mark.parametrize("form", ["affine4-64-offset", "affine8-32"])
+def test_a_prompt_unpacks_slabs_and_gives_the_same_product(form, packed_product_on_the_cpu, monkeypatch):
+    rng, ops = np.random.default_rng(0), MpsOps(300, "cpu", torch.float32)
+    matrix, values = random_matrix(rng, form, 64, 256), rng.standard_normal((300, 256), np.float32)
+    x, out, placed = ops.buffer(256), ops.buffer(64), ops.matrix(matrix)
+    ops.write(x, values)
+    step = ops.record(lambda: ops.linear(x, [(out, placed)]))
+    step.run([Chunk(300)])
+    monkeypatch.setattr(torch, "_weight_int4pack_mm", lambda *_: pytest.fail("it reads the weights for each token"))
+    step.run([Chunk(300)])
+    expected = values @ matrix.expand().T
+    assert np.abs(ops.read(out, 300) - expected).max() <= TOLERANCES["float32"] * np.abs(expected).max()
 
 
 @pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")

@@ -141,7 +141,7 @@ async def chat_app(
     config = config or Config()
     loader = loader or (lambda name, options, monitor: scripted_model(*replies, name=name, **details))
     with Store.open() as store:
-        session = Session(store, config, flags or {}, loader)
+        session = Session(store, config, {"titles": False} | (flags or {}), loader)
         app = ChatApp(session, config, model)
         try:
             async with app.run_test(size=size) as pilot:

@@ -14,6 +14,10 @@ def scripted_app(*arguments, **environment):
     return Terminal(command, {"PYTHONPATH": str(TESTS), **environment})
 
 
+def busy_app(during, folder):
+    return Terminal([sys.executable, "-P", "-m", "support.busy_app", during, str(folder)], {"PYTHONPATH": str(TESTS)})
+
+
 def wait_until(terminal, condition):
     deadline = time.monotonic() + 120
     while not condition():

@@ -1,12 +1,16 @@
 """What the log shows around the messages: a welcome, the system prompt, the start of the context, and notes."""
 
+from collections.abc import Sequence
+
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.session import Session
-from chatui.app.store.records import Call
+from chatui.app.store.chat import tokens_in_context
+from chatui.app.store.records import Call, ChatMessage
 from chatui.app.tui.toolkit.keymap import Keymap
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, centred, clipped, joined, paragraph
 
+_NEARLY_FULL = 0.7
 _TIPS = (
     ("model", "choose a model"),
     ("settings", "tune it, even while it replies"),
@@ -40,14 +44,15 @@ def _readiness(session: Session) -> str:
     return f"{label} is ready." if session.slot.model else f"{label} loads with your next message."
 
 
-def context_start(left_out: int, width: int) -> list[Row]:
-    text = f" The context begins here · {formatting.count(left_out, 'earlier message')} left out "
+def context_start(left_out: int, width: int, *, is_summed_up: bool) -> list[Row]:
+    fate = "summed up" if is_summed_up else "left out"
+    text = f" The context begins here · {formatting.count(left_out, 'earlier message')} {fate} "
     side = Span("╌" * max((width - len(text)) // 2, 0), "faint")
     return [clipped((side, Span(text, "warn"), side), width), BLANK]
 
 
-def after_messages(session: Session, width: int) -> list[Row]:
-    rows: list[Row] = []
+def after_messages(session: Session, width: int, branch: Sequence[ChatMessage] = ()) -> list[Row]:
+    rows = _offers(session, branch, width)
     chat = session.chat
     if chat.children(chat.current):
         rows += [joined([Span("Deleted messages follow in another branch", "muted"), Span("undo", "accent", "undo")])]
@@ -66,6 +71,22 @@ def after_messages(session: Session, width: int) -> list[Row]:
         text = clipped([Span(f"❯ {one_line(outgoing.text)}", "muted")], width - len(waits) - 3)
         rows += [joined([*text, Span(waits, "muted italic")]), BLANK]
     return rows
+
+
+def _offers(session: Session, branch: Sequence[ChatMessage], width: int) -> list[Row]:
+    model, own = session.slot.model, session.conversation.offered_model
+    if own and own != session.slot.name:
+        text, command = f"{formatting.model_label(own)} wrote this chat", "chat-model"
+    elif (
+        model
+        and not session.conversation.is_active
+        and 0 < _NEARLY_FULL * model.info.context < tokens_in_context(branch)
+    ):
+        text, command = "The context is nearly full", "summarize"
+    else:
+        return []
+    action = Span(f"/{command} {'loads it' if command == 'chat-model' else 'makes room'}", "accent", command)
+    return [joined([*clipped([Span(text, "muted")], width - len(action.text) - 3), action]), BLANK]
 
 
 def _question(call: Call, server: str, width: int) -> list[Row]:

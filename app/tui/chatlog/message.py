@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from chatui.app import formatting
-from chatui.app.store.records import ChatMessage
+from chatui.app.store.records import ChatMessage, SettingChange
 from chatui.app.tui.chatlog import marks
 from chatui.app.tui.chatlog.attachments import attachment_rows, call_rows
 from chatui.app.tui.toolkit.markdown.stream import MarkdownRows, PlainRows
@@ -26,10 +26,11 @@ class MessageState(NamedTuple):
 
 
 class MessageRows:
-    def __init__(self, message: ChatMessage, width: int) -> None:
+    def __init__(self, message: ChatMessage, width: int, widest: int = 0) -> None:
+        """Code and tables may take up to `widest` cells."""
         self._message = message
         self._width = width
-        self._markdown = MarkdownRows(width)
+        self._markdown = MarkdownRows(width, widest)
         self._reasoning = PlainRows(width - 2, "muted italic")
         self._key: object = None
         self._rows: list[Row] = []
@@ -71,7 +72,7 @@ class MessageRows:
         changes = marks.merge_slider_steps(generation.changes) if generation else []
         rows = [self.heading(state)]
         if message.reasoning:
-            rows += self._reasoning_rows(state)
+            rows += self._reasoning_rows(state, changes)
         rows += self._markdown.update(marks.with_placeholders(message.content, changes))
         rows += call_rows(message.calls, state.running_call, self._width, unfolded=state.unfolded)
         for change in changes:
@@ -84,7 +85,7 @@ class MessageRows:
             rows.append((Span("The reply is empty.", "muted italic"),))
         return rows
 
-    def _reasoning_rows(self, state: MessageState) -> list[Row]:
+    def _reasoning_rows(self, state: MessageState, changes: list[SettingChange]) -> list[Row]:
         message, generation = self._message, self._message.generation
         arrow = "▾" if state.unfolded else "▸"
         parts = [Span(f"{arrow} Thinking" if state.thinking else f"{arrow} Thought", "muted", "fold")]
@@ -97,13 +98,17 @@ class MessageRows:
         if state.thinking:
             parts.append(Span("answer now", "accent", "answer"))
         body: list[Row] = []
-        if state.unfolded:
-            body = self._reasoning.update(message.reasoning.strip())
-        elif state.thinking:
-            body = self._reasoning.update(message.reasoning.strip())[-2:]
+        if state.unfolded or state.thinking:
+            body = self._reasoning.update(marks.reasoning_with_placeholders(message.reasoning, changes).strip())
+            body = body if state.unfolded else body[-2:]
         quoted: list[Row] = [(Span("│ ", "faint"), *row) for row in body]
         rows = [clipped(joined(parts), self._width), *quoted]
         return [*rows, BLANK] if message.content else rows
+
+
+def can_fold(message: ChatMessage) -> bool:
+    is_long = message.role == "user" and message.content.strip("\n").count("\n") >= _FOLD_ABOVE_LINES
+    return bool(is_long or message.reasoning or message.calls or message.attachments)
 
 
 def _branch_switcher(state: MessageState) -> Row:

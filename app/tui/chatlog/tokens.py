@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from chatui.app.store.records import ChatMessage, SampledToken
-from chatui.app.tui.chatlog.marks import SYMBOL, merge_slider_steps
+from chatui.app.tui.chatlog.marks import SYMBOL, marked_tokens, merge_slider_steps
 from chatui.app.tui.toolkit.rows import Row, Span, wrap
 
 # The style of a token with at least this probability.
@@ -60,12 +60,15 @@ class Inspection:
         rows = self._rows.copy()
         number = min(self.cursor_row, len(rows) - 1)
         row = rows[number]
-        rows[number] = tuple(span._replace(style="accent reverse") if span.action == action else span for span in row)
+        rows[number] = tuple(
+            span._replace(style="accent reverse underline") if span.action == action else span for span in row
+        )
         return rows
 
     def _spans(self) -> list[Span]:
         generation = self.message.generation
-        marked = {change.position for change in merge_slider_steps(generation.changes)} if generation else set()
+        changes = merge_slider_steps(generation.changes) if generation else []
+        marked = marked_tokens(self.message.content, self.tokens, changes)
         spans = []
         for position, token in enumerate(self.tokens):
             if position in marked:

@@ -1,6 +1,6 @@
 """Commands on whole chats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from chatui.app.session.session import Session
@@ -23,6 +23,12 @@ class ChatCommands(CommandGroup):
     @command("new", "Start a new chat", "ctrl+n")
     def new(self, _: str) -> None:
         self.session.open_chat(None)
+
+    @command("clear", "Start a new chat with this system prompt")
+    def clear(self, _: str) -> None:
+        system = self.session.chat.system
+        self.session.open_chat(None)
+        self.session.set_own_system(system)
 
     @command("chats", "Open or search your chats", "ctrl+o ctrl+f", argument="[WORDS]")
     def chats(self, words: str) -> None:
@@ -53,13 +59,51 @@ class ChatCommands(CommandGroup):
         store, chat = self.session.store, self.session.chat
         self.open_dialog(ExportDialog(store, chat, lambda path: self.flash(f"Exported to {path}"), name))
 
-    @command("import", "Import a chat from a JSON file", argument="[FILE]")
-    def import_chat(self, name: str) -> None:
+    @command("import", "Import chats from chatui or another program", argument="[PATH]")
+    def import_chats(self, name: str) -> None:
         def import_from(path: str) -> None:
-            self.session.import_chat(user_path(path))
+            self.session.start_import(user_path(path))
 
         if name:
             import_from(name)
         else:
-            about = "A chatui export, or a list of role/content messages."
+            about = "A file, folder or zip from chatui, ChatGPT, Claude, Open WebUI, LM Studio or llm, or ShareGPT."
             self.open_dialog(TextDialog("Import", "", import_from, about=about, hints=[("enter", "import", "enter")]))
+
+    @command("save", "Name this chat, or write it to a file", argument="[TITLE|FILE]")
+    def save(self, name: str) -> None:
+        from chatui.app.transcripts.files import format_of
+
+        chat = self.session.chat
+        if not chat.messages:
+            raise Unavailable("There is nothing to save yet.")
+        if format_of(user_path(name)):
+            self.handlers()["export"](name)
+            return
+        self.flash("Saved as a chat." if chat.is_temporary else "Saved. Every chat is, as you write.")
+        self.session.conversation.make_lasting()
+        if name.strip():
+            self.session.rename_chat(chat.id, name)
+
+    @command("pin", "Pin this chat to the top of the list, or unpin it")
+    def pin(self, _: str) -> None:
+        chat, preferences = self.session.chat, self.session.store.preferences
+        if not chat.messages:
+            raise Unavailable("There is nothing to pin yet.")
+        self.session.conversation.make_lasting()
+        preferences.toggle_pin(chat.id)
+        self.flash("Pinned." if chat.id in preferences.pinned() else "Unpinned.")
+
+    @command("summarize", "Let a summary take the chat's place in the context", argument="[WHAT TO KEEP]")
+    def summarize(self, wishes: str) -> None:
+        if "summarize" in self.with_nothing_to_do():
+            raise Unavailable("That needs a model, and a chat whose reply has ended.")
+        self.focus.to_end()
+        self.session.conversation.summarize(wishes)
+
+    def with_nothing_to_do(self) -> Iterator[str]:
+        session = self.session
+        if not session.chat.messages:
+            yield from ("rename", "export", "save", "pin")
+        if len(session.chat.branch()) < 2 or session.conversation.is_active or not session.slot.name:
+            yield "summarize"

@@ -10,7 +10,7 @@ from chatui.app.session.attachments import Outgoing, check_length, prepare
 from chatui.app.session.session import Session
 from chatui.app.tui.commands.group import CommandGroup, command
 from chatui.app.tui.commands.tools import TYPED_ANSWERS
-from chatui.app.tui.composer.completion import Completions
+from chatui.app.tui.composer.completion import ALIASES, Completions
 from chatui.app.tui.composer.draft import DraftSync
 from chatui.app.tui.composer.view import Composer
 from chatui.app.tui.dialogs.sending import check_and_send
@@ -36,6 +36,7 @@ class ComposerCommands(CommandGroup):
     open_dialog: OpenDialog
     run_command: Callable[[str], None]
     guard: Callable[[], AbstractContextManager[None]]
+    flash: Callable[[str], None]
 
     @command("send", "Send; during a reply or a load, queue", "enter", scope="composer")
     def send(self, _: str) -> None:
@@ -52,6 +53,14 @@ class ComposerCommands(CommandGroup):
     @command("new-line", "Start a new line; so does \\ before Enter", "ctrl+j shift+enter alt+enter", scope="composer")
     def new_line(self, _: str) -> None:
         self.composer.type_text("\n")
+
+    @command("clear-draft", "Clear the draft", "ctrl+u", scope="composer")
+    def clear_draft(self, _: str) -> None:
+        if self.composer.text:
+            self.composer.history.checkpoint()
+            self.draft.set("")
+            self.composer.history.checkpoint()
+            self.flash(f"Cleared. {self.keymap.label('undo-typing')} brings it back.")
 
     @command("undo-typing", "Undo typing", "ctrl+underscore", scope="composer")
     def undo_typing(self, _: str) -> None:
@@ -92,6 +101,7 @@ class ComposerCommands(CommandGroup):
             self.run_command("model")
 
     def _run_slash_command(self, name: str, argument: str) -> None:
+        name = ALIASES.get(name, name)
         listed = [command.name for command in self.keymap.commands.values() if command.listed]
         if name not in listed:
             nearest = difflib.get_close_matches(name, listed, n=1, cutoff=0)[0]
@@ -100,6 +110,7 @@ class ComposerCommands(CommandGroup):
             )
         typed = self.composer.text
         self.draft.set("")
+        self.session.notes.clear_errors()
         try:
             self.run_command(f"{name} {argument}")
         except ChatuiError:

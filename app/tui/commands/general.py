@@ -40,12 +40,13 @@ class AppCommands(CommandGroup):
     activity: ActivityBar
     mouse: Mouse
     run_command: Callable[[str], None]
+    idle_commands: Callable[[], set[str]]
 
-    @command("palette", "List every command", "ctrl+p f6")
+    @command("palette", "List the commands", "ctrl+p f6")
     def palette(self, group: str) -> None:
-        choices = []
+        choices, idle = [], self.idle_commands() | {"palette"}
         for one in self.keymap.commands.values():
-            if one.name == "palette" or group not in ("", one.group):
+            if one.name in idle or group not in ("", one.group):
                 continue
             if one.scope == "sweep" and not self.session.sweep:
                 continue

@@ -1,6 +1,6 @@
 """How commands are declared: as methods of a group, whose fields are all that those commands can reach."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -39,6 +39,10 @@ class CommandGroup:
 
     def handlers(self) -> dict[str, Handler]:
         return {declared.command.name: partial(declared.method, self) for declared in self._declared()}
+
+    def with_nothing_to_do(self) -> Iterable[str]:
+        """The commands that menus leave out just now."""
+        return ()
 
     @classmethod
     def _declared(cls) -> list[_Declared]:

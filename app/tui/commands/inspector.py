@@ -1,7 +1,7 @@
 """Commands that look inside a reply and its prompt."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -61,6 +61,10 @@ class InspectorCommands(CommandGroup):
             at_end=True,
         )
         self.open_dialog(pager)
+
+    def with_nothing_to_do(self) -> Iterable[str]:
+        replies = [self.log.selected] if self.log.selected else self.log.branch
+        return () if any(message.generation for message in replies) else ("inspect",)
 
     @command("token")
     def click_token(self, position: str) -> None:

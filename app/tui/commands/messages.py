@@ -1,15 +1,13 @@
 """Commands on one message: the selected one, or else the last that they can act on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from chatui.app import formatting
-from chatui.app.markdown import code_blocks
-from chatui.app.safe_text import one_line
 from chatui.app.session.attachments import Outgoing, prepare
 from chatui.app.session.session import Session
 from chatui.app.store.records import ChatMessage
+from chatui.app.tui.chatlog.message import can_fold
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.commands.group import CommandGroup, Unavailable, command
 from chatui.app.tui.commands.models import stopping_warning
@@ -17,11 +15,9 @@ from chatui.app.tui.dialogs.compare import Comparison
 from chatui.app.tui.dialogs.sending import Attachments, ask_if_changed, check_and_send
 from chatui.app.tui.focus import Focus
 from chatui.app.tui.picker import OpenPicker
-from chatui.app.tui.toolkit.choice_list import Choice
 from chatui.app.tui.toolkit.dialog import OpenDialog
 from chatui.app.tui.toolkit.input_dialog import TextDialog
 from chatui.app.tui.toolkit.keymap import Keymap
-from chatui.app.tui.toolkit.list_dialog import ListDialog
 
 
 def target(log: ChatLog, role: str | None = None) -> ChatMessage:
@@ -106,21 +102,6 @@ class MessageCommands(CommandGroup):
     def copy_message(self, _: str) -> None:
         self.copy(target(self.log).content, "the message")
 
-    @command("copy-code", "Copy a code block", "b", argument="[NUMBER]")
-    def copy_code(self, number: str) -> None:
-        def copy(code: str) -> None:
-            self.copy(code, "the code")
-
-        choices = [_code_choice(language, code) for language, code in code_blocks(target(self.log).content)]
-        if not choices:
-            raise Unavailable("This message has no code block.")
-        if len(choices) == 1:
-            copy(choices[0].value)
-        elif number.isdecimal() and 1 <= int(number) <= len(choices):
-            copy(choices[int(number) - 1].value)
-        else:
-            self.open_dialog(ListDialog("Copy a code block", copy, choices))
-
     @command("delete", "Delete the message, as a branch", "d delete")
     def delete(self, _: str) -> None:
         log, message = self.log, target(self.log)
@@ -151,6 +132,25 @@ class MessageCommands(CommandGroup):
         siblings = self.session.chat.children(message.parent)
         running = [reply.message for reply in self.session.conversation.replies.running]
         self.open_dialog(Comparison(siblings, message, running, self._switch_branch))
+
+    def with_nothing_to_do(self) -> Iterator[str]:
+        log, session = self.log, self.session
+        if not (session.reply and session.reply.is_thinking):
+            yield "answer"
+        if not session.conversation.can_undo_delete:
+            yield "undo"
+        if all(len(session.chat.children(one.parent)) < 2 for one in ([log.selected] if log.selected else log.branch)):
+            yield from ("previous-branch", "next-branch", "compare")
+        if not log.branch:
+            yield from ("edit", "retry", "retry-with", "continue", "fold", "copy", "delete")
+            return
+        message = target(log)
+        if message.role == "user" or (
+            message.generation and message.generation.ending == "stop" and not message.edited
+        ):
+            yield "continue"
+        if not can_fold(message):
+            yield "fold"
 
     def _require_model(self) -> None:
         if not self.session.slot.name:
@@ -208,9 +208,3 @@ class MessageCommands(CommandGroup):
     def _switch_branch(self, message: ChatMessage) -> None:
         self.session.conversation.switch_branch(message)
         self.focus.to_message(message)
-
-
-def _code_choice(language: str, code: str) -> Choice[str]:
-    first_line = code.strip().partition("\n")[0]
-    length = formatting.count(len(code.splitlines()), "line")
-    return Choice(code, one_line(first_line), one_line(f"{language} {length}"))

@@ -1,7 +1,7 @@
 """Commands on the model and its settings."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 
 from chatui.app import formatting
@@ -33,9 +33,15 @@ class ModelCommands(CommandGroup):
     @command("model", "Choose a model", "ctrl+l", argument="[NAME]")
     def model(self, name: str) -> None:
         if name:
-            self.session.use_model(name)
+            self._use_model(name)
         else:
-            self.open_picker(self.session.use_model, warning=stopping_warning(self.session))
+            self.open_picker(self._use_model, warning=stopping_warning(self.session))
+
+    @command("chat-model", "Load the model that wrote this chat")
+    def chat_model(self, _: str) -> None:
+        if (name := self.session.chat.model) in (None, self.session.slot.name):
+            raise Unavailable("This chat has no other model.")
+        self._use_model(str(name))
 
     @command("unload", "Free the model's memory until the next message")
     def unload(self, _: str) -> None:
@@ -45,9 +51,15 @@ class ModelCommands(CommandGroup):
     def settings(self, _: str) -> None:
         self.focus.toggle_panel()
 
-    @command("system", "Write the system prompt", argument="[TEXT]")
+    @command("system", "Write this chat's system prompt", argument="[TEXT]")
     def system(self, text: str) -> None:
-        self._change("system", text.rstrip())
+        if text.strip():
+            self.session.set_own_system(text.rstrip())
+            self.flash("That is this chat's system prompt. The settings panel keeps one for new chats.")
+            return
+        about = "For this chat alone. The settings panel keeps one for new chats."
+        present = str(self.session.setting("system"))
+        self.open_dialog(TextDialog("System", present, self.session.set_own_system, about=about, multiline=True))
 
     @command("think", "Switch thinking on or off")
     def think(self, _: str) -> None:
@@ -63,7 +75,7 @@ class ModelCommands(CommandGroup):
 
     @command("set", "Change any setting", argument="[NAME] [VALUE]")
     def set(self, argument: str) -> None:
-        name, _, text = argument.strip().partition(" ")
+        name, _, text = argument.strip().removeprefix("parameter ").partition(" ")  # As Ollama writes it.
         if name:
             self._change(name, text)
         else:
@@ -92,6 +104,19 @@ class ModelCommands(CommandGroup):
             session.change_settings(asdict(session.settings.defaults))
             self.flash("Sampling is back to the model's own.")
 
+    def with_nothing_to_do(self) -> Iterator[str]:
+        slot = self.session.slot
+        if not slot.model:
+            yield "unload"
+        elif Ability.THINKING_SWITCH not in slot.model.abilities:
+            yield "think"
+        if self.session.chat.model in (None, slot.name):
+            yield "chat-model"
+
+    def _use_model(self, name: str) -> None:
+        self.session.notes.clear_errors()
+        self.session.use_model(name)
+
     def _change(self, name: str, text: str = "") -> None:
         """Without `text`, a switch is toggled and any other setting is asked for."""
         field = _field(name)
@@ -118,6 +143,8 @@ class ModelCommands(CommandGroup):
             return bool(value)
         if field.key == "bf16" and model:
             return bool(model.info.bf16)
+        if field.key == "thinking":
+            return self.session.slot.will_think(self.session.conversation.replies.values) is not False
         return True
 
     def _assign(self, field: Field, text: str) -> None:

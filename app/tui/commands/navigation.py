@@ -1,8 +1,9 @@
 """Commands that move the focus, the selection and the view."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from chatui.app.session.session import Session
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.commands.group import CommandGroup, command
 from chatui.app.tui.focus import Focus
@@ -17,7 +18,7 @@ class NavigationCommands(CommandGroup):
     log: ChatLog
     sweep_view: SweepView
     focus: Focus
-    stop_session: Callable[[], None]
+    session: Session
 
     @command("stop", "Stop the reply or the load; go back", "escape")
     def stop(self, _: str) -> None:
@@ -26,7 +27,9 @@ class NavigationCommands(CommandGroup):
         elif self.focus.is_inspecting or self.focus.on_log:
             self.focus.to_composer()
         else:
-            self.stop_session()
+            if not self.session.can_stop:
+                self.session.notes.clear_errors()
+            self.session.stop()
 
     @command("select", "Select a message, or go back to writing", "tab shift+tab")
     def select(self, _: str) -> None:
@@ -66,6 +69,12 @@ class NavigationCommands(CommandGroup):
     @command("bottom", "Scroll to the end, and follow the reply", "ctrl+end")
     def bottom(self, _: str) -> None:
         (self.sweep_view.focused_pane or self.log).follow()
+
+    def with_nothing_to_do(self) -> Iterator[str]:
+        if not self.log.branch:
+            yield from ("select", "page-up", "page-down", "bottom")
+        if not self.session.can_stop:
+            yield "stop"
 
     def _page(self, direction: int) -> None:
         if pane := self.sweep_view.focused_pane:

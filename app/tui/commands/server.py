@@ -40,13 +40,3 @@ class ServerCommands(CommandGroup):
                 raise Unavailable("Choose a model on this machine first.")
             session.start_serving(port, self.wake)
         self.open_dialog(RequestList(session, self.copy))
-
-    @command("save", "Keep a client's request as a chat", argument="[TITLE]")
-    def save(self, title: str) -> None:
-        chat = self.session.chat
-        if not chat.messages:
-            raise Unavailable("There is nothing to save yet.")
-        self.flash("Saved as a chat." if chat.is_temporary else "Saved. Every chat is, as you write.")
-        self.session.conversation.make_lasting()
-        if title.strip():
-            self.session.rename_chat(chat.id, title)

@@ -1,6 +1,6 @@
 """Commands of a sweep: several replies to one message at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from chatui.app import formatting
@@ -43,6 +43,9 @@ class SweepCommands(CommandGroup):
         else:
             raise ChatuiError("There is no message to answer yet. Put one after a colon: /sweep 3: Name a colour.")
         self.focus.to_end()
+
+    def with_nothing_to_do(self) -> Iterable[str]:
+        return () if self.log.branch else ("sweep",)
 
     @command("next-reply", "Focus on the sweep's next reply", "tab right down", scope="sweep")
     def next_reply(self, _: str) -> None:

@@ -1,6 +1,7 @@
 """All commands, in the order in which the palette and the help list them."""
 
 from chatui.app.tui.commands.chats import ChatCommands
+from chatui.app.tui.commands.code import CodeCommands
 from chatui.app.tui.commands.composer import ComposerCommands
 from chatui.app.tui.commands.general import AppCommands
 from chatui.app.tui.commands.inspector import InspectorCommands
@@ -15,6 +16,7 @@ _GROUPS = (
     ChatCommands,
     ModelCommands,
     MessageCommands,
+    CodeCommands,
     SweepCommands,
     ToolCommands,
     ServerCommands,

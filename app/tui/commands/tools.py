@@ -1,5 +1,6 @@
 """Commands on tools and their calls."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from chatui.app.session.session import Session
@@ -28,6 +29,10 @@ class ToolCommands(CommandGroup):
                 "There are no tools. Start chatui with --mcp FILE." if toolbox.is_ready else "The servers are starting."
             )
         self.open_dialog(Pager("Tools", lambda width: _tool_rows(toolbox, width)))
+
+    def with_nothing_to_do(self) -> Iterable[str]:
+        calls = self.session.conversation.replies.round
+        return () if calls and calls.asking else ("allow", "deny", "always")
 
     @command("allow", "Run the call that waits; or send y")
     def allow(self, _: str) -> None:

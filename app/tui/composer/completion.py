@@ -1,6 +1,6 @@
-"""The list above the composer that completes slash commands, the arguments of `/sweep`, and `@path`."""
+"""The list above the composer that completes slash commands, their arguments, and `@path`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from chatui.app.attachments.paths import path_completions
 from chatui.app.tui.composer.view import Composer
@@ -8,29 +8,38 @@ from chatui.app.tui.toolkit.choice_list import Choice, ChoiceList
 from chatui.app.tui.toolkit.keymap import Command
 
 _MOST_ROWS = 7
-_SWEEP = "/sweep "
+# What other tools call these commands.
+ALIASES = {"bye": "quit", "exit": "quit", "load": "model", "compact": "summarize"}
 
 
 class Completions(ChoiceList[str]):
     def __init__(
-        self, composer: Composer, commands: Iterable[Command], sweep_arguments: Callable[[str], list[Choice[str]]]
+        self,
+        composer: Composer,
+        commands: Iterable[Command],
+        arguments: Mapping[str, Callable[[str], list[Choice[str]]]],
     ) -> None:
         super().__init__()
         self._composer = composer
         self._commands = [command for command in commands if command.listed]
-        self._sweep_arguments = sweep_arguments
+        self._arguments = arguments
+        self._enter_accepts = True
         self._replaced = 0
         self.display = False
 
     def offer(self) -> None:
         typed = self._composer.before_cursor
+        name, _, argument = typed[1:].partition(" ")
+        self._enter_accepts = True
         if typed.startswith("/") and typed == self._composer.text and " " not in typed:
             found = [command for command in self._commands if command.name.startswith(typed[1:].lower())]
             found.sort(key=lambda command: command.name != typed[1:].lower())
             self._replaced = len(typed)
             choices = [Choice(f"/{one.name} ", f"/{one.name} {one.argument}", one.title) for one in found]
-        elif typed.startswith(_SWEEP) and typed == self._composer.text and "@" not in typed:
-            self._replaced, choices = len(typed), self._sweep_arguments(typed.removeprefix(_SWEEP))
+            choices = [] if name.lower() in ALIASES else choices
+        elif typed.startswith("/") and name in self._arguments and typed == self._composer.text and "@" not in typed:
+            self._replaced, choices = len(typed), self._arguments[name](argument)
+            self._enter_accepts = name == "sweep"  # A whole name or value may be the start of another.
         else:
             self._replaced, mentions = path_completions(typed)
             choices = [Choice(mention, mention) for mention in mentions]
@@ -60,7 +69,11 @@ class Completions(ChoiceList[str]):
             self.close()
             return True
         if key not in ("tab", "enter"):
-            return self.move(key)
+            moved = self.move(key)
+            self._enter_accepts |= moved
+            return moved
+        if key == "enter" and not self._enter_accepts:
+            return False
         is_command, is_folder = choice.value.startswith("/"), choice.value.endswith("/")
         was_complete = self._composer.before_cursor.endswith(choice.value.rstrip()) and not is_folder
         self.accept()

@@ -1,14 +1,19 @@
 """The saved chats, and a search through all of them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+from textual import events
+from textual.containers import Horizontal
+from textual.widget import Widget
 
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.session import Session
 from chatui.app.store.search import Hit, is_in_title
+from chatui.app.tui.dialogs.chat_preview import ChatPreview
 from chatui.app.tui.toolkit.choice_list import Choice
 from chatui.app.tui.toolkit.input_dialog import ConfirmDialog, TextDialog
 from chatui.app.tui.toolkit.list_dialog import ListDialog
@@ -17,6 +22,8 @@ from chatui.app.tui.toolkit.rows import Span
 _MOST_CHATS = 100
 """The search runs for every key, so it lists more chats only on request."""
 _CHECK_EVERY_S = 0.5
+_PREVIEW_FROM = 130
+_NO_CHATS = "Chats are saved here as you write. /import brings those of other programs."
 
 
 class ChatLink(NamedTuple):
@@ -35,13 +42,30 @@ class ChatList(ListDialog[ChatLink]):
             "Chats",
             on_choose,
             placeholder="Search all chats",
-            empty="No chat to show. Chats are saved here as you write.",
-            hints=[("enter", "open", "enter"), ("^r", "rename", "ctrl+r"), ("^d", "delete", "ctrl+d")],
+            hints=[
+                ("enter", "open", "enter"),
+                ("^p", "pin", "ctrl+p"),
+                ("^r", "rename", "ctrl+r"),
+                ("^d", "delete", "ctrl+d"),
+            ],
         )
+        self._preview = ChatPreview(session.store)
+        self.list.on_redraw = self._show_preview
         self._session = session
         self._first_query = query
         self._unlimited_query: str | None = None
         self._read_titles()
+
+    def body(self) -> Iterable[Widget]:
+        field, choices = super().body()
+        return field, Horizontal(choices, self._preview, id="columns")
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.set_class(event.size.width >= _PREVIEW_FROM, "wide")
+
+    def _show_preview(self) -> None:
+        link = self.list.current.value if self.list.current else _SHOW_ALL
+        self._preview.show(link.chat_id, link.message_id)
 
     def on_mount(self) -> None:
         self.take_paste(self._first_query)
@@ -61,21 +85,25 @@ class ChatList(ListDialog[ChatLink]):
                 self.refill()
 
     def _read_titles(self) -> None:
-        self._chats = self._session.store.chats()
+        store = self._session.store
+        self._pinned = set(store.preferences.pinned())
+        self._chats = sorted(store.chats(), key=lambda chat: chat.id not in self._pinned)
         self._label_titles()
 
     def _label_titles(self) -> None:
-        self._states = self._present_states()
+        self._states, period_of = self._present_states(), formatting.periods()
         self._titles = [
             Choice(
                 ChatLink(chat.id, chat.title),
                 one_line(chat.title) or "Untitled",
                 " · ".join(filter(None, [self._states.get(chat.id), formatting.age(chat.updated)])),
+                "Pinned" if chat.id in self._pinned else period_of(chat.updated),
             )
             for chat in self._chats
         ]
 
     def find(self, query: str) -> Sequence[Choice[ChatLink]]:
+        self.list.empty = f"No chat matches “{one_line(query, 40)}”." if query.strip() else _NO_CHATS
         if not query.strip():
             return self._titles
         titles = [choice for choice in self._titles if is_in_title(query, choice.label)]
@@ -94,7 +122,11 @@ class ChatList(ListDialog[ChatLink]):
             super().choose(link)
 
     def take_action(self, action: str) -> bool:
-        if action not in ("ctrl+r", "ctrl+d") or not self.list.current or self.list.current.value is _SHOW_ALL:
+        if (
+            action not in ("ctrl+p", "ctrl+r", "ctrl+d")
+            or not self.list.current
+            or self.list.current.value is _SHOW_ALL
+        ):
             return super().take_action(action)
         link = self.list.current.value
 
@@ -108,7 +140,12 @@ class ChatList(ListDialog[ChatLink]):
             finally:
                 self._changed()
 
-        if action == "ctrl+r":
+        if action == "ctrl+p":
+            self._session.store.preferences.toggle_pin(link.chat_id)
+            self._read_titles()
+            choices = self.find(self.field.value)
+            self.list.show(choices, next((at for at, one in enumerate(choices) if one.value == link), 0))
+        elif action == "ctrl+r":
             self.app.push_screen(TextDialog("Rename the chat", link.title, retitle, replacing=True))
         else:
             text = f"“{one_line(link.title)}” and all its branches will be erased for good."

@@ -18,6 +18,9 @@ _VALUE = 6
 _ABOUT_ROWS = 2
 _APPLY_TO_SERVERS = ("context", "engine", "parallel")
 _MAY_BE_OVERRULED = ("context", "kv_cache", "parallel")
+_SHORT_BELOW = 34
+_FIRST_WHEN_SHORT = ("system", "thinking", "bf16", "quant", "context")
+_RELOADS = "a change reloads"
 _BUTTONS = {
     "more": "Presence and frequency penalties, and DRY.",
     "presets": "Save and recall a system prompt with its sampling.",
@@ -38,8 +41,7 @@ class SettingsPanel(Canvas, can_focus=True):
         self._dragged: Field | None = None
 
     def _stops(self) -> list[str]:
-        fields = [*(field.key for field in SAMPLING), "more", *(field.key for field in MORE if self._more)]
-        return [*fields, *(field.key for field in (*PROMPT, *LOADING)), "presets", "reset"]
+        return [key for key, _ in self._lines(max(self.size.width - _EDGE - 1, _LABEL + _VALUE + 2)) if key]
 
     def take_key(self, key: str) -> str | None:
         """Returns the command that the key asks for, "" if it needs none, or None if it means nothing here."""
@@ -119,17 +121,29 @@ class SettingsPanel(Canvas, can_focus=True):
             return key, spread([Span(text, style)], BLANK, width)
 
         whose = f" of reply {sweep.index + 1}" if (sweep := self._session.sweep) else ""
+        # A short panel begins with what is changed most.
+        first = _FIRST_WHEN_SHORT if self.size.height < _SHORT_BELOW else ()
+        first_prompt, first_loading = (
+            tuple(FIELDS[key] for key in first if FIELDS[key] in group) for group in (PROMPT, LOADING)
+        )
+        leading = [
+            *heading(f"Prompt{whose}"),
+            *fields(first_prompt),
+            *heading("Model", _RELOADS),
+            *fields(first_loading),
+        ]
         return [
             *heading(f"Sampling{whose}"),
             *fields(SAMPLING),
             button("more", "▾ more" if self._more else "▸ more", "muted"),
             *fields(MORE if self._more else ()),
+            *(leading if first else ()),
             *heading("Kept candidates"),
             *(("", row) for row in kept_rows(self._token(), self._session.sampling(), width)),
-            *heading(f"Prompt{whose}"),
-            *fields(PROMPT),
-            *heading("Model", "a change reloads"),
-            *fields(LOADING),
+            *heading("More on the prompt" if first else f"Prompt{whose}"),
+            *fields(tuple(field for field in PROMPT if field.key not in first)),
+            *heading("More on the model" if first else "Model", "" if first else _RELOADS),
+            *fields(tuple(field for field in LOADING if field.key not in first)),
             ("", BLANK),
             button("presets", "Presets…"),
             button("reset", "Reset to the model's own"),

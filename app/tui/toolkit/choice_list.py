@@ -1,6 +1,6 @@
 """A list to choose from, of any length."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -40,7 +40,8 @@ class ChoiceList(Canvas, Generic[T]):
         super().__init__(id=id)
         self.choices: Sequence[Choice[T]] = ()
         self.index = 0
-        self._empty = empty
+        self.empty = empty
+        self.on_redraw: Callable[[], None] = lambda: None
         self._top = 0
 
     @property
@@ -57,6 +58,10 @@ class ChoiceList(Canvas, Generic[T]):
         self._top = 0
         self.redraw()
 
+    def redraw(self) -> None:
+        super().redraw()
+        self.on_redraw()
+
     def move(self, key: str) -> bool:
         """Returns whether `key` is one that moves."""
         last = len(self.choices) - 1
@@ -71,7 +76,7 @@ class ChoiceList(Canvas, Generic[T]):
 
     def draw(self, width: int, height: int) -> list[Row]:
         if not self.choices:
-            return [(Span("  "), *row) for row in paragraph(self._empty, width - 3, "muted")]
+            return [(Span("  "), *row) for row in paragraph(self.empty, width - 3, "muted")]
         self._top = max(min(self._top, self.index), self.index - height)
         while self._top < self.index and self._height_of(self._top, self.index + 1) > height:
             self._top += 1

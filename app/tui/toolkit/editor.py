@@ -41,7 +41,7 @@ class Editor(TextArea):
 
     @property
     def text(self) -> str:
-        return as_written(self.document.text)
+        return self.as_text(self.document.text)
 
     @text.setter
     def text(self, text: str) -> None:
@@ -49,7 +49,11 @@ class Editor(TextArea):
 
     @property
     def selected_text(self) -> str:
-        return as_written(super().selected_text)
+        return self.as_text(super().selected_text)
+
+    def as_text(self, held: str) -> str:
+        """What a piece of the document stands for."""
+        return as_written(held)
 
     def edit(self, edit: Edit) -> EditResult:
         edit.text = edit.text.translate(_STAND_INS)
@@ -91,9 +95,13 @@ def line_input(value: str = "", placeholder: str = "") -> Input:
     return field
 
 
-def paste(field: Editor | Input, text: str) -> None:
+def checked_paste(field: Editor | Input, text: str) -> str:
     check_length(len(text) + len(field.text if isinstance(field, Editor) else field.value))
-    text = text.replace("\r\n", "\n").replace("\r", "\n")  # Terminals send a pasted line end as Enter.
+    return text.replace("\r\n", "\n").replace("\r", "\n")  # Terminals send a pasted line end as Enter.
+
+
+def paste(field: Editor | Input, text: str) -> None:
+    text = checked_paste(field, text)
     if isinstance(field, Editor):
         field.type_text(text)
     else:

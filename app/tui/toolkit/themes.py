@@ -54,7 +54,7 @@ _TERMINAL_STYLES = {
     "heat1": "italic",
     "heat2": "underline",
     "heat3": "bold underline yellow",
-    "heat4": "bold italic underline red",
+    "heat4": "bold reverse yellow",
 }
 
 
@@ -85,14 +85,16 @@ class ThemeStyles(dict[str, Style]):
         backgrounds = {
             "on-tint": background.blend(text, 0.06),
             "on-choice": background.blend(accent, 0.2),
-            "heat1": background.blend(warn, 0.12),
-            "heat2": background.blend(warn, 0.27),
-            "heat3": background.blend(warn.blend(bad, 0.6), 0.38),
-            "heat4": background.blend(bad, 0.52),
+            # One hue in steps of lightness, which keep their order for any kind of colour blindness.
+            "heat1": background.blend(warn, 0.11 if theme.dark else 0.14),
+            "heat2": background.blend(warn, 0.25 if theme.dark else 0.32),
+            "heat3": background.blend(warn, 0.43 if theme.dark else 0.56),
+            "heat4": warn,
         }
         self._base = Style(color=text.rich_color, bgcolor=background.rich_color)
         self._named = {name: Style(color=colour.rich_color) for name, colour in foregrounds.items()}
         self._named |= {name: Style(bgcolor=colour.rich_color) for name, colour in backgrounds.items()}
+        self._named["heat4"] += Style(color=background.rich_color)
 
     def __missing__(self, names: str) -> Style:
         styles = [self._named[name] if name in self._named else _parsed(name) for name in names.split()]

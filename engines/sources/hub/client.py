@@ -24,6 +24,10 @@ class HubUnreachable(ChatuiError):
         self.cause = cause
 
 
+class NotOnTheHub(ChatuiError):
+    pass
+
+
 def call_hub(repo_id: str, work: Callable[[], T], monitor: Monitor, *, wait_forever: bool = False) -> T:
     """huggingface_hub's calls cannot be interrupted, so `work` runs on another thread. A search has no `repo_id`."""
     if not monitor.may_download:
@@ -73,7 +77,7 @@ def _explained(repo_id: str, error: BaseException) -> ChatuiError:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     is_not_found = status == 404 or isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
     if repo_id and is_not_found:
-        return ChatuiError(
+        return NotOnTheHub(
             f"There is no model named {repo_id} on the Hugging Face Hub, and no such folder. "
             "Check the name; for a private model, log in with `hf auth login`."
         )

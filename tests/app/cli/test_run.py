@@ -8,10 +8,12 @@ import pytest
 
 from chatui.app.cli import main
 from chatui.app.logs import log_path
+from chatui.app.store import Store
 from chatui.engines import loader
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Progress
+from support.app_driver import stored_chats
 from support.scripted import logits_for, scripted_model
 
 ESCAPES = "a\x1b[2J\x1b]0;title\x07\x9b2Jb"
@@ -195,3 +197,77 @@ def test_the_app_without_a_terminal_points_to_run(chatui):
 def test_an_escape_in_a_stop_string_gets_a_hint_and_stays_as_it_is(chatui):
     _, out, err = chatui("run", "m", "-p", "hi", "--stop", r"\n", script="a\nb\\nc")
     assert (out, r"--stop $'\n'" in err) == ("a\nb\n", True)
+
+
+def texts_of(chatui, chat_id):
+    return [one["content"] for one in json.loads(chatui("export", chat_id, "--format", "json")[1])["messages"]]
+
+
+def test_the_prompt_may_be_an_argument(chatui):
+    chatui("run", "m", "one word", "--save")
+    chatui("run", "no model is named", "--save", script="Yes")
+    assert chatui.loaded[0] == "m" and texts_of(chatui, "last") == ["no model is named", "Yes"]
+    assert chatui("run", "m", "one", "-p", "two")[0] == 2
+
+
+def test_continue_and_chat_go_on_with_a_chat_its_model_and_its_system_prompt(chatui):
+    assert "no saved chats" in chatui("run", "m", "hi", "--continue")[2]
+    first = chatui("run", "own", "one", "--save", "--system", "Be brief")[2].split()[-1].rstrip(".")
+    chatui("run", "other", "elsewhere", "--save")
+    status, out, _ = chatui("run", "--chat", first, "-p", "two", "--json", script="Again")
+    assert (status, chatui.loaded[0]) == (0, "own")
+    prompt = bytes(token for token in json.loads(out)["prompt_token_ids"] if token < 256).decode()
+    assert prompt.split() == ["system", "Be", "brief", "user", "one", "assistant", "Hello", "user", "two", "assistant"]
+    chatui("run", "--continue", "and three", script="Done")
+    assert texts_of(chatui, first) == ["Be brief", "one", "Hello", "two", "Again", "and three", "Done"]
+    assert len(json.loads(chatui("chats", "--json")[1])) == 2
+
+
+def test_a_preset_gives_way_to_flags(chatui):
+    with Store.open() as store:
+        store.preferences.save_preset("terse", {"system": "Be terse", "temperature": 0.1, "top_k": 3})
+    chatui("run", "m", "hi", "--preset", "terse", "--top-k", "5", "--save")
+    (chat,) = stored_chats()
+    used = chat.branch()[-1].generation.settings
+    assert (chat.system, used["temperature"], used["top_k"]) == ("Be terse", 0.1, 5)
+    assert "There are: terse" in chatui("run", "m", "hi", "--preset", "tense")[2]
+
+
+def test_a_run_leaves_the_app_s_model_alone(chatui):
+    with Store.open() as store:
+        store.preferences.last_model = "the app's"
+        chatui("run", "-p", "hi")
+        assert chatui.loaded[0] == "the app's"
+        chatui("run", "a script's", "-p", "hi")
+        assert store.preferences.last_model == "the app's"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("chast", "chats"), ("rnu", "run"), ("list", "models"), ("sevre", "serve")]
+)
+def test_a_mistyped_command_gets_a_suggestion(typed, meant, chatui):
+    status, _, err = chatui(typed)
+    assert status == 2 and f"Did you mean `chatui {meant}`?" in err
+
+
+@pytest.mark.parametrize("model", ["gpt2", "qwen", "mistral", "llama", "smollm", "gemma", "phi"])
+def test_a_model_is_not_taken_for_a_slip(model, chatui):
+    assert "needs a terminal" in chatui(model)[2]
+
+
+def test_rename_delete_and_export_all(chatui, tmp_path):
+    for prompt in ("one", "two", "three"):
+        chatui("run", "m", prompt, "--save")
+    assert chatui("rename", "last", "A", "new", "title")[0] == 0
+    before = [(chat.id, chat.title, len(chat.messages)) for chat in stored_chats()]
+    assert before[0][1] == "A new title"
+    assert chatui("export", "--all", "-o", str(tmp_path / "all.zip"))[0] == 0
+    assert "exists already" in chatui("export", "--all", "-o", str(tmp_path / "all.zip"))[2]
+    chatui("export", "--all", "-o", str(tmp_path / "pages"), "--format", "md")
+    assert len(list((tmp_path / "pages").glob("*.md"))) == 3
+    assert chatui("delete", "last")[0] == 2 and chatui("delete", "last", "unknown", "--yes")[0] == 1
+    assert len(stored_chats()) == 3
+    chatui("delete", *(chat[0] for chat in before), "--yes")
+    assert stored_chats() == []
+    assert "Imported 3 chats" in chatui("import", str(tmp_path / "all.zip"))[2]
+    assert [(chat.id, chat.title, len(chat.messages)) for chat in stored_chats()] == before

@@ -24,6 +24,7 @@ async def test_a_long_text_leaves_the_composer_at_the_bottom_and_a_dialog_on_the
     async with chat_app("an answer") as app:
         await app.say("hello")
         await app.paste(text)
+        await app.paste(text)  # The second unfolds it.
         await app.see("line 59")
         assert "line 59" in app.lines[-4] and "line 51" in app.lines[-12]
         assert "an answer" in app.text
@@ -172,7 +173,12 @@ async def test_every_listed_command_is_in_the_palette_and_the_help_and_runs(othe
                     await app.say("/sweep 2")
                 await app.press("ctrl+p")
                 await app.paste(command.title)
-                assert app.app.screen.list.current.value == command.name
+                if command.name in app.screen._idle_commands():
+                    assert command.name not in [choice.value for choice in app.app.screen.list.choices]
+                    await app.press("escape")
+                    await app.paste(f"/{command.name} ")
+                else:
+                    assert app.app.screen.list.current.value == command.name
                 await app.press("enter")
                 await app.idle()
                 assert app.session.notes == [], command.name

@@ -100,7 +100,7 @@ async def test_an_error_waits_in_its_own_chat():
         assert "The GPU fell over." in app.words and app.last.content == LONG
 
 
-@pytest.mark.parametrize("command", ["/unload", "/set quant int4"])
+@pytest.mark.parametrize("command", ["/unload", "/model another"])
 async def test_a_change_of_model_stops_it_keeps_its_text_and_says_so(command):
     async with chat_app(LONG, parallel=4, gated=True) as app:
         await leave_a_running_reply(app)

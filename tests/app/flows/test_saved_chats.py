@@ -74,9 +74,10 @@ async def test_export_takes_its_name_from_the_title_and_asks_before_it_overwrite
         assert "the reply" in exported.read_text()
         await app.press("ctrl+x", "tab", "tab", "enter")
         assert json.loads((tmp_path / "etc-a-title.json").read_text())["messages"][1]["content"] == "the reply"
-        await app.send("/import etc-a-title.json")
-        assert app.contents[1] == "the reply"
-    assert len(stored_chats()) == 2
+        await app.press("ctrl+n")
+        await app.say("/import etc-a-title.json")
+        assert app.contents[1] == "the reply" and "1 was here already" in app.words
+    assert len(stored_chats()) == 1
 
 
 async def test_a_full_disk_gives_a_notice_and_the_chat_is_exported_and_saved_later(tmp_path):

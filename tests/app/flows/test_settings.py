@@ -55,7 +55,7 @@ async def test_settings_are_remembered_per_model_between_the_flags_and_the_confi
     async with chat_app(model="one", config=config) as app:
         await app.send("/set temperature 1.5")
         await app.send("/set top-k 9")
-        await app.send("/system Be brief")
+        await app.send("/set system Be brief")
         await app.say("/model two")
         assert (app.session.settings["temperature"], app.session.chat.system) == (0.3, "")
     async with chat_app(model="one", config=config, flags={"top_k": 3}, defaults=Sampling(top_p=0.8)) as app:
@@ -132,7 +132,7 @@ async def test_the_exact_prompt_tells_control_tokens_from_typed_text():
 
 
 async def test_the_panel_shows_which_candidates_are_kept_as_a_slider_moves():
-    async with chat_app([logits_for({"a": 2, "b": 1, "c": 0})], flags={"temperature": 1.0}) as app:
+    async with chat_app([logits_for({"a": 2, "b": 1, "c": 0})], flags={"temperature": 1.0}, size=(80, 40)) as app:
         await app.say("go")
         await app.press("ctrl+s")
         y = app.find("Kept candidates")[1]

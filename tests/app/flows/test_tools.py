@@ -15,6 +15,7 @@ import pytest
 
 from chatui.app.cli import main
 from chatui.app.config import read_config
+from chatui.app.importing.importer import import_chats
 from chatui.app.store import Store
 from chatui.app.tools import round as tool_round
 from chatui.app.tools import toolbox
@@ -89,7 +90,8 @@ async def test_calls_wait_for_yes_no_or_always_and_are_saved_searched_and_export
         assert [hit.match for hit in store.search("lime").hits] == ["lime"]
         assert all("lime" in files.transcript(store, chat, kind) for kind in files.FORMATS)
         (tmp_path / "chat.json").write_text(files.transcript(store, chat, "json"))
-        assert files.import_file(store, tmp_path / "chat.json").branch()[1].calls == chat.branch()[1].calls
+        store.delete(chat.id)
+        assert store.load(*import_chats(store, tmp_path / "chat.json").ids).branch()[1].calls == chat.branch()[1].calls
 
 
 async def test_esc_stops_a_call_and_a_saved_one_never_runs(servers, tmp_path):

@@ -13,10 +13,10 @@ import pytest
 
 from chatui.app import formatting
 from chatui.app.cli import main
+from chatui.app.importing.files import LIMIT_BYTES
 from chatui.app.markdown import code_blocks
 from chatui.app.store import Store
 from chatui.app.store.records import Ending
-from chatui.app.transcripts import files
 from support.app_driver import saved_chat, stored_chats
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -57,8 +57,7 @@ def test_a_version_1_export_imports_without_loss(chatui):
     assert expected["tokens"]
     first, second = (chatui("import", SAMPLES / "export-v1.json").strip() for _ in range(2))
     assert json.loads(chatui("export", first, "--format", "json")) == expected
-    assert json.loads(chatui("export", second, "--format", "json")) == expected | {"id": second}
-    assert first != second
+    assert first == second and len(stored_chats()) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -107,7 +106,7 @@ def test_a_bad_import_names_the_file_and_the_cause(tmp_path, chatui, change, cau
 
 def test_an_oversized_import_is_refused_unread(tmp_path, chatui):
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(files.IMPORT_LIMIT_BYTES + 1)
+        file.truncate(LIMIT_BYTES + 1)
     assert "too large" in chatui("import", tmp_path / "huge.json", status=1)
 
 
@@ -184,8 +183,9 @@ def test_the_version_2_samples_open_whole(chatui_home, chatui):
     expected = json.loads((SAMPLES / "export-v2.json").read_text())
     assert any(one.get("tool_calls") for one in expected["tree"]) and expected["tree"][0]["attachments"][0]["picture"]
     assert json.loads(chatui("export", expected["id"], "--format", "json")) == expected
+    chatui("delete", expected["id"], "--yes")
     copy = chatui("import", SAMPLES / "export-v2.json").strip()
-    assert json.loads(chatui("export", copy, "--format", "json")) == expected | {"id": copy}
+    assert json.loads(chatui("export", copy, "--format", "json")) == expected
 
 
 KILLED_UPGRADE = """

@@ -1,13 +1,17 @@
 """Highlighted code. A block that is still growing is lexed again only from its last safe line."""
 
+import math
 from functools import cache
 from itertools import groupby
 
 from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType, is_token_subtype
+from rich.cells import cell_len
 
 from chatui.app.markdown.highlighting import TokenLine, highlight
 from chatui.app.tui.toolkit.rows import Row, Span, width_of, wrap
 
+CODE_MARGIN, WRAP_MARK = "muted on-tint", "↪"
+_WIDTH_STEP = 16
 _STYLES = (
     (Comment.Preproc, "second"),
     (Comment, "muted italic"),
@@ -57,9 +61,17 @@ def _spans(line: TokenLine) -> list[Span]:
     return [Span("".join(text for _, text in tokens), style) for style, tokens in runs]
 
 
+def box_width(code: str, width: int, widest: int) -> int:
+    """It widens in steps, since a block that is growing is laid out again at each."""
+    if widest <= width:
+        return width
+    needed = 2 + max(map(cell_len, code.expandtabs(4).split("\n")))
+    return min(width + _WIDTH_STEP * max(math.ceil((needed - width) / _WIDTH_STEP), 0), widest)
+
+
 def _boxed(lines: list[TokenLine], width: int) -> list[Row]:
     return [
-        (Span(" ", "on-tint"), *row, Span(" " * (width - 1 - width_of(row)), "on-tint"))
+        (Span(WRAP_MARK if number else " ", CODE_MARGIN), *row, Span(" " * (width - 1 - width_of(row)), CODE_MARGIN))
         for line in lines
-        for row in wrap(_spans(line), width - 2, at_words=False)
+        for number, row in enumerate(wrap(_spans(line), width - 2, at_words=False))
     ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from markdown_it.token import Token
+from markdown_it.tree import SyntaxTreeNode
 
 from chatui.app.markdown import parser
 from chatui.app.tui.toolkit.rows import Row, Span, wrap
@@ -15,6 +16,11 @@ _STYLES |= {"code_inline": "warn", "maths": "second", "maths_source": "warn"}
 _PAIRED = tuple(map(re.compile, (r"\*+", r"`+", r"~~", r"\b_+|_+\b", r"[\[\]]", r"\$\$?", r"\\[()]")))
 _BREAK = re.compile(r"(?<=\s)(?=\S)|(?<=[。，])")
 _PIECE, _LONGEST_PIECE = 300, 2000
+
+
+def inline_source(node: SyntaxTreeNode) -> str:
+    """The text of a paragraph, a heading or a table's cell."""
+    return node.children[0].content if node.children else ""
 
 
 def inline_rows(text: str, width: int, style: str = "") -> list[Row]:

@@ -3,7 +3,7 @@
 from chatui.app.markdown import language_of
 from chatui.app.safe_text import visible
 from chatui.app.tui.toolkit.markdown.blocks import Blocks, code_heading, first_line, parse_units
-from chatui.app.tui.toolkit.markdown.code import CodeRows
+from chatui.app.tui.toolkit.markdown.code import CodeRows, box_width
 from chatui.app.tui.toolkit.rows import BLANK, Row, paragraph
 
 
@@ -25,8 +25,9 @@ class PlainRows:
 
 
 class MarkdownRows:
-    def __init__(self, width: int) -> None:
-        self._width = width
+    def __init__(self, width: int, widest: int = 0) -> None:
+        """Code and tables may take up to `widest` cells."""
+        self._width, self._extra = width, max(widest - width, 0)
         self._code = CodeRows()
         self._reset()
 
@@ -49,13 +50,13 @@ class MarkdownRows:
         code = tail[len(opening) :]
         if not tail.startswith(opening) or fence in code:
             return []
-        rows = self._code.growing(visible(code), language_of(info), self._width)
-        return [*self._rows, *code_heading(info, self._width), *rows]
+        width = box_width(code := visible(code), self._width, self._width + self._extra)
+        return [*self._rows, *code_heading(info, width), *self._code.growing(code, language_of(info), width)]
 
     def _parse(self, tail: str) -> list[Row]:
         shown = visible(tail)
         lines = shown.split("\n")
-        blocks = Blocks(lines, self._code)
+        blocks = Blocks(lines, self._code, self._extra)
         nodes = parse_units(shown)
         rows: list[Row] = []
         settled_line = settled_rows = 0

@@ -1,0 +1,130 @@
+"""Open WebUI's export. A reply's reasoning and calls are in its `output`, or in `<details>` blocks of its text."""
+
+import html
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from chatui.app.importing.builder import (
+    ChatBuilder,
+    Moment,
+    Part,
+    Reasoning,
+    Result,
+    Text,
+    call,
+    parents_first,
+    picture,
+    text_of,
+)
+from chatui.app.store.chat import Chat
+
+_DETAILS = re.compile(
+    r'<details (type="(?:reasoning|tool_calls)"[^>]*)>\s*<summary>[^<]*</summary>(.*?)(?:</details>|\Z)', re.S
+)
+_ATTRIBUTE = re.compile(r'\b(\w{1,20})="([^"]*)"')
+
+
+class _Item(Struct):
+    type: str
+    content: Any = None
+    summary: Any = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    output: Any = None
+
+
+class _File(Struct):
+    name: str | None = None
+    url: str | None = None
+
+
+class _Message(Struct, rename="camel"):
+    role: str
+    content: str | None = None
+    parent_id: str | None = None
+    timestamp: Moment = None
+    model: str | None = None
+    output: list[_Item] | None = None
+    files: list[_File] | None = None
+
+
+class _History(Struct, rename="camel"):
+    messages: dict[str, _Message]
+    current_id: str | None = None
+
+
+class _Parameters(Struct):
+    system: str | None = None
+
+
+class _Chat(Struct):
+    history: _History
+    title: str | None = None
+    timestamp: Moment = None
+    system: str | None = None
+    params: _Parameters | None = None
+
+
+class _Entry(Struct):
+    chat: _Chat
+    created_at: Moment = None
+    updated_at: Moment = None
+
+
+def read(entry: dict[str, Any]) -> Chat:
+    saved = msgspec.convert(entry if "chat" in entry else {"chat": entry}, _Entry)
+    chat, messages = saved.chat, saved.chat.history.messages
+    began = saved.created_at or chat.timestamp
+    # Its own import gives a chat a new id, and a clone shares its messages' ids.
+    builder = ChatBuilder(("open webui", next(iter(messages), ""), began), chat.title, began, saved.updated_at)
+    builder.add_system((chat.params and chat.params.system) or chat.system)
+    added: dict[str | None, str | None] = {}
+    for key in parents_first({key: message.parent_id for key, message in messages.items()}):
+        message = messages[key]
+        added[key] = parent = added.get(message.parent_id)
+        if message.role == "system":
+            builder.add_system(message.content)
+        elif message.role == "user":
+            files = [picture(file.url or "", file.name or "picture") for file in message.files or ()]
+            added[key] = builder.add_prompt(key, parent, message.content or "", message.timestamp, files)
+        else:
+            parts = _from_output(message.output) if message.output else _from_text(message.content or "")
+            added[key] = builder.add_reply(key, parent, list(parts), message.timestamp, message.model)
+    return builder.finish(added.get(chat.history.current_id))
+
+
+def _from_output(items: list[_Item]) -> Iterator[Part]:
+    for item in items:
+        if item.type == "reasoning":
+            yield Reasoning(text_of(item.content or item.summary))
+        elif item.type == "function_call":
+            yield call(item.call_id, item.name or "tool", item.arguments)
+        elif item.type == "function_call_output":
+            yield Result(text_of(item.output), item.call_id)
+        else:
+            yield Text(text_of(item.content))
+
+
+def _from_text(text: str) -> Iterator[Part]:
+    start = 0
+    for block in _DETAILS.finditer(text):
+        yield Text(text[start : block.start()].strip("\n"))
+        start = block.end()
+        attributes = {name: html.unescape(value) for name, value in _ATTRIBUTE.findall(block[1])}
+        body = html.unescape(block[2].strip())
+        if attributes["type"] == "reasoning":
+            yield Reasoning(re.sub("^> ?", "", body, flags=re.MULTILINE))
+            continue
+        yield call(attributes.get("id"), attributes.get("name", "tool"), attributes.get("arguments"))
+        if attributes.get("done") == "true":
+            result = attributes.get("result", body)
+            with suppress(msgspec.DecodeError):
+                result = msgspec.json.decode(result, type=str)
+            yield Result(result, attributes.get("id"))
+    yield Text(text[start:].strip("\n") if start else text)
