@@ -154,4 +154,5 @@ def test_a_kill_during_a_sweep_a_call_or_a_request_loses_no_sent_message(tmp_pat
             terminal.wait(chance.uniform(0, 0.6))
             terminal.process.kill()
         assert [one.content for chat in reversed(stored_chats()) for one in chat.branch() if one.role == "user"] == sent
-    assert "Traceback" not in log_path().read_text()
+    # The MCP server writes its own complaints there too. Ours begin with the date.
+    assert not re.search(r"^[\d :-]+ Traceback", log_path().read_text(), re.MULTILINE)

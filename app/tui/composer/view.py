@@ -54,7 +54,8 @@ class Composer(Editor):
 
     def _outside_labels(self, location: tuple[int, int], *, at_end: bool) -> tuple[int, int]:
         row, column = location
-        for label in _FOLD.finditer(self.document[row]) if self._pastes else ():
+        is_in_the_text = row < self.document.line_count  # Deleting the last line reaches past it.
+        for label in _FOLD.finditer(self.document[row]) if self._pastes and is_in_the_text else ():
             if label.start() < column < label.end() and label[0] in self._pastes:
                 return row, label.end() if at_end else label.start()
         return location

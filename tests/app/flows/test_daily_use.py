@@ -107,7 +107,8 @@ async def test_a_large_paste_is_folded_and_is_saved_and_sent_whole():
         await app.paste(text)
         await app.paste(text)
         assert "line 39" in app.text and app.draft == f"See {text}"
-        await app.press("ctrl+u")
+        await app.press("ctrl+u", "ctrl+k")
+        assert not app.session.notes
         await app.paste(text)
         await app.say("")
         assert app.contents[0] == text and text in prompt_of(app.engine)
