@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from rich.color import Color
 from rich.segment import Segment
+from rich.style import Style
 from textual.app import App
 
 _CELL_WIDTH, _CELL_HEIGHT, _FONT_SIZE = 9, 19, 15
@@ -50,11 +51,10 @@ class Recording:
     def _drawn(self, y: int, segments: tuple[Segment, ...]) -> str:
         shapes, x, top = [], 0, y * _CELL_HEIGHT
         for segment in segments:
-            style, width = segment.style, segment.cell_length * _CELL_WIDTH
-            assert style and style.color and style.bgcolor
-            if (fill := _hex(style.bgcolor)) != self._app.current_theme.background:
+            style, width = segment.style or Style(), segment.cell_length * _CELL_WIDTH
+            if style.bgcolor and (fill := _hex(style.bgcolor)) != self._app.current_theme.background:
                 shapes.append(f'<rect x="{x}" y="{top}" width="{width}" height="{_CELL_HEIGHT}" fill="{fill}"/>')
-            if segment.text.strip():
+            if segment.text.strip() and style.color:
                 weight = ' font-weight="bold"' if style.bold else ""
                 shapes.append(
                     f'<text x="{x}" y="{top + 14}" textLength="{width}" fill="{_hex(style.color)}"{weight}>'
