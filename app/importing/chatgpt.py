@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -26,7 +26,7 @@ _CITATION = re.compile(" ?\ue200[^\ue201]*\ue201")  # Markup that only its own p
 
 
 class _Author(Struct):
-    role: str
+    role: Literal["system", "user", "assistant", "tool"]
     name: str | None = None
 
 

@@ -1,7 +1,7 @@
 """Claude's `conversations.json`. Older exports name no parents, and have only the branch that was in view."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -41,7 +41,7 @@ class _File(Struct):
 
 class _Message(Struct):
     uuid: str
-    sender: str
+    sender: Literal["human", "assistant"]
     text: str | None = None
     content: list[_Block] | None = None
     created_at: Moment = None

@@ -1,7 +1,7 @@
 """LM Studio's `*.conversation.json`. Each message has versions, and the chat goes on from the selected one."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -36,7 +36,7 @@ class _Sender(Struct, rename="camel"):
 
 
 class _Version(Struct, rename="camel"):
-    role: str
+    role: Literal["system", "user", "assistant", "tool"]
     content: list[_Content] = []
     steps: list[_Step] = []
     sender_info: _Sender | None = None

@@ -60,6 +60,8 @@ def read(items: list[Any], around: dict[str, Any] | None = None) -> Chat:
         role, content = _ROLES.get(message.role.strip().lower()), message.content
         parts = content if isinstance(content, list) else [_Part(text=content or "")]
         text = "\n".join(part.text for part in parts if part.text)
+        if content is None and role in ("system", "user"):
+            raise ChatuiError(f"message {number} has no content")
         if role == "system":
             builder.add_system(text)
         elif role == "user":

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -45,7 +45,7 @@ class _File(Struct):
 
 
 class _Message(Struct, rename="camel"):
-    role: str
+    role: Literal["system", "user", "assistant"]
     content: str | None = None
     parent_id: str | None = None
     timestamp: Moment = None

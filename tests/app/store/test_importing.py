@@ -211,6 +211,12 @@ def test_a_whole_export_counts_what_it_skips_and_passes_over_other_files(zipped,
     assert str(imported).startswith("Imported 3 chats. Skipped 2") and "lone surrogate" in str(imported)
 
 
+@pytest.mark.parametrize("export", [chatgpt, claude, open_webui, lm_studio])
+def test_an_unknown_role_is_not_taken_for_the_assistant(export, bring):
+    with pytest.raises(ChatuiError, match="'narrator'"):
+        bring(json.dumps([export()]).replace('"user"', '"narrator"').replace('"human"', '"narrator"'))
+
+
 def test_a_zip_that_is_cut_short_is_one_message(bring, tmp_path):
     (path := tmp_path / "export.zip").write_bytes(b"PK\3\4" + bytes(100))
     with pytest.raises(ChatuiError, match="cut short"):
