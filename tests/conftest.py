@@ -9,6 +9,9 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 
+# The tests run in two processes, and OpenMP threads that spin while they wait crawl beside another.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 # Triton reads this once, when it is imported.
 if not Path("/dev/nvidiactl").exists() and "EMULATED_GPU" not in os.environ:
     os.environ.setdefault("TRITON_INTERPRET", "1")
