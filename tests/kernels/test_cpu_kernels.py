@@ -92,6 +92,7 @@ def regions_of(arrays):
     return [(start, end - start) for start, end in bounds]
 
 
+in_ci_only = pytest.mark.skipif(not os.environ.get("CI"), reason="this build is slow; CI=1 makes it")
 STRICT_FLAGS = "-O3", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"
 
 
@@ -134,8 +135,6 @@ def for_arm(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def for_arm_by_clang(tmp_path_factory):
-    if not os.environ.get("CI"):
-        pytest.skip("CI builds it")
     require_programs("clang", "aarch64-linux-gnu-gcc", "qemu-aarch64")
     return build(tmp_path_factory.mktemp("arm-clang"), "clang", "--target=aarch64-linux-gnu", *STRICT_FLAGS)
 
@@ -160,18 +159,21 @@ def test_matches_the_reference(case, instruction_set):
     check(case, lambda half: CpuOps(CAPACITY, runtime, half), repeats=4)
 
 
+@in_ci_only
 @each_case
 @pytest.mark.parametrize("instruction_set", SETS)
 def test_is_clean_under_the_sanitizers(case, instruction_set, sanitized):
     check(case, lambda half: ReplayedOps([sanitized, instruction_set], half), repeats=1)
 
 
+@in_ci_only
 @each_case
 @pytest.mark.parametrize("instruction_set", SETS)
 def test_matches_the_reference_when_clang_builds_it(case, instruction_set, by_clang):
     check(case, lambda half: ReplayedOps([by_clang, instruction_set], half), repeats=1)
 
 
+@in_ci_only
 @each_case
 def test_neon_matches_the_reference_when_clang_builds_it(case, for_arm_by_clang):
     check(case, lambda half: ReplayedOps(["qemu-aarch64", "-cpu", "max", for_arm_by_clang, "neon"], half), repeats=1)

@@ -133,7 +133,8 @@ def test_llama_cpp_decodes_separate_sequences_at_every_setting(chatui, model, tm
     with load(str(model), LoadOptions(device="cpu")) as loaded:
         peer = LlamaCppModel(*peer_file(model, "none", tmp_path, Monitor()), loaded.info)
     prefixes = [[5, 6, 7], [8, 9, 10]]
-    alone = [LlamaCppEngine(peer, 16).feed([*prefix, 11], "last")[0].copy() for prefix in prefixes]
+    singles = [LlamaCppEngine(peer, 16) for _ in prefixes]  # Their logits are freed with them.
+    alone = [engine.feed([*prefix, 11], "last")[0] for engine, prefix in zip(singles, prefixes, strict=True)]
     for engine in llama_cpp_parallel_contenders(peer, 16, 2):
         engine.tokens_per_s(prefixes, 3)
         engine.hold(prefixes)
