@@ -271,3 +271,9 @@ def test_rename_delete_and_export_all(chatui, tmp_path):
     assert stored_chats() == []
     assert "Imported 3 chats" in chatui("import", str(tmp_path / "all.zip"))[2]
     assert [(chat.id, chat.title, len(chat.messages)) for chat in stored_chats()] == before
+
+
+def test_native_windows_gets_one_line_that_points_to_wsl(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^[^\n]*WSL[^\n]*$"):
+        patch.setattr(sys, "platform", "win32")
+        main([])

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from chatui.engines.hardware import Device
 from chatui.kernels.reference.ops import TorchOps
-from support.families import CASES, open_native, random_ids, relative_error, save_case
+from support.families import CASES, open_native, random_ids, relative_error, save_case, true_logits
 from support.gpus import INTERPRETING, fake_gpu, pretend_gpus, quiet_interpreter
+from support.loaded import IDS, error_from, loaded
 from support.mtp import save_with_mtp
 
 EXPERT_CASES = [case for case, (_, settings) in CASES.items() if settings.get("num_experts_per_tok")]
@@ -102,3 +104,13 @@ def test_a_split_drafts_with_its_mtp_head(tmp_path):
     assert (
         relative_error(drafts(open_native(tmp_path, device="cuda", gpu_layers=2)), drafts(open_native(tmp_path))) < 1e-4
     )
+
+
+def test_int4_is_calibrated_on_the_gpu_that_will_run_it_and_as_well(tmp_path, monkeypatch):
+    module, opened, real_open = save_case(tmp_path / "model", "llama3"), [], Device.open
+    monkeypatch.setattr(Device, "open", lambda device, *rest: opened.append(device.name) or real_open(device, *rest))
+    expected = true_logits(module, IDS)
+    with loaded(tmp_path / "model", device="cuda", quant="int4", cache_dir=tmp_path / "a") as on_gpu:
+        assert opened == ["cuda:0", "cuda:0"]  # For the calibration, and for the engine.
+        with loaded(tmp_path / "model", quant="int4", cache_dir=tmp_path / "b") as on_cpu:
+            assert error_from(on_gpu, expected) < 1.2 * error_from(on_cpu, expected)
