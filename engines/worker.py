@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.events import Event, Reply, Token
-from chatui.engines.core.messages import ASIDE, GUEST, Control, Request, Submission
+from chatui.engines.core.messages import GUEST, ONE_OFF, Control, Request, Submission
 from chatui.engines.core.model import Model
 from chatui.engines.core.options import LoadOptions
 from chatui.engines.core.progress import Monitor
@@ -202,7 +202,7 @@ class Worker:
             self._waiting.remove(submission)
             self._replies[submission].is_waiting = False
             self._running.add(submission)
-            if submission.owner not in (GUEST, ASIDE):
+            if submission.owner not in (GUEST, ONE_OFF):
                 self._unsaved_chats.add(submission.owner)
         return submission
 

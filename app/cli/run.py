@@ -89,7 +89,10 @@ def run_command(
         raise click.UsageError("Give the message either as an argument or with -p, not both.")
     if continues and chat_id is not None:
         raise click.UsageError("Give either --continue or --chat.")
-    prompt, chat_id = text if prompt is None else prompt, "last" if continues else chat_id
+    if text is not None:
+        prompt = text
+    if continues:
+        chat_id = "last"
     if prompt is None and batch is None and model and _is_a_sentence(model):
         model, prompt = None, model
     if batch is not None and (prompt is not None or save or chat_id is not None):

@@ -55,7 +55,7 @@ class Conversation:
 
     def submit(self, outgoing: Outgoing, variants: tuple[Variant, ...] = ()) -> None:
         """Send the draft now, or as soon as the reply before it has ended. It follows a sweep's reply in focus."""
-        self.make_lasting()
+        self.save_if_temporary()
         self.replies.keep_focused()
         if not (self.replies.is_busy or self._slot.load):
             self.replies.notes.clear()
@@ -72,7 +72,7 @@ class Conversation:
         """Add the edited text as a branch beside `message`. An edited prompt is answered, if there is a model."""
         if not text.strip():
             raise ChatuiError("A message cannot be empty. To remove it, close this and delete it.")
-        self.make_lasting()
+        self.save_if_temporary()
         self.end_replies()
         edited = branching.edit(self.chat, message, text, attachments)
         self._store.keep(self.chat, edited)
@@ -81,7 +81,7 @@ class Conversation:
 
     def summarize(self, wishes: str = "") -> None:
         """It is a turn like any other, so it can be read, edited, tried again and deleted."""
-        self.make_lasting()
+        self.save_if_temporary()
         self.replies.keep_focused()
         text = f"{SUMMARY_REQUEST} {wishes}".rstrip()
         request = ChatMessage(parent=self.chat.current, role="user", content=text, asks_for_summary=True)
@@ -175,7 +175,7 @@ class Conversation:
         self.outbox.keep()
         self.replies.save()
 
-    def make_lasting(self) -> None:
+    def save_if_temporary(self) -> None:
         """Save a temporary chat. What the user writes is never left in one."""
         if self.chat.is_temporary:
             self.chat.is_temporary = False

@@ -187,9 +187,8 @@ class RunningReply:
         if not left_out:
             return 0
         start = summary_start(self._branch)
-        return [index for index, message in enumerate(self._branch[start:], start) for _ in message.for_model()][
-            left_out
-        ]
+        indices = [index for index, message in enumerate(self._branch[start:], start) for _ in message.for_model()]
+        return indices[left_out]
 
     def _note_change(self, event: SamplingChanged) -> None:
         before, self._sampling = self._sampling, asdict(event.sampling)

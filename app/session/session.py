@@ -279,7 +279,7 @@ class Session:
         if not (title := one_line(title)):
             raise ChatuiError("A title cannot be empty.")
         if chat_id == self.chat.id:
-            self.conversation.make_lasting()
+            self.conversation.save_if_temporary()
         self.store.rename(chat_id, title)
         for conversation in self._conversations():
             if conversation.chat.id == chat_id:

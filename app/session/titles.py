@@ -10,7 +10,7 @@ from chatui.app.store import Store
 from chatui.app.store.chat import TITLE_LENGTH, Chat
 from chatui.app.store.database import StoreError
 from chatui.engines.core.events import Reply
-from chatui.engines.core.messages import ASIDE, Control, Message, Request
+from chatui.engines.core.messages import ONE_OFF, Control, Message, Request
 from chatui.engines.core.model import Ability, Model
 from chatui.engines.core.options import Sampling
 from chatui.engines.worker import Failed, Job, Worker
@@ -48,7 +48,7 @@ class Titles:
         text = " ".join([*(one.name for one in first.attachments[:3]), first.content])[:_CHARACTERS_READ]
         request = Request(messages=(Message("user", _QUESTION.format(text)),), thinking=False, template=template)
         control = Control(_SAMPLING, end_thinking=True)
-        self.writing = _Writing(chat, self._worker.generate(ASIDE, request, control), control)
+        self.writing = _Writing(chat, self._worker.generate(ONE_OFF, request, control), control)
 
     def cancel(self) -> None:
         """It is tried again at the next pause."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from chatui.app.safe_text import one_line
-from chatui.app.store.records import ChatMessage, SampledToken
+from chatui.app.store.records import ChatMessage, Generation, SampledToken
 from chatui.engines.core.messages import Message, Request
 
 TITLE_LENGTH = 60
@@ -46,14 +46,19 @@ def summary_start(branch: Sequence[ChatMessage]) -> int:
     return 0
 
 
+def latest_generation(branch: Sequence[ChatMessage]) -> Generation | None:
+    """Of the last reply near the end whose prompt has been read."""
+    generations = (message.generation for message in reversed(branch[-3:]))
+    return next((generation for generation in generations if generation and generation.prompt_tokens), None)
+
+
 def tokens_in_context(branch: Sequence[ChatMessage]) -> int:
     """As the latest reply left it. Of a summary, only its own tokens go on."""
-    recent = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
-    if not recent:
+    if not (latest := latest_generation(branch)):
         return 0
     if summary_start(branch[-3:]):
-        return recent[-1].tokens - recent[-1].reasoning_tokens
-    return recent[-1].prompt_tokens + recent[-1].tokens
+        return latest.tokens - latest.reasoning_tokens
+    return latest.prompt_tokens + latest.tokens
 
 
 def for_model(branch: Sequence[ChatMessage]) -> list[Message]:

@@ -9,7 +9,7 @@ from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.background import State
 from chatui.app.session.session import Session
-from chatui.app.store.chat import tokens_in_context
+from chatui.app.store.chat import latest_generation, tokens_in_context
 from chatui.app.store.records import ChatMessage
 from chatui.app.transfer import Transfer
 from chatui.app.tui.terminal import clipboard
@@ -193,10 +193,10 @@ def _engine_facts(info: EngineInfo) -> list[str]:
 
 def _usage(branch: Sequence[ChatMessage], model: str, context: int, width: int) -> Row:
     """The speed of the last reply, if `model` wrote it, and how much of the context it used."""
-    used, spans = tokens_in_context(branch), []
-    recent = [message.generation for message in branch[-3:] if message.generation and message.generation.prompt_tokens]
-    if recent and recent[-1].tokens_per_s and recent[-1].model == model:
-        spans.append(Span(f"{formatting.speed(recent[-1].tokens_per_s)}  "))
+    used, latest = tokens_in_context(branch), latest_generation(branch)
+    spans = []
+    if latest and latest.tokens_per_s and latest.model == model:
+        spans.append(Span(f"{formatting.speed(latest.tokens_per_s)}  "))
     if context and width >= 80:
         spans += gauge(used / context, 8, "warn" if used / context > 0.85 else "accent")
     return *spans, Span(f" {used:,}/{context:,}" if context else f"{used:,} tokens", "muted", "prompt")

@@ -191,7 +191,7 @@ Otherwise a client could read a chat token by token, from how much of each guess
 """
 
 
-ASIDE = "aside"
+ONE_OFF = "one-off"
 """The owner of a request that nothing follows, such as for a title. Its KV cache is dropped, and so displaces none."""
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from chatui.engines.backends.native.builder import EngineConfig, build_engine
 from chatui.engines.backends.native.engine import NativeEngine
+from chatui.engines.backends.native.gpu_check import ROUNDED_MODEL_TOLERANCE
 from chatui.engines.bench.random_weights import RandomWeights
 from chatui.engines.bench.shapes import shape_config
 from chatui.engines.core.contract import Feed
@@ -25,8 +26,6 @@ from chatui.kernels.reference.ops import TorchOps
 from chatui.kernels.selftest.fixtures import largest_error
 from chatui.kernels.selftest.trials import Trial, every_kernel
 
-# Of the largest logit. Roundings to 16 bits or to int8 add up over the layers; a wrong kernel is off by about 1.
-ROUNDED_MODEL_TOLERANCE = 0.05
 EXACT_MODEL_TOLERANCE = 1e-4
 REFERENCE = Device(backend=CPU, name="cpu", kernels="torch", threads=1, bf16=False, free_bytes=0)
 

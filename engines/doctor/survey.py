@@ -51,8 +51,8 @@ def survey(cache_dir: str | None) -> Survey:
     problems = [f"The {name} folder cannot be written." for name, path in folders.items() if not _is_writable(path)]
     if not instruction_sets():
         problems.append("The C kernels were not built. Install gcc or clang, then install chatui again.")
-    problems += [f"{gpu.device} is not used: {cause}." for gpu in found if (cause := cuda.obstacle(gpu))]
-    if any(not cuda.obstacle(gpu) for gpu in found) and (lack := cuda.triton_lack()):
+    problems += [f"{gpu.device} is not used: {cause}." for gpu in found if (cause := cuda.why_unusable(gpu))]
+    if any(not cuda.why_unusable(gpu) for gpu in found) and (lack := cuda.why_no_triton()):
         problems.append(f"{lack}. Until then, GPUs run torch's slower operations.")
     return Survey(
         system=platform.platform(),

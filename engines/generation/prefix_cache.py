@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Resumable
-from chatui.engines.core.messages import ASIDE, GUEST
+from chatui.engines.core.messages import GUEST, ONE_OFF
 from chatui.engines.generation.saved_states import SavedStates, common_length
 
 MAX_FINISHED = 32
@@ -48,7 +48,7 @@ class PrefixCache:
     def release(self, sequence: CachedSequence) -> None:
         """It has finished, and stays for as long as the budget allows."""
         entry = self._entry_of(sequence)
-        if entry.owner == ASIDE:
+        if entry.owner == ONE_OFF:
             self._remove(entry)
             return
         entry.is_running = False

@@ -50,7 +50,7 @@ class CudaBackend:
         self.has_own_memory = has_own_memory
 
     def device_names(self) -> list[str]:
-        return [gpu.device for gpu in visible_gpus() if not obstacle(gpu)]
+        return [gpu.device for gpu in visible_gpus() if not why_unusable(gpu)]
 
     def why_absent(self) -> str:
         count = len(visible_gpus())
@@ -69,9 +69,9 @@ class CudaBackend:
             allowed = [gpu for gpu in allowed if gpu.index == int(index)]
         if not allowed:
             return None
-        usable = sorted((gpu for gpu in allowed if not obstacle(gpu)), key=_usable_bytes, reverse=True)
+        usable = sorted((gpu for gpu in allowed if not why_unusable(gpu)), key=_usable_bytes, reverse=True)
         if not usable:
-            problem = f"This machine has a CUDA GPU ({allowed[0].name}), but {obstacle(allowed[0])}"
+            problem = f"This machine has a CUDA GPU ({allowed[0].name}), but {why_unusable(allowed[0])}"
             if options.device != "auto":
                 raise ChatuiError(f"{problem}, or use --device cpu.")
             monitor.notice(f"{problem}. Until then, the CPU runs the model.")
@@ -148,7 +148,7 @@ def torch_cuda_version() -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
-def obstacle(gpu: GpuInfo) -> str:
+def why_unusable(gpu: GpuInfo) -> str:
     """Why the installed torch cannot use it, and what to do. Empty if nothing is known against it."""
     built_for = torch_cuda_version()
     if built_for is None:
@@ -164,7 +164,7 @@ def obstacle(gpu: GpuInfo) -> str:
     return ""
 
 
-def triton_lack() -> str:
+def why_no_triton() -> str:
     """What keeps Triton from running, and what to do. It compiles a C module of its own at run time."""
     if not importlib.util.find_spec("triton"):
         return "Triton is not installed. Run `pip install triton`"
@@ -182,7 +182,7 @@ def _usable_bytes(gpu: GpuInfo) -> int:
 def _kernels(monitor: Monitor) -> str:
     if os.environ.get("CHATUI_KERNELS") == "torch":
         return "torch"
-    if lack := triton_lack():
+    if lack := why_no_triton():
         monitor.notice(f"{lack}. Until then, the GPU has only torch's operations, which are slower.")
     return "torch" if lack else "triton"
 

@@ -76,16 +76,15 @@ def after_messages(session: Session, width: int, branch: Sequence[ChatMessage] =
 def _offers(session: Session, branch: Sequence[ChatMessage], width: int) -> list[Row]:
     model, own = session.slot.model, session.conversation.offered_model
     if own and own != session.slot.name:
-        text, command = f"{formatting.model_label(own)} wrote this chat", "chat-model"
-    elif (
-        model
-        and not session.conversation.is_active
-        and 0 < _NEARLY_FULL * model.info.context < tokens_in_context(branch)
-    ):
-        text, command = "The context is nearly full", "summarize"
-    else:
-        return []
-    action = Span(f"/{command} {'loads it' if command == 'chat-model' else 'makes room'}", "accent", command)
+        return _offer(f"{formatting.model_label(own)} wrote this chat", "chat-model", "loads it", width)
+    is_nearly_full = model and 0 < _NEARLY_FULL * model.info.context < tokens_in_context(branch)
+    if is_nearly_full and not session.conversation.is_active:
+        return _offer("The context is nearly full", "summarize", "makes room", width)
+    return []
+
+
+def _offer(text: str, command: str, effect: str, width: int) -> list[Row]:
+    action = Span(f"/{command} {effect}", "accent", command)
     return [joined([*clipped([Span(text, "muted")], width - len(action.text) - 3), action]), BLANK]
 
 

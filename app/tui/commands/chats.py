@@ -81,7 +81,7 @@ class ChatCommands(CommandGroup):
             self.handlers()["export"](name)
             return
         self.flash("Saved as a chat." if chat.is_temporary else "Saved. Every chat is, as you write.")
-        self.session.conversation.make_lasting()
+        self.session.conversation.save_if_temporary()
         if name.strip():
             self.session.rename_chat(chat.id, name)
 
@@ -90,7 +90,7 @@ class ChatCommands(CommandGroup):
         chat, preferences = self.session.chat, self.session.store.preferences
         if not chat.messages:
             raise Unavailable("There is nothing to pin yet.")
-        self.session.conversation.make_lasting()
+        self.session.conversation.save_if_temporary()
         preferences.toggle_pin(chat.id)
         self.flash("Pinned." if chat.id in preferences.pinned() else "Unpinned.")
 

@@ -13,8 +13,8 @@ from chatui.engines.hardware import Device
 from chatui.engines.hardware.cpu import CPU
 from chatui.kernels.layouts import Floats
 
-# Of the largest logit. Roundings to 16 bits add up over the layers; a wrong kernel is off by about 1.
-TOLERANCE = 0.05
+# Of the largest logit. Roundings to 16 bits or to int8 add up over the layers; a wrong kernel is off by about 1.
+ROUNDED_MODEL_TOLERANCE = 0.05
 _PROMPT_TOKENS = 20
 
 
@@ -32,7 +32,7 @@ def check_gpu(gpu: Device, quant: str, cache_dir: str | None, monitor: Monitor) 
     monitor.report(Progress("Checking the GPU (first time only)"))
     expected = _logits(replace(gpu, backend=CPU, name="cpu", kernels="torch", bf16=False), quant)
     error = float(np.abs(_logits(gpu, quant) - expected).max() / np.abs(expected).max())
-    if not error <= TOLERANCE:
+    if not error <= ROUNDED_MODEL_TOLERANCE:
         raise GpuMismatch(
             f"they differ from the CPU's by {error:.0%}" if np.isfinite(error) else "they are not numbers"
         )

@@ -337,7 +337,7 @@ def test_cpu_experts_says_that_a_dense_model_has_none(monkeypatch):
 
 @pytest.mark.parametrize(("quant", "place"), [("int4", "cpu"), ("none", "gpu")])
 def test_without_triton_only_float_weights_take_the_gpu(quant, place, monkeypatch):
-    monkeypatch.setattr("chatui.engines.hardware.cuda.triton_lack", lambda: "Triton needs a C compiler")
+    monkeypatch.setattr("chatui.engines.hardware.cuda.why_no_triton", lambda: "Triton needs a C compiler")
     options = LoadOptions(quant=quant)
     plan = make_plan(profile_of_shape("llama-3-8b"), with_gpus(monkeypatch, options, 80), options)
     assert plan.place == place

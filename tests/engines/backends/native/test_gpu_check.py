@@ -29,7 +29,7 @@ def with_gpu(monkeypatch):
         pretend_gpus(monkeypatch, gpu)
         monkeypatch.setattr(gpu_check, "check_gpu", REAL_CHECK)
 
-    monkeypatch.setattr("chatui.engines.hardware.cuda.triton_lack", lambda: "Triton is not installed")
+    monkeypatch.setattr("chatui.engines.hardware.cuda.why_no_triton", lambda: "Triton is not installed")
     pretend(fake_gpu())
     return pretend
 
