@@ -34,7 +34,7 @@ def _gguf(
     """`share_read` is the part of the weights that one token needs."""
     weights = K_QUANT_GROWTH * size
     sizes = {tag: packed_sizes(weights, weights * share_read)}
-    profile = replace(shape, engine="native", mlx_type="llama", has_template=True, stored_quant=tag, sizes=sizes)
+    profile = replace(shape, engine="native", is_gguf=True, has_template=True, stored_quant=tag, sizes=sizes)
     return Suggestion(f"{repo}:{tag}", why, int(size), f"GGUF {tag}", licence, profile)
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -12,6 +13,7 @@ from chatui.engines.hardware import Device, apple, llama_cpp_gpu
 from chatui.engines.planning.estimates import expected_plan
 from chatui.engines.planning.machine import this_machine
 from chatui.engines.planning.profile_reader import from_files
+from chatui.engines.planning.suggestions import suggestions
 from chatui.engines.sources.model_files import files_at
 from support.families import random_ids, relative_error, save_case, true_logits
 from support.gguf_files import convert_case, need_llama_cpp, vocabulary_keys, write_gguf
@@ -54,6 +56,13 @@ def test_a_mac_keeps_the_native_engine_for_what_needs_it(options, mac, tmp_path)
     save_case(tmp_path, "llama")
     with loaded(tmp_path, **{"device": "auto"} | options) as model:
         assert model.info.engine == "native"
+
+
+def test_a_mac_plans_no_suggested_gguf_file_on_mlx(mac):
+    options = LoadOptions()
+    machine = replace(this_machine(options), free_bytes=64 * 10**9, bandwidth=4e11)
+    starter, *files = (expected_plan(one.profile, machine, options).engine for one in suggestions(machine, options))
+    assert starter == "mlx" and files and "mlx" not in files
 
 
 def test_a_model_that_mlx_refuses_falls_back_visibly(mac, tmp_path, monkeypatch):
