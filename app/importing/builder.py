@@ -12,14 +12,19 @@ import msgspec
 
 from chatui.app.safe_text import one_line
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import Attachment, Call, ChatMessage, Generation
+from chatui.app.store.records import Attachment, Call, ChatMessage, Generation, Outcome
 from chatui.engines.core.errors import ChatuiError
 
 Moment = float | str | None
 """Seconds or milliseconds since 1970, or ISO 8601."""
 _LATEST_SECONDS = 1e11
+_LEFT_BEHIND = "(This file was not imported.)"
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _PNG_OR_JPEG = re.compile(r"data:image/\w+;base64,((?:iVBORw0KGgo|/9j/)[A-Za-z0-9+/=]+)")
+
+
+class EmptyChat(ChatuiError):
+    """Exports list chats that were never begun, and Claude's has deleted ones with every message blank."""
 
 
 class Text(NamedTuple):
@@ -33,7 +38,7 @@ class Reasoning(NamedTuple):
 class Result(NamedTuple):
     text: str
     call_id: str | None = None
-    is_error: bool = False
+    outcome: Outcome = "done"
     tool: str = "tool"
 
 
@@ -71,6 +76,8 @@ def text_of(content: Any) -> str:
         return "\n".join(map(text_of, content))
     if isinstance(content, dict) and isinstance(content.get("text"), str):
         return str(content["text"])
+    if isinstance(content, dict) and content.get("type") in ("image", "input_image"):
+        return "(A picture was not imported.)"
     return content if isinstance(content, str) else "" if content is None else msgspec.json.encode(content).decode()
 
 
@@ -80,7 +87,7 @@ def picture(url: str, name: str = "picture") -> Attachment:
 
 
 def left_behind(name: str) -> Attachment:
-    return Attachment(name, "(This file was not imported.)")
+    return Attachment(name, _LEFT_BEHIND)
 
 
 class ChatBuilder:
@@ -129,15 +136,15 @@ class ChatBuilder:
         calls = self.chat.messages[message_id].calls if message_id else []
         for one in calls:
             if one.outcome == "not run" and result.call_id in (None, "", one.id):
-                one.outcome, one.result = "failed" if result.is_error else "done", result.text
+                one.outcome, one.result = result.outcome, result.text
                 return True
         return False
 
-    def finish(self, current: str | None = None) -> Chat:
+    def finish(self, current: str | None = None, *, pinned: bool = False) -> Chat:
         chat = self.chat
-        if not chat.messages:
-            raise ChatuiError("it holds no messages")
-        chat.current = current or chat.current
+        if all(map(_is_blank, chat.messages.values())):
+            raise EmptyChat("it holds no messages")
+        chat.current, chat.was_pinned = current or chat.current, pinned
         chat.created = self._began or next(iter(chat.messages.values())).created
         chat.updated = self._ended or chat.updated
         return chat
@@ -161,6 +168,11 @@ def parents_first(parents: dict[str, str | None]) -> Iterator[str]:
         waiting += children.pop(key, [])[::-1]
     if children:
         raise ChatuiError("its messages answer each other in a circle")
+
+
+def _is_blank(message: ChatMessage) -> bool:
+    has_a_file = any(file.picture or file.text not in ("", _LEFT_BEHIND) for file in message.attachments)
+    return not (message.content.strip() or message.reasoning or message.calls or has_a_file)
 
 
 def _with_reasoning_apart(parts: Sequence[Part]) -> Iterator[Part]:

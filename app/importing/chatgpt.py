@@ -22,7 +22,7 @@ from chatui.app.importing.builder import (
 from chatui.app.store.chat import Chat
 from chatui.app.store.records import Attachment
 
-_CITATION = re.compile(" ?\ue200[^\ue201]*\ue201")  # Markup that only its own page can draw.
+_CITATION = re.compile(" ?(\ue200[^\ue201]*\ue201|【[\\d:]+†[^】]*】)")  # Markup that only its own page can draw.
 
 
 class _Author(Struct):
@@ -53,6 +53,7 @@ class _Metadata(Struct):
     model_slug: str | None = None
     attachments: list[_File] | None = None
     is_visually_hidden_from_conversation: bool | None = False
+    is_user_system_message: bool | None = False
 
 
 class _Message(Struct):
@@ -76,6 +77,7 @@ class _Conversation(Struct):
     create_time: Moment = None
     update_time: Moment = None
     current_node: str | None = None
+    pinned_time: Moment = None
 
 
 def read(entry: dict[str, Any]) -> Chat:
@@ -91,9 +93,12 @@ def read(entry: dict[str, Any]) -> Chat:
         last, parts, reply = reached.get(node.parent, (None, [], None))
         if message := node.message:
             content, metadata = message.content, message.metadata or _Metadata()
-            if content.content_type == "user_editable_context" or _role(node) == "system":
-                for text in (content.user_profile, content.user_instructions, _text(content)):
-                    builder.add_system(text)
+            if content.content_type == "user_editable_context":
+                builder.add_system(content.user_profile)
+                builder.add_system(content.user_instructions)
+            elif _role(node) == "system":  # The hidden ones are ChatGPT's own instructions to its model.
+                if metadata.is_user_system_message or not metadata.is_visually_hidden_from_conversation:
+                    builder.add_system(_text(content))
             elif _role(node) != "user":
                 parts, reply = [*parts, *_parts(message)], message if _role(node) == "assistant" else reply
             elif not metadata.is_visually_hidden_from_conversation:
@@ -103,7 +108,8 @@ def read(entry: dict[str, Any]) -> Chat:
             model = reply.metadata.model_slug if reply and reply.metadata else None
             last, parts = builder.add_reply(name, last, parts, reply.create_time if reply else None, model), []
         reached[name] = last, parts, reply
-    return builder.finish(reached[saved.current_node][0] if saved.current_node in reached else None)
+    current = reached[saved.current_node][0] if saved.current_node in reached else None
+    return builder.finish(current, pinned=bool(saved.pinned_time))
 
 
 def _role(node: _Node) -> str:
@@ -125,7 +131,8 @@ def _files(content: _Content, metadata: _Metadata) -> list[Attachment]:
 def _parts(message: _Message) -> Iterator[Part]:
     text = _text(message.content)
     if message.author.role == "tool":
-        yield Result(text, tool=message.author.name or "tool")
+        has_failed = message.content.content_type == "system_error"
+        yield Result(text, None, "failed" if has_failed else "done", message.author.name or "tool")
     elif message.recipient not in (None, "all"):
         yield call(None, str(message.recipient), text)
     else:

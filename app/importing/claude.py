@@ -19,7 +19,7 @@ from chatui.app.importing.builder import (
     text_of,
 )
 from chatui.app.store.chat import Chat
-from chatui.app.store.records import Attachment
+from chatui.app.store.records import Attachment, Outcome
 
 
 class _Block(Struct):
@@ -87,7 +87,8 @@ def _parts(message: _Message) -> Iterator[Part]:
         elif block.type == "tool_use":
             yield call(block.id, block.name or "tool", block.input)
         elif block.type == "tool_result":
-            yield Result(text_of(block.content), block.tool_use_id, bool(block.is_error), block.name or "tool")
+            outcome: Outcome = "failed" if block.is_error else "done"
+            yield Result(text_of(block.content), block.tool_use_id, outcome, block.name or "tool")
         elif block.text:
             yield Text(block.text)
 

@@ -36,6 +36,9 @@ def entries_in(text: str) -> list[Entry]:
         return [partial(_checked, lambda: message_list.read([_decoded(item) for item in items]))]
     if isinstance(first, dict) and {"conversation_id", "response"} <= first.keys():
         return _llm_entries(items)
+    match first:
+        case {"conversations": [{"mapping": _}, *_] as chats} if len(items) == 1:  # Some of ChatGPT's exports.
+            items = [json.dumps(chat) for chat in chats]
     return [partial(_checked, partial(_read, item)) for item in items]
 
 

@@ -54,7 +54,8 @@ def read(entries: list[dict[str, Any]]) -> Chat:
     for row in rows:
         builder.add_system(row.system)
         results = [
-            Result(text_of(one.output), one.tool_call_id, bool(one.exception), one.name) for one in row.tool_results
+            Result(text_of(one.output), one.tool_call_id, "failed" if one.exception else "done", one.name)
+            for one in row.tool_results
         ]
         results = [result for result in results if not builder.add_result(last, result)]
         files = [Attachment(one.source or "fragment", one.content or "") for one in row.prompt_fragments]

@@ -22,26 +22,41 @@ from chatui.app.importing.builder import (
     text_of,
 )
 from chatui.app.store.chat import Chat
+from chatui.app.store.records import Attachment, Outcome
 
 _DETAILS = re.compile(
     r'<details (type="(?:reasoning|tool_calls)"[^>]*)>\s*<summary>[^<]*</summary>(.*?)(?:</details>|\Z)', re.S
 )
 _ATTRIBUTE = re.compile(r'\b(\w{1,20})="([^"]*)"')
+_OUTCOMES: dict[str | None, Outcome] = {"failed": "failed", "rejected": "refused", "incomplete": "stopped"}
 
 
 class _Item(Struct):
     type: str
+    id: str | None = None
+    status: str | None = None
     content: Any = None
     summary: Any = None
     call_id: str | None = None
     name: str | None = None
     arguments: Any = None
+    code: str | None = None
     output: Any = None
+
+
+class _Extracted(Struct):
+    content: str | None = None
+
+
+class _Upload(Struct):
+    data: _Extracted | None = None
 
 
 class _File(Struct):
     name: str | None = None
     url: str | None = None
+    content: str | None = None
+    file: _Upload | None = None
 
 
 class _Message(Struct, rename="camel"):
@@ -75,6 +90,7 @@ class _Entry(Struct):
     chat: _Chat
     created_at: Moment = None
     updated_at: Moment = None
+    pinned: bool | None = False
 
 
 def read(entry: dict[str, Any]) -> Chat:
@@ -91,12 +107,18 @@ def read(entry: dict[str, Any]) -> Chat:
         if message.role == "system":
             builder.add_system(message.content)
         elif message.role == "user":
-            files = [picture(file.url or "", file.name or "picture") for file in message.files or ()]
+            files = map(_attachment, message.files or ())
             added[key] = builder.add_prompt(key, parent, message.content or "", message.timestamp, files)
         else:
             parts = _from_output(message.output) if message.output else _from_text(message.content or "")
             added[key] = builder.add_reply(key, parent, list(parts), message.timestamp, message.model)
-    return builder.finish(added.get(chat.history.current_id))
+    return builder.finish(added.get(chat.history.current_id), pinned=bool(saved.pinned))
+
+
+def _attachment(file: _File) -> Attachment:
+    if text := file.content or (file.file and file.file.data and file.file.data.content):
+        return Attachment(file.name or "file", text)
+    return picture(file.url or "", file.name or "picture")
 
 
 def _from_output(items: list[_Item]) -> Iterator[Part]:
@@ -106,8 +128,13 @@ def _from_output(items: list[_Item]) -> Iterator[Part]:
         elif item.type == "function_call":
             yield call(item.call_id, item.name or "tool", item.arguments)
         elif item.type == "function_call_output":
-            yield Result(text_of(item.output), item.call_id)
-        else:
+            yield Result(text_of(item.output), item.call_id, _OUTCOMES.get(item.status, "done"))
+        elif item.type == "open_webui:code_interpreter":
+            yield call(item.id, "code_interpreter", {"code": item.code or ""})
+            if item.output is not None:
+                printed = item.output.values() if isinstance(item.output, dict) else [item.output]
+                yield Result(text_of([text for text in printed if text]), item.id)
+        elif item.type == "message":
             yield Text(text_of(item.content))
 
 

@@ -76,6 +76,8 @@ class Chat:
     """The last message of the branch in view."""
     is_temporary: bool = False
     """It is never written to the store."""
+    was_pinned: bool = False
+    """In the program that it is imported from. The store keeps its own pins with the preferences."""
     served: Request | None = None
     """What a client of the server asked, if the chat was made from that."""
     messages: dict[str, ChatMessage] = field(default_factory=dict, init=False)

@@ -16,6 +16,7 @@ from chatui.engines.core.tools import ToolCall
 
 Value = str | float | int | bool | tuple[str, ...] | None
 Ending = Literal["stop", "length", "cancelled", "context", "error", "interrupted"]
+Outcome = Literal["not run", "done", "failed", "refused", "stopped"]
 
 
 def new_message_id() -> str:
@@ -52,7 +53,7 @@ class Call(Struct, kw_only=True):
     id: str
     name: str
     arguments: dict[str, Any]
-    outcome: Literal["not run", "done", "failed", "refused", "stopped"] = "not run"
+    outcome: Outcome = "not run"
     result: str = ""
 
     @classmethod

@@ -165,6 +165,76 @@ def test_dates_branches_reasoning_and_calls_are_kept_and_never_doubled(export, s
     assert all(BEGAN <= one.created <= BEGAN + 60 for one in chat.messages.values())
 
 
+@pytest.mark.parametrize(
+    ("export", "pin"),
+    [(chatgpt, {"pinned_time": BEGAN}), (open_webui, {"pinned": True}), (lm_studio, {"pinned": True})],
+)
+def test_a_pin_comes_along_once(export, pin, bring):
+    bring([claude()])
+    (chat_id,) = bring([export() | pin]).ids
+    with Store.open() as store:
+        assert store.preferences.pinned() == [chat_id]
+        store.preferences.toggle_pin(chat_id)
+        bring([export() | pin])
+        assert store.preferences.pinned() == []
+
+
+def test_chats_that_were_deleted_or_never_begun_are_counted_and_left_out(bring):
+    blank = {"uuid": "m", "sender": "human", "text": "", "content": [{"text": ""}], "files": [{"file_name": ""}]}
+    empty = [{"uuid": "deleted", "name": "", "chat_messages": [blank]}, {"uuid": "new", "chat_messages": []}]
+    assert str(bring([*empty, claude()])) == "Imported 1 chat. Left out 2 empty chats."
+    assert [chat.title for chat in stored_chats()] == ["Tides"]
+    with pytest.raises(ChatuiError, match="holds no messages"):
+        bring(empty)
+
+
+def test_chatgpt_s_wrapper_hidden_instructions_failed_calls_and_old_citations(bring):
+    export = chatgpt()
+    messages = {name: node["message"] for name, node in export["mapping"].items()}
+    messages["system"]["content"]["parts"] = ["You are ChatGPT."]
+    messages["system"]["metadata"] = {"is_visually_hidden_from_conversation": True}
+    messages["result"]["content"] = {"content_type": "system_error", "text": "Timed out"}
+    messages["answer"]["content"]["parts"] = ["【Note】At two.【13†source】【4:0†tides.pdf】"]
+    bring({"conversations": [export]})
+    (chat,) = stored_chats()
+    _, asking, answer = chat.branch()
+    assert (chat.system, answer.content) == ("Be brief", "【Note】At two.")
+    assert [(one.outcome, one.result) for one in asking.calls] == [("failed", "Timed out")]
+
+
+def test_lm_studio_s_steps_give_the_date_the_model_and_each_call_s_outcome(bring):
+    export = lm_studio() | {"name": "Untitled"}
+    export["perChatPredictionConfig"] = {"fields": [{"key": "llm.prediction.systemPrompt", "value": "Be kind"}]}
+    thinking, _, status, result, *_ = export["messages"][1]["versions"][0]["steps"]
+    thinking |= {"stepIdentifier": f"{1000 * (BEGAN + 30)}-0.52", "genInfo": {"identifier": "qwen3-8b"}}
+    status["statusState"] = {"status": {"type": "toolCallFailed", "error": "No such port"}}
+    result["content"][0]["content"] = json.dumps([{"type": "text", "text": "No such port"}])
+    bring(export)
+    (chat,) = stored_chats()
+    reply = chat.branch()[1]
+    assert (chat.title, chat.system) == ("When is high tide?", "Be kind")
+    assert (reply.created, reply.speaker) == (BEGAN + 30, "qwen3-8b")
+    assert [(one.outcome, one.result) for one in reply.calls] == [("failed", "No such port")]
+
+
+def test_open_webui_s_refused_calls_code_and_files(bring):
+    export = open_webui(with_output=True)
+    messages = export["chat"]["history"]["messages"]
+    messages["a"]["files"] = [{"name": "tides.txt", "url": "f1", "file": {"data": {"content": "Hull 14:20"}}}]
+    output = messages["c"]["output"]
+    output[2] |= {"status": "rejected", "output": [{"type": "input_image", "image_url": "data:image/png;base64,AA"}]}
+    output.insert(
+        3, {"type": "open_webui:code_interpreter", "code": "print(2)", "output": {"stdout": "2", "stderr": ""}}
+    )
+    bring([export])
+    (chat,) = stored_chats()
+    assert [(file.name, file.text) for file in chat.branch()[0].attachments] == [("tides.txt", "Hull 14:20")]
+    assert [call for turn in turns(chat) for call in turn[3]] == [
+        ("tides", {"port": "Hull"}, "refused", "(A picture was not imported.)"),
+        ("code_interpreter", {"code": "print(2)"}, "done", "2"),
+    ]
+
+
 def test_llm_s_own_log(bring):
     rows = json.loads(Path(__file__).with_name("exports").joinpath("llm-logs.json").read_text())
     bring(rows[:1])
