@@ -146,19 +146,17 @@ class Session:
             self.titles.start(chat, self.settings["template"])
 
     def stop(self) -> None:
-        """Stop the load, or the replies in the chat in view. Messages that were waiting go back into the draft."""
+        """Stop the replies in the chat in view, and the load. An import is stopped only if no reply runs there."""
         if self.importing and not self.conversation.replies.is_busy:
             self.importing.monitor.cancel()
-            return
-        self.conversation.stop()
-        if self.slot.load:
-            self._drop_waiting()
-            self.slot.give_up()
+        else:
+            self._stop_in_view()
 
     def stop_all(self) -> None:
+        """All that needs the model. An import goes on."""
         for conversation in self.background:
             conversation.stop()
-        self.stop()
+        self._stop_in_view()
         self.background.tick()
 
     def use_model(self, name: str) -> None:
@@ -313,6 +311,13 @@ class Session:
         if self.slot.load:
             self.slot.load.job.monitor.cancel()
         return self.worker.close(0 if self.slot.load else wait_s)
+
+    def _stop_in_view(self) -> None:
+        """Messages that were waiting go back into the draft."""
+        self.conversation.stop()
+        if self.slot.load:
+            self._drop_waiting()
+            self.slot.give_up()
 
     def _reload_if_due(self) -> None:
         is_in_use = any(one.replies.is_busy for one in self._conversations()) or (self.sharing and self.sharing.active)

@@ -1,10 +1,13 @@
 """Titles, pins, summaries and imports, and what a chat keeps as its own."""
 
 import json
+import threading
 import time
 
 import pytest
 
+from chatui.app.importing.importer import import_chats
+from chatui.app.session import importing
 from chatui.app.store import Store
 from support.app_driver import chat_app, prompt_of, saved_chat, stored_chats
 
@@ -125,3 +128,16 @@ async def test_an_import_tells_what_it_did(count, tmp_path):
         await app.say("")
         assert f"Imported {count} chat" in app.words and "Skipped 1" in app.words
         assert app.contents == (["Question 0"] if count == 1 else []) and len(stored_chats()) == count
+
+
+@pytest.mark.parametrize(("stops", "told"), [(True, "The import was stopped"), (False, "Imported 1 chat")])
+async def test_escape_stops_an_import_and_unloading_the_model_does_not(stops, told, tmp_path, monkeypatch):
+    may_go_on = threading.Event()
+    monkeypatch.setattr(importing, "import_chats", lambda *arguments: may_go_on.wait() and import_chats(*arguments))
+    (tmp_path / "one.json").write_text(json.dumps([{"role": "user", "content": "Question"}]))
+    async with chat_app() as app:
+        app.session.start_import(tmp_path / "one.json")
+        await (app.press("escape") if stops else app.send("/unload"))
+        may_go_on.set()
+        await app.see(told)
+        assert len(stored_chats()) == (0 if stops else 1)
