@@ -18,7 +18,7 @@ from chatui.app.tui.application import ChatApp
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FLAGS = {"seed": 1, "temperature": 0.6, "top_p": 0.9, "titles": False}
-SIZE = (126, 37)
+SIZE = (126, 41)
 FOLDER = Path(__file__).parent.parent / "assets" / "screenshots"
 
 

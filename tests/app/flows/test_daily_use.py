@@ -158,10 +158,14 @@ async def test_a_reload_waits_for_the_reply_and_the_next_message_waits_for_the_r
         assert app.contents == ["one", "A whole reply.", "two", "A whole reply."] and "two" not in prompt_of(first)
 
 
-async def test_a_short_panel_shows_the_main_settings_at_once():
+@pytest.mark.parametrize("width", [80, 140])
+async def test_the_panel_shows_the_main_settings_at_once_at_any_height(width):
     async with chat_app() as app:
         await app.press("ctrl+s")
-        assert all(label in app.text for label in ("Temperature", "Top-p", "Top-k", "Repetition", "bf16", "System"))
+        for height in range(24, 51):
+            await app.resize(width, height)
+            for label in ("Temperature", "Top-p", "Top-k", "Repetition", "bf16", "System"):
+                assert label in app.text, height
 
 
 @pytest.mark.parametrize("default", [True, False])
