@@ -13,7 +13,7 @@ REPLY = [
     "\n\n```python\ndef is_prime(n):  # n > 2\n    return all(n % d for d in range(3, n, 2))\n```\n\n- simple\n- slow",
     logits_for({".": 0, "!": -0.5, ",": -2, ";": -3, ":": -4, " ": -5, ")": -6, "?": -7}),
 ]
-NARROW, WIDE = (80, 24), (140, 36)
+NARROW, WIDE = (80, 24), (140, 40)
 SCREENS = {
     "chat": ("dark", NARROW, ()),
     "chat-light": ("light", NARROW, ()),
