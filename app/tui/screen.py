@@ -79,13 +79,14 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._focus = Focus(
             self, session, self._chat_log, self._sweep_view, self.composer, self._candidates, self._panel
         )
-        self._draft = DraftSync(session, self.composer, self._activity.show_costs, self.guard)
+        self._draft = DraftSync(session, self.composer, self._activity.show_costs, self._save_draft)
         self.open_picker: OpenPicker = partial(open_picker, session, self._downloads)
         self._groups = self._command_groups()
         self._handlers = {name: run for group in self._groups for name, run in group.handlers().items()}
         self._idle_timer: Timer | None = None
         self._retry_timer: Timer | None = None
         self._is_polling = False
+        self._only_draft_changed = False
 
     def _command_groups(self) -> list[CommandGroup]:
         session, keymap, log, focus = self._session, self._keymap, self._chat_log, self._focus
@@ -212,6 +213,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self.set_focus(self.composer)
             await editor.press(self.composer, event)
             self._completions.offer()
+            self._only_draft_changed = True
 
     def take_paste(self, text: str) -> None:
         self._focus.to_composer()
@@ -227,8 +229,10 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._focus.sync()
         self._draft.sync()
         self._activity.tell_news()
-        for pane in (self._chat_log, self._sweep_view, self._panel, self._candidates):
-            pane.redraw()
+        if not self._only_draft_changed:  # No pane shows the draft, and drawing them would delay the key.
+            for pane in (self._chat_log, self._sweep_view, self._panel, self._candidates):
+                pane.redraw()
+        self._only_draft_changed = False
         for bar in (self._title_bar, self._activity, self._status_bar, self._footer):
             bar.redraw()
         if self._session.busy and not self._is_polling:
@@ -243,6 +247,11 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def _wake(self) -> None:
         """Any thread may call it."""
         self.post_message(events.Callback(self.sync))
+
+    def _save_draft(self) -> None:
+        with self.guard():
+            self._session.keep_draft()
+            self._only_draft_changed = not self._session.save_warning
 
     def _retry_saving(self) -> None:
         self._retry_timer = None

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from itertools import groupby
 
 from textual.timer import Timer
@@ -27,12 +26,12 @@ class DraftSync:
         session: Session,
         composer: Composer,
         show_costs: Callable[[Row], None],
-        guard: Callable[[], AbstractContextManager[None]],
+        save: Callable[[], None],
     ) -> None:
         self._session = session
         self._composer = composer
         self._show_costs = show_costs
-        self._guard = guard
+        self._save = save
         self._synced = session.draft
         self._save_timer: Timer | None = None
         self._counted: tuple[str, int] | None = None  # The text, and the model's id: a reference would keep it alive.
@@ -53,12 +52,11 @@ class DraftSync:
     def _store(self, text: str) -> None:
         self._session.draft = self._synced = text
         if self._save_timer is None:
-            self._save_timer = self._composer.set_timer(_SAVE_DELAY_S, self._save)
+            self._save_timer = self._composer.set_timer(_SAVE_DELAY_S, self._on_save_timer)
 
-    def _save(self) -> None:
+    def _on_save_timer(self) -> None:
         self._save_timer = None
-        with self._guard():
-            self._session.keep_draft()
+        self._save()
 
     def _recount(self) -> None:
         text = self._composer.text

@@ -57,6 +57,7 @@ class ChatList(ListDialog[ChatLink]):
         self._read_titles()
 
     def body(self) -> Iterable[Widget]:
+        self.set_class(self.app.size.width >= _PREVIEW_FROM, "wide")  # Else the first frame would lack the preview.
         field, choices = super().body()
         return field, Horizontal(choices, self._preview, id="columns")
 
