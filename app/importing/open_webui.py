@@ -53,10 +53,18 @@ class _Upload(Struct):
 
 
 class _File(Struct):
+    id: str | None = None
     name: str | None = None
     url: str | None = None
     content: str | None = None
     file: _Upload | None = None
+
+
+class _Source(Struct):
+    """What a reply was given of a file. Newer exports hold no other text of it."""
+
+    source: _File | None = None
+    document: list[Any] | None = None
 
 
 class _Message(Struct, rename="camel"):
@@ -67,6 +75,7 @@ class _Message(Struct, rename="camel"):
     model: str | None = None
     output: list[_Item] | None = None
     files: list[_File] | None = None
+    sources: list[_Source] | None = None
 
 
 class _History(Struct, rename="camel"):
@@ -100,6 +109,8 @@ def read(entry: dict[str, Any]) -> Chat:
     # Its own import gives a chat a new id, and a clone shares its messages' ids.
     builder = ChatBuilder(("open webui", next(iter(messages), ""), began), chat.title, began, saved.updated_at)
     builder.add_system((chat.params and chat.params.system) or chat.system)
+    sources = [source for message in messages.values() for source in message.sources or ()]
+    retrieved = {one.source.id: text_of(one.document) for one in reversed(sources) if one.source and one.source.id}
     added: dict[str | None, str | None] = {}
     for key in parents_first({key: message.parent_id for key, message in messages.items()}):
         message = messages[key]
@@ -107,7 +118,7 @@ def read(entry: dict[str, Any]) -> Chat:
         if message.role == "system":
             builder.add_system(message.content)
         elif message.role == "user":
-            files = map(_attachment, message.files or ())
+            files = [_attachment(file, retrieved.get(file.id or "")) for file in message.files or ()]
             added[key] = builder.add_prompt(key, parent, message.content or "", message.timestamp, files)
         else:
             parts = _from_output(message.output) if message.output else _from_text(message.content or "")
@@ -115,9 +126,11 @@ def read(entry: dict[str, Any]) -> Chat:
     return builder.finish(added.get(chat.history.current_id), pinned=bool(saved.pinned))
 
 
-def _attachment(file: _File) -> Attachment:
+def _attachment(file: _File, retrieved: str | None) -> Attachment:
     if text := file.content or (file.file and file.file.data and file.file.data.content):
         return Attachment(file.name or "file", text)
+    if retrieved:
+        return Attachment(file.name or "file", retrieved, taken="the passages that were retrieved")
     return picture(file.url or "", file.name or "picture")
 
 

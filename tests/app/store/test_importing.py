@@ -1,4 +1,7 @@
-"""Other programs' exports. `exports/llm-logs.json` is llm 0.36's own output; the rest follow the documented shapes."""
+"""Other programs' exports. Those written here follow their makers' sources and published samples.
+
+`exports/` has the real output of llm 0.36 and of Open WebUI 0.12.4 (with a shorter path for its upload).
+"""
 
 import html
 import json
@@ -16,6 +19,7 @@ from chatui.engines.core.errors import Cancelled, ChatuiError
 from chatui.engines.core.progress import Monitor
 from support.app_driver import stored_chats
 
+EXPORTS = Path(__file__).with_name("exports")
 BEGAN = 1_750_000_000
 TIDE = [
     ("user", "When is high tide?", "", []),
@@ -235,8 +239,19 @@ def test_open_webui_s_refused_calls_code_and_files(bring):
     ]
 
 
+def test_open_webui_s_own_export(bring):
+    bring(EXPORTS / "open-webui.jsonl")
+    (chat,) = stored_chats()
+    failed = ("tides", {"port": "Hull"}, "failed", 'Error: Tool "tides" not found.')
+    thanks = [("user", "Thanks", "", []), ("assistant", "You are welcome.", "", [])]
+    assert turns(chat) == [TIDE[0], ("assistant", "", "I need the table.", [failed]), TIDE[2], *thanks]
+    assert [(file.name, file.text) for file in chat.branch()[3].attachments] == [("tides.txt", "Hull 14:20")]
+    assert [one.content for one in chat.children(chat.branch()[0].id)] == ["No idea.", ""]
+    assert (chat.title, chat.created, chat.branch()[-1].speaker) == ("Tides", 1798709621, "tide-model")
+
+
 def test_llm_s_own_log(bring):
-    rows = json.loads(Path(__file__).with_name("exports").joinpath("llm-logs.json").read_text())
+    rows = json.loads((EXPORTS / "llm-logs.json").read_text())
     bring(rows[:1])
     bring(rows[::-1])
     (chat,) = stored_chats()
