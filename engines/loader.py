@@ -150,6 +150,9 @@ def _open_outside(
 ) -> tuple[_Opened, str] | None:
     """With the name of MLX or llama.cpp, if one of those was asked for or has the better GPU."""
     is_gguf = isinstance(files, GgufFiles)
+    is_left_to_us = options.engine == "auto" and options.device == "auto"
+    if is_gguf and is_left_to_us and not machine.gpu and (cause := llama_cpp_gpu.why_unusable()):
+        monitor.notice(f"{cause}. Until then, the CPU runs GGUF files.")
     if files.code or not outside_engine(is_gguf, "" if is_gguf else mlx_type(files), machine, options):
         return None
     profile = from_files(files)

@@ -73,7 +73,8 @@ def _survey() -> Survey:
         cache_dir, faults = read_config().values.get("cache_dir"), []
     except ChatuiError as error:
         cache_dir, faults = None, [str(error)]
-    machine = survey(str(cache_dir) if cache_dir else None)
+    with stderr_to_log():  # llama.cpp lists its devices there.
+        machine = survey(str(cache_dir) if cache_dir else None)
     machine.problems.extend(faults)
     machine.folders["log"] = log_path()
     return machine
@@ -99,7 +100,9 @@ def _describe(machine: Survey) -> Iterator[tuple[str, str]]:
         )
     if machine.has_mps:
         yield "mps", "Apple GPU, which shares the CPU's memory"
-    elif not machine.gpus:
+    if machine.llama_cpp_gpu:
+        yield "llama.cpp", f"{machine.llama_cpp_gpu}, for GGUF files. --check does not test it"
+    if not (machine.gpus or machine.has_mps or machine.llama_cpp_gpu):
         yield "GPU", "none found"
     for index, (name, version) in enumerate(machine.versions.items()):
         yield "" if index else "Versions", f"{name:<17}{version or 'not installed'}"

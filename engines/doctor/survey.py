@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from chatui.engines.core.paths import cache_folder, config_folder, data_folder
-from chatui.engines.hardware import apple, cuda
+from chatui.engines.hardware import apple, cuda, llama_cpp_gpu
 from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
 from chatui.engines.sources.hub.cache import hub_cache_folder
 from chatui.kernels.cpu import instruction_sets
@@ -40,6 +40,7 @@ class Survey:
     free_bytes: int
     gpus: list[cuda.GpuInfo]
     has_mps: bool
+    llama_cpp_gpu: str | None
     versions: dict[str, str | None]
     folders: dict[str, Path]
     problems: list[str]
@@ -54,6 +55,9 @@ def survey(cache_dir: str | None) -> Survey:
     problems += [f"{gpu.device} is not used: {cause}." for gpu in found if (cause := cuda.why_unusable(gpu))]
     if any(not cuda.why_unusable(gpu) for gpu in found) and (lack := cuda.why_no_triton()):
         problems.append(f"{lack}. Until then, GPUs run torch's slower operations.")
+    if cause := llama_cpp_gpu.why_unusable():
+        problems.append(f"{cause}.")
+    other_gpu = llama_cpp_gpu.find_llama_cpp_gpu()
     return Survey(
         system=platform.platform(),
         cpu=_cpu_name(),
@@ -63,6 +67,7 @@ def survey(cache_dir: str | None) -> Survey:
         free_bytes=available_memory(),
         gpus=found,
         has_mps=apple.has_gpu(),
+        llama_cpp_gpu=other_gpu.name if other_gpu else None,
         versions={"python": platform.python_version(), **versions},
         folders={**folders, "models": hub_cache_folder()},
         problems=problems,

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 from pathlib import Path
 
+from chatui.engines.core.errors import summary
 from chatui.engines.hardware.cores_and_memory import available_memory, compute_threads
 from chatui.engines.hardware.cpu import CpuBackend
 from chatui.engines.hardware.device import Device
@@ -29,11 +30,19 @@ def is_installed() -> bool:
     return importlib.util.find_spec("llama_cpp") is not None
 
 
+def why_unusable() -> str:
+    """Empty unless it was built for a GPU and cannot be imported, as when that GPU's driver is gone."""
+    if _is_built_for_a_gpu():
+        try:
+            importlib.import_module("llama_cpp")
+        except (ImportError, OSError, RuntimeError) as error:
+            return f"llama.cpp cannot be imported ({summary(error)}). Install its GPU's driver, or build it again"
+    return ""
+
+
 def find_llama_cpp_gpu() -> Device | None:
     """llama.cpp shares a model among all discrete GPUs, so those count as one. A CPU build is not imported."""
-    spec = importlib.util.find_spec("llama_cpp")
-    libraries = Path(spec.origin).with_name("lib") if spec and spec.origin else None
-    if not libraries or not any(any(libraries.glob(f"libggml-{name}*")) for name in _GPU_LIBRARIES):
+    if not _is_built_for_a_gpu() or why_unusable():
         return None
     devices = _devices()
     separate = [(name, free) for kind, name, free in devices if kind == _GPU and not name.startswith(("MTL", "Metal"))]
@@ -48,6 +57,12 @@ def find_llama_cpp_gpu() -> Device | None:
         bf16=True,
         free_bytes=sum(free for _, free in chosen),
     )
+
+
+def _is_built_for_a_gpu() -> bool:
+    spec = importlib.util.find_spec("llama_cpp")
+    libraries = Path(spec.origin).with_name("lib") if spec and spec.origin else None
+    return libraries is not None and any(any(libraries.glob(f"libggml-{name}*")) for name in _GPU_LIBRARIES)
 
 
 def _devices() -> list[tuple[int, str, int]]:

@@ -1,6 +1,7 @@
 """Where the Triton kernels run in this test session, and a GPU that is not there."""
 
 import os
+import sys
 from dataclasses import replace
 
 import pytest
@@ -27,3 +28,12 @@ def pretend_gpus(monkeypatch, *found):
     monkeypatch.setattr(gpu_check, "check_gpu", lambda *arguments: None)  # It has tests of its own.
     monkeypatch.setattr(Device, "start", lambda device, monitor: device)
     monkeypatch.setattr(Device, "open", lambda device, *rest: real_open(replace(device, name="cpu"), *rest))
+
+
+def install_broken_llama_cpp(monkeypatch, folder):
+    """A build for Vulkan whose driver is gone."""
+    (folder / "llama_cpp" / "lib").mkdir(parents=True)
+    (folder / "llama_cpp" / "lib" / "libggml-vulkan.so").touch()
+    (folder / "llama_cpp" / "__init__.py").write_text("raise RuntimeError('libvulkan.so.1 is missing')")
+    monkeypatch.delitem(sys.modules, "llama_cpp", raising=False)
+    monkeypatch.syspath_prepend(folder)

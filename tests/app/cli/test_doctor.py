@@ -6,10 +6,10 @@ import pytest
 
 from chatui.app.cli import doctor_report, main
 from chatui.engines.core.progress import Monitor
-from chatui.engines.hardware import cuda
+from chatui.engines.hardware import cuda, llama_cpp_gpu
 from chatui.kernels.cpu import instruction_sets
 from chatui.kernels.cpu.ops import CpuOps
-from support.gpus import fake_gpu
+from support.gpus import fake_gpu, install_broken_llama_cpp
 
 
 def doctor(capfd, *arguments):
@@ -26,6 +26,15 @@ def test_the_report_names_devices_versions_and_folders(capfd, chatui_home, monke
     for text in ("GPU 0, sm_89, 11.5 GB free of 80.0 GB", instruction_sets()[0], str(chatui_home), "without CUDA"):
         assert text in out
     assert json.loads(doctor(capfd, "--json")[1])["versions"]["chatui"]
+
+
+def test_the_report_names_llama_cpp_s_gpu_or_what_it_lacks(capfd, monkeypatch, tmp_path):
+    install_broken_llama_cpp(monkeypatch, tmp_path / "packages")
+    assert "libvulkan.so.1 is missing" in doctor(capfd)[1]
+    monkeypatch.setattr(llama_cpp_gpu, "why_unusable", lambda: "")
+    monkeypatch.setattr(llama_cpp_gpu, "_devices", lambda: [(1, "Vulkan0", 2**31), (0, "CPU", 2**34)])
+    out = doctor(capfd)[1]
+    assert "Vulkan0, for GGUF files" in out and "none found" not in out
 
 
 def test_a_broken_config_and_a_blocked_folder_are_reported(capfd, chatui_home):

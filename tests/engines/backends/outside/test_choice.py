@@ -17,7 +17,7 @@ from chatui.engines.planning.suggestions import suggestions
 from chatui.engines.sources.model_files import files_at
 from support.families import random_ids, relative_error, save_case, true_logits
 from support.gguf_files import convert_case, need_llama_cpp, vocabulary_keys, write_gguf
-from support.gpus import fake_gpu, pretend_gpus
+from support.gpus import fake_gpu, install_broken_llama_cpp, pretend_gpus
 from support.loaded import loaded
 from support.scripted import generate
 
@@ -144,6 +144,16 @@ def test_a_gpu_that_only_llama_cpp_has_takes_gguf_files(tmp_path, monkeypatch):
     assert (planned(file), planned(tmp_path)) == (("llama.cpp", "ROCm0"), ("native", None))
     pretend_gpus(monkeypatch, fake_gpu())
     assert planned(file) == ("native", "cuda:0")
+
+
+def test_a_llama_cpp_whose_driver_is_gone_leaves_gguf_files_to_the_native_engine(tmp_path, monkeypatch):
+    _, keys, tensors = convert_case(tmp_path, "llama")
+    file = write_gguf(tmp_path / "model.gguf", keys | vocabulary_keys(), tensors)
+    monkeypatch.setattr(apple, "has_gpu", lambda: False)
+    pretend_gpus(monkeypatch)
+    install_broken_llama_cpp(monkeypatch, tmp_path / "packages")
+    with loaded(file, device="auto") as model:
+        assert model.info.engine == "native" and "libvulkan.so.1 is missing" in model.notices
 
 
 def test_llama_cpp_lists_its_devices():
