@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chatui.engines.core.errors import ChatuiError, summary
-from chatui.engines.hardware.llama_cpp_gpu import INSTALL_COMMAND
+from chatui.engines.hardware.llama_cpp_gpu import INSTALL_COMMAND, why_unusable
 
 _ERROR_LEVEL = 4  # From ggml_log_level in ggml.h.
 _errors: deque[str] = deque(maxlen=3)
@@ -19,7 +19,8 @@ def library() -> Any:
     try:
         import llama_cpp
     except (ImportError, OSError, RuntimeError) as error:
-        raise ChatuiError(f"llama.cpp cannot be imported ({summary(error)}). Run `{INSTALL_COMMAND}`.") from error
+        cause = why_unusable() or f"llama.cpp cannot be imported ({summary(error)}). Run `{INSTALL_COMMAND}`"
+        raise ChatuiError(f"{cause}.") from error
     llama_cpp.llama_log_set(_log_callback(llama_cpp), None)
     llama_cpp.llama_backend_init()
     return llama_cpp
