@@ -13,7 +13,7 @@ import pytest
 from chatui.kernels import cuda
 
 triton = pytest.importorskip("triton", reason="Triton installs on Linux only")
-
+pytestmark = pytest.mark.timeout(2400)  # With an empty Triton cache, all the variants take 15 minutes on an older CPU.
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 120: 99}  # The most that one block may have.
 
