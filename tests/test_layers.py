@@ -70,7 +70,7 @@ def test_a_run_on_a_cached_native_model_needs_neither_torch_nor_transformers(tmp
     modules_after(code)
     modules = modules_after(code)
     assert "chatui.engines.backends.native.loader" in modules
-    assert not modules & {*SLOW, "textual"}
+    assert not modules & {*SLOW, "textual", "importlib.metadata"}
 
 
 def test_every_name_of_the_python_api_resolves():

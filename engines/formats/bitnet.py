@@ -1,12 +1,12 @@
 """BitNet checkpoints: weights of -1, 0 and 1 with one scale for a whole matrix, and activations rounded per token."""
 
 import re
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from chatui.engines.core.files import damaged
 from chatui.engines.formats.lazy_tensor import LazyTensor, pack_in_pieces, packed_size
@@ -17,8 +17,7 @@ _ZERO_CODE = 2
 _NOT_LINEAR = re.compile(r"embed_tokens|\.experts\.|\.mlp\.gate$")
 
 
-@dataclass(frozen=True, kw_only=True)
-class BitNet:
+class BitNet(Struct, frozen=True, kw_only=True):
     divides: bool
     """Whether the stored scale divides the product, or multiplies it together with its bias."""
     online: bool

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
+from msgspec import Struct
 
 from chatui.engines.formats.safetensors import FLOAT_TYPES, StoredTensor
 from chatui.kernels.layouts import BLOCK, PANEL, ROW_MULTIPLE, Affine, Dense, Matrix, Table, round_up
@@ -14,8 +15,7 @@ Shape = tuple[int, ...]
 WEIGHTS_AT_ONCE = 1 << 19  # Few enough to stay in the CPU's cache.
 
 
-@dataclass(frozen=True)
-class LazyTensor:
+class LazyTensor(Struct, frozen=True):
     """A stack of matrices counts as one tall matrix, and a vector is read as a `Dense` with one axis."""
 
     shape: Shape

@@ -11,11 +11,12 @@ import re
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged
@@ -37,8 +38,7 @@ TYPE_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(Struct, frozen=True):
     path: Path
     name: str
     dtype: str

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from chatui.engines.formats.safetensors import TYPE_NAMES, StoredTensor, list_tensors
 from chatui.kernels.layouts import Array
@@ -17,11 +18,10 @@ _OUTER_MODULES = re.compile(r"^((base_model|model|language_model|transformer|gpt
 _TORCH_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
-@dataclass(frozen=True)
-class ComputedTensor(StoredTensor):
+class ComputedTensor(StoredTensor, frozen=True, kw_only=True):
     """A tensor that is computed when it is read, such as a merged LoRA weight or one from a pickle."""
 
-    compute: Callable[[], Array] = field(kw_only=True)
+    compute: Callable[[], Array]
 
     def rows(self, part: slice) -> StoredTensor:
         return replace(self, shape=(part.stop - part.start, *self.shape[1:]), compute=lambda: self.compute()[part])

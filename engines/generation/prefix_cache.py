@@ -1,8 +1,9 @@
 """The prefix cache: the sequences that an engine holds, running or finished, so that only new tokens cost time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Resumable
 from chatui.engines.core.messages import GUEST, ONE_OFF
@@ -12,8 +13,7 @@ MAX_FINISHED = 32
 """Every prompt is compared with them all, and even a short one holds a whole page."""
 
 
-@dataclass(eq=False)
-class _Entry:
+class _Entry(Struct, eq=False):
     sequence: CachedSequence
     owner: str | None
     """The saved chat that it belongs to: empty for none, and None if it was read from disk."""

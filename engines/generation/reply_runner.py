@@ -4,9 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.events import Event
@@ -16,8 +17,7 @@ from chatui.engines.core.progress import Notice
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class AwaitStep:
+class AwaitStep(Struct, frozen=True):
     """In place of an event: the reply cannot go on until the engine has run a step."""
 
     run: Callable[[], None]

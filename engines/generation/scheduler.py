@@ -1,7 +1,8 @@
 """The scheduler: chooses the tokens of each step, finds memory for them, runs the step and hands back the logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chatui.engines.core.contract import BatchEngine, CachedSequence, Feed
 from chatui.engines.core.errors import ChatuiError
@@ -19,8 +20,7 @@ MIXED_STEP_SHARE = 1 / 8
 MIN_MIXED_PROMPT_TOKENS = 20
 
 
-@dataclass(eq=False)
-class ScheduledSequence:
+class ScheduledSequence(Struct, eq=False):
     """It says what it wants cached, and the scheduler catches up. That also covers a cache that was taken away."""
 
     ids: list[int]

@@ -5,9 +5,10 @@ Costs are in plain steps, and a yield is the tokens expected for such a cost, ov
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate, chain, islice
 from operator import mul
+
+from msgspec import Struct, field
 
 from chatui.engines.core.contract import BatchEngine, MultiTokenPredictor
 from chatui.engines.generation.drafters.draft_model import DraftModel
@@ -23,8 +24,7 @@ TRIAL_SHARE = 0.005
 """Of the decoding time, what a drafter that does not pay may spend on showing that it has begun to."""
 
 
-@dataclass(frozen=True)
-class DraftSource:
+class DraftSource(Struct, frozen=True):
     open: Callable[[ScheduledSequence], Drafter]
     record: TrackRecord = field(default_factory=TrackRecord)
 
@@ -39,8 +39,7 @@ def draft_sources(engine: BatchEngine, draft_engine: BatchEngine | None) -> list
     return sources
 
 
-@dataclass
-class _Running:
+class _Running(Struct):
     drafter: Drafter
     record: TrackRecord
     open_drafts: deque[Draft] = field(default_factory=deque)

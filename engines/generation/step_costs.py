@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass, field
 from statistics import median_low
+
+from msgspec import Struct, field
 
 LEAST_COST_OF_A_DRAFT = 0.05
 """In plain steps. An untried length is assumed to be at least this much dearer than the one before."""
@@ -11,8 +12,7 @@ PLAIN_STEP_EVERY = 40
 FORGET_AFTER_STEPS = 1000  # So that a bad moment of the machine's does not count for ever.
 
 
-@dataclass
-class _Samples:
+class _Samples(Struct):
     ratios: deque[float] = field(default_factory=lambda: deque(maxlen=7))
     last_step: int = 0
 

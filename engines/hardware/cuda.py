@@ -9,8 +9,10 @@ import shutil
 import sys
 import sysconfig
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
@@ -27,8 +29,7 @@ DRIVER_LIBRARY, NVML_LIBRARY = "libcuda.so.1", "libnvidia-ml.so.1"
 _INTEGRATED, _MEMORY_KILOHERTZ, _BUS_BITS, _MAJOR, _MINOR = 18, 36, 37, 75, 76
 
 
-@dataclass(frozen=True)
-class GpuInfo:
+class GpuInfo(Struct, frozen=True):
     index: int  # As torch counts: the driver has applied CUDA_VISIBLE_DEVICES.
     name: str
     capability: tuple[int, int]

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Protocol, cast
+
+from msgspec import Struct, field
 
 from chatui.engines.models.rope import Rope
 from chatui.engines.models.weights import Shape, Weights
@@ -98,8 +99,7 @@ class DeviceAllocator:
         return state
 
 
-@dataclass
-class ShapeRecorder:
+class ShapeRecorder(Struct):
     """The shapes and sizes that a decoder needs, recorded without reading a weight."""
 
     matrices: dict[str, tuple[int, int]] = field(default_factory=dict)

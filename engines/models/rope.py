@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from msgspec import Struct
 
 from chatui.kernels.layouts import Floats
 
@@ -13,8 +13,7 @@ _BLOCK = 128
 _CACHED_BLOCKS = 128
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rope:
+class Rope(Struct, frozen=True, kw_only=True):
     """Every variant comes down to a frequency for each pair of elements, and a factor on the cosines and sines."""
 
     frequencies: tuple[float, ...]

@@ -6,7 +6,6 @@ Nothing here imports transformers, which takes seconds and brings torch with it.
 import ast
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -50,6 +49,8 @@ def refusal(config: Mapping[str, Any], trust_remote_code: bool) -> str | None:
         return None
     if auto_class(config, trust_remote_code=True):
         return "needs its own Python code to run. If you trust it, use --trust-remote-code."
+    from importlib.metadata import version  # A native load does not wait for it.
+
     kind, library = f"{config.get('model_type')!r:.60}", f"transformers {version('transformers')}"
     if any(str(config.get("model_type")) in types for types in _auto_tables().values()):
         return f"is of the type {kind}, which {library} knows, but not as one that continues a text. Try another."

@@ -4,8 +4,9 @@ import errno
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from chatui.engines.core.disk_cache import DiskCache, files_key
 from chatui.engines.core.files import SHARED
@@ -21,8 +22,7 @@ _PATTERN = "*.packed"
 Packer = Callable[[], Iterable[tuple[str, Affine | Table]]]
 
 
-@dataclass(frozen=True)
-class PackedModel:
+class PackedModel(Struct, frozen=True):
     path: Path
     model: str
     quant: str

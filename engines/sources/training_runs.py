@@ -4,9 +4,11 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import read_json_object
@@ -23,8 +25,7 @@ _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep|e)[\W_]?(\d{1,18})", re.IGNORECASE)
 _BARE_NUMBER = re.compile(r"(?<![\d.])(\d{1,18})(k?)(?![\d.]|[mb](?![a-z]))", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class SavedCheckpoint:
+class SavedCheckpoint(Struct, frozen=True):
     path: Path
     step: int | None = None
     loss: float | None = None

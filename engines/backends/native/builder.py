@@ -2,7 +2,8 @@
 
 import itertools
 import sys
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chatui.engines.backends.native.cache_memory import CacheMemory
 from chatui.engines.backends.native.engine import NativeEngine
@@ -18,8 +19,7 @@ from chatui.engines.models.weights import Weights
 STATE_VERSION = 2  # Raise it when a change to the kernels' results outdates the states that users have saved.
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineConfig:
+class EngineConfig(Struct, frozen=True, kw_only=True):
     device: Device
     quant: str
     context: int

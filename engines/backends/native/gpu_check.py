@@ -2,7 +2,6 @@
 
 from contextlib import closing, suppress
 from dataclasses import replace
-from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
 
@@ -47,6 +46,8 @@ def _logits(device: Device, quant: str) -> Floats:
 
 
 def _library_versions() -> list[str]:
+    from importlib.metadata import PackageNotFoundError, version  # A load on the CPU does not wait for it.
+
     versions = []
     for library in ("chatui", "torch", "triton"):
         with suppress(PackageNotFoundError):

@@ -4,9 +4,9 @@ The byte offsets follow the `block_*` structs in ggml-common.h.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from chatui.engines.formats.lazy_tensor import Shape, packed_size
 from chatui.kernels.layouts import Affine, Array, Codes, Floats, Table
@@ -18,8 +18,7 @@ _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 Decoded = tuple[Array, ...]
 
 
-@dataclass(frozen=True)
-class BlockType:
+class BlockType(Struct, frozen=True):
     """A block of `weights` takes `size` bytes; the other fields describe the layout that it becomes."""
 
     name: str

@@ -2,9 +2,11 @@
 
 import math
 import mmap
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.files import damaged
@@ -17,8 +19,7 @@ from chatui.engines.formats.safetensors import StoredTensor, unreadable
 from chatui.kernels.layouts import round_up
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(Struct, frozen=True):
     """`stored` is its floats, or its rows of blocks as bytes."""
 
     shape: Shape
@@ -26,8 +27,7 @@ class Tensor:
     stored: StoredTensor
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(Struct, frozen=True):
     files: tuple[Path, ...]
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]

@@ -1,9 +1,10 @@
 """Ollama's manifests, and the system prompt and parameters that they attach to a GGUF file."""
 
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
 
 from chatui.engines.core.contract import ModelSource
 from chatui.engines.core.errors import ChatuiError
@@ -16,8 +17,7 @@ _SAMPLING = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "
 _SAMPLING |= {"repeat_penalty": "repetition_penalty", "num_predict": "max_new_tokens"}
 
 
-@dataclass(frozen=True)
-class OllamaSettings:
+class OllamaSettings(Struct, frozen=True):
     system: str = ""
     sampling: dict[str, Any] = field(default_factory=dict)
     """By the names of generation_config.json."""

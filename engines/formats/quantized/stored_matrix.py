@@ -1,7 +1,8 @@
 """One quantized matrix among a folder's tensors."""
 
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from chatui.engines.core.files import damaged
 from chatui.engines.formats.lazy_tensor import LazyTensor, Shape, flattened

@@ -1,8 +1,9 @@
 """How often a drafter has been right with this model, and how long it takes. It outlasts each reply."""
 
 from collections import deque
-from dataclasses import dataclass
 from statistics import median_low
+
+from msgspec import Struct
 
 _BINS = 8
 _PRIOR_TRIALS = 3
@@ -10,8 +11,7 @@ _DECAY = 0.97  # A rate follows about the last 30 trials.
 _PRIOR_ACCEPTANCE = 0.6
 
 
-@dataclass
-class _Rate:
+class _Rate(Struct):
     hits: float = 0
     trials: float = 0
 

@@ -1,10 +1,10 @@
 """From a config's `rope_parameters`, or its older `rope_theta` and `rope_scaling`, to a `Rope`."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from chatui.engines.models.config import ModelConfig
 from chatui.engines.models.rope import Rope, base_frequencies, interpolated, llama3_ramp, yarn_ramp
@@ -17,8 +17,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _HARMLESS = {"mrope_section", "mrope_interleaved", "finetuned", "max_position_embeddings", "factor", _ORIGINAL}
 
 
-@dataclass(frozen=True, kw_only=True)
-class RopeOptions:
+class RopeOptions(Struct, frozen=True, kw_only=True):
     """What a family's RoPE does beyond Llama's."""
 
     local_theta: float | None = None

@@ -1,6 +1,6 @@
 """Attention over a KV cache."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from chatui.engines.models.allocator import Allocator
 from chatui.engines.models.layers.norm_and_linear import Norm, Projection, project

@@ -59,7 +59,7 @@ def test_a_sound_gpu_is_checked_once_for_each_driver(layout, with_gpu):
 
 def test_a_new_version_of_a_library_is_checked_again(with_gpu, monkeypatch):
     load()
-    monkeypatch.setattr(gpu_check, "version", lambda library: "99")
+    monkeypatch.setattr("importlib.metadata.version", lambda library: "99")
     assert CHECKING in load()[1]
 
 
