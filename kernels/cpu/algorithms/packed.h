@@ -37,22 +37,38 @@ INLINE void add_scaled(Tile *tile, PanelDots *dots, int64_t block, int64_t scale
   }
 }
 
-// Adds a block, or a half of one, whose scales are at `scale_at`, to the sums.
-INLINE void add_part(Tile *tile, const uint8_t *centroids, int64_t block, int half, int64_t scale_at, Layout layout,
-                     int panels, int tokens) {
+INLINE void prefetch_block(const Tile *tile, int64_t block, int64_t scale_at, Layout layout, int panel, int distance) {
+  const uint8_t *soon = tile->planes[panel] + block * layout.bits * PLANE_BYTES + distance;
+  UNROLL for (int line = 0; line < layout.bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
+  __builtin_prefetch(tile->scales[panel] + scale_at + distance / 4);
+}
+
+// Adds a block to the sums, half by half if each has its own scales. With a `distance`, it prefetches that far ahead.
+INLINE void add_block(Tile *tile, const uint8_t *centroids, int64_t block, int64_t scale_at, int64_t scale_step,
+                      Layout layout, int panels, int tokens, int distance) {
   const int64_t at = block * layout.bits * PLANE_BYTES;
   PanelDots dots[TILE_PANELS][PACKED_TOKENS];
 #if WIDE_TILES
   if (panels == 2 && tokens > 1) {
-    wide_dots(dots[0], dots[1], tile->planes[0] + at, tile->planes[1] + at, centroids, tile->x, block, half, layout,
-              tokens);
-    UNROLL for (int p = 0; p < 2; p++) add_scaled(tile, dots[p], block, scale_at, layout, p, tokens);
+    if (distance)
+      UNROLL for (int p = 0; p < 2; p++) prefetch_block(tile, block, scale_at, layout, p, distance);
+    UNROLL for (int half = 0; half <= layout.has_halves; half++) {
+      wide_dots(dots[0], dots[1], tile->planes[0] + at, tile->planes[1] + at, centroids, tile->x, block, half, layout,
+                tokens);
+      UNROLL for (int p = 0; p < 2; p++)
+        add_scaled(tile, dots[p], block, scale_at + half * scale_step, layout, p, tokens);
+    }
     return;
   }
 #endif
+  // Each stream prefetches just before its own products. In one burst, they stall: int8 decodes a tenth slower on AVX2.
   UNROLL for (int p = 0; p < panels; p++) {
-    part_dots(dots[p], tile->planes[p] + at, centroids, tile->x, block, half, layout, tokens);
-    add_scaled(tile, dots[p], block, scale_at, layout, p, tokens);
+    if (distance)
+      prefetch_block(tile, block, scale_at, layout, p, distance);
+    UNROLL for (int half = 0; half <= layout.has_halves; half++) {
+      part_dots(dots[p], tile->planes[p] + at, centroids, tile->x, block, half, layout, tokens);
+      add_scaled(tile, dots[p], block, scale_at + half * scale_step, layout, p, tokens);
+    }
   }
 }
 
@@ -115,14 +131,7 @@ INLINE void packed_tile(const TileJob *job, Layout layout, int panels, int token
     if (panels > 1 && tokens > 1 && job->ahead)
       UNROLL for (int line = 0; line < AHEAD_LINES; line++)
         __builtin_prefetch(job->ahead + (block * AHEAD_LINES + line) * CACHE_LINE, 0, 2);
-    if (prefetches)
-      UNROLL for (int p = 0; p < panels; p++) {
-        const uint8_t *soon = tile.planes[p] + block * layout.bits * PLANE_BYTES + distance;
-        UNROLL for (int line = 0; line < layout.bits; line++) __builtin_prefetch(soon + line * CACHE_LINE);
-        __builtin_prefetch(tile.scales[p] + scale_at + distance / 4);
-      }
-    UNROLL for (int half = 0; half <= layout.has_halves; half++)
-      add_part(&tile, centroids, block, half, scale_at + half * scale_step, layout, panels, tokens);
+    add_block(&tile, centroids, block, scale_at, scale_step, layout, panels, tokens, prefetches ? distance : 0);
   }
 
   for (int64_t group = 0; !layout.is_table && matrix->has_offsets && group < groups; group++)
