@@ -37,6 +37,8 @@ def decode_text(data: bytes, origin: str) -> str:
         raise ChatuiError(f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
         raise ChatuiError(binary)
+    if "\r" not in text:  # Much quicker than a replace that finds nothing, and a tokenizer.json has megabytes.
+        return text
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
