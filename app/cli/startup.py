@@ -1,4 +1,4 @@
-"""Settings of the process that shorten the way to the first frame and the first token."""
+"""Settings of the process that shorten the wait for a frame and for the first token."""
 
 import gc
 import os
@@ -11,6 +11,9 @@ def tune_process() -> None:
     gc.set_threshold(20_000)
     # Idle OpenBLAS threads spin for a tenth of a second after numpy is imported. This makes it 2^20 cycles.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    # After a frame, Textual holds the next for up to two of these periods. At its 60, a key typed during a reply may
+    # wait 33 ms. Replies are paced apart from this, so it adds no frames to them.
+    os.environ.setdefault("TEXTUAL_FPS", "240")
 
 
 @contextmanager

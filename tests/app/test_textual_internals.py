@@ -56,6 +56,19 @@ def test_the_overridden_methods_exist(base, name, parameters):
     assert list(inspect.signature(getattr(base, name)).parameters) == parameters
 
 
+@pytest.mark.parametrize(("chosen", "rate"), [(None, 240), ("30", 30)])
+def test_the_app_draws_at_its_own_frame_rate_unless_the_user_chose_one(monkeypatch, chosen, rate):
+    monkeypatch.delenv("TEXTUAL_FPS", raising=False)
+    if chosen:
+        monkeypatch.setenv("TEXTUAL_FPS", chosen)
+    report = "print('rate', round(1 / sys.modules['textual.screen'].UPDATE_PERIOD), 'fps')"
+    with run_app(f"import atexit, sys; atexit.register(lambda: {report})") as terminal:
+        terminal.expect("Choose a model")
+        terminal.process.terminate()
+        terminal.expect(" fps")
+        assert f"rate {rate} fps".encode() in terminal.output
+
+
 def test_the_parser_turns_characters_into_keys():
     parser = XTermParser()
     keys = [event.key for character in "\x1b[Aé" for event in parser.feed(character)]
