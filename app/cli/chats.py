@@ -37,7 +37,7 @@ def _store() -> "Store":
 @click.option("--json", "as_json", is_flag=True, help="Print an array of objects.")
 def chats_command(search: str | None, as_json: bool) -> None:
     """List the saved chats, newest first."""
-    from chatui.app.store.search import is_in_title
+    from chatui.app.store.search import fold, matching_titles
 
     with _store() as store:
         hits = store.search(search).hits if search else []
@@ -46,7 +46,8 @@ def chats_command(search: str | None, as_json: bool) -> None:
             Reporter(sys.stderr).notice(store.unwritable)
     excerpts = {hit.chat_id: one_line(hit.before + hit.match + hit.after, 100) for hit in reversed(hits)}
     if search:
-        chats = [chat for chat in chats if chat.id in excerpts or is_in_title(search, chat.title)]
+        by_title = set(matching_titles(search, [fold(chat.title) for chat in chats]))
+        chats = [chat for index, chat in enumerate(chats) if chat.id in excerpts or index in by_title]
     if as_json:
         rows = [
             {"id": chat.id, "title": chat.title, "updated": datetime.fromtimestamp(int(chat.updated), UTC).isoformat()}

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from chatui.app.store.chat import Chat
@@ -42,6 +44,12 @@ class SearchResult(NamedTuple):
     """Whether more chats match than were asked for."""
 
 
+class _ChatFields(NamedTuple):
+    title: str
+    updated: float
+    system: str
+
+
 def fold(text: str) -> str:
     if text.isascii():
         return text.lower()
@@ -49,8 +57,12 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", bare)
 
 
-def is_in_title(query: str, title: str) -> bool:
-    return all(word in fold(title) for word in fold(query).split())
+def matching_titles(query: str, folded_titles: Sequence[str]) -> list[int]:
+    """The indices of those that hold every word of the query."""
+    indices = list(range(len(folded_titles)))
+    for word in fold(query).split():
+        indices = [index for index in indices if word in folded_titles[index]]
+    return indices
 
 
 def as_indexed(text: str) -> str:
@@ -92,51 +104,58 @@ def find(connection: sqlite3.Connection, text: str, max_chats: int | None, unsav
     query = Query(text)
     if not query.expression:
         return SearchResult([], is_cut=False)
-    rows = connection.execute("SELECT id, title, updated, system FROM chats ORDER BY updated DESC")
-    chats = {row[0]: row for row in rows} | {
-        chat.id: (chat.id, chat.title, chat.updated, chat.system) for chat in unsaved
-    }
+    in_memory = {chat.id: _ChatFields(chat.title, chat.updated, chat.system) for chat in unsaved}
     matches: defaultdict[str, list[ChatMessage | int]] = defaultdict(list)
-    for chat_id, match in _matches(connection, query, unsaved):
-        matches[chat_id].append(match)
+    for chat_id, run in _matches(connection, query, unsaved):
+        matches[chat_id] += run
         if max_chats and len(matches) > max_chats:
             break
-    by_system = (chat_id for chat_id, _, _, system in chats.values() if query.matches(system))
-    found = [chat_id for chat_id in dict.fromkeys([*matches, *by_system]) if chat_id in chats]
+    systems = dict(connection.execute("SELECT id, system FROM chats WHERE system != '' ORDER BY updated DESC"))
+    systems |= {chat.id: chat.system for chat in unsaved}
+    found = list(dict.fromkeys([*matches, *(chat_id for chat_id, system in systems.items() if query.matches(system))]))
     per_chat = max(_MESSAGES_SHOWN // max(len(found), 1), 1)
     hits = []
     for chat_id in found[:max_chats]:
-        _, title, updated, system = chats[chat_id]
+        if not (fields := in_memory.get(chat_id) or _read_fields(connection, chat_id)):
+            continue
         messages = _read(connection, matches[chat_id][:per_chat])
         own: list[tuple[str | None, str]] = [(message.id, _text(message)) for message in messages]
-        if len(own) < per_chat and query.matches(system):
-            own.append((None, system))
+        if len(own) < per_chat and query.matches(fields.system):
+            own.append((None, fields.system))
         for number, (message_id, content) in enumerate(own, 1):
             has_more = number == per_chat and len(matches[chat_id]) > per_chat
-            hits.append(Hit(chat_id, title, updated, message_id, has_more, *query.excerpt(content)))
+            hits.append(Hit(chat_id, fields.title, fields.updated, message_id, has_more, *query.excerpt(content)))
     return SearchResult(hits, is_cut=max_chats is not None and len(found) > max_chats)
 
 
 def _matches(
     connection: sqlite3.Connection, query: Query, unsaved: Sequence[Chat]
-) -> Iterator[tuple[str, ChatMessage | int]]:
-    """Each match with its chat. Those from the index are given by number, since few of them will be read."""
+) -> Iterator[tuple[str, Sequence[ChatMessage | int]]]:
+    """Runs of matches in one chat. Those from the index are given by number, since few of them will be read."""
     for chat in unsaved:
         for message in reversed(chat.messages.values()):
             if not message.copy_of and query.matches(_text(message)):
-                yield chat.id, message
+                yield chat.id, [message]
     searched = {chat.id for chat in unsaved}
     for chat_id, record in connection.execute("SELECT chat, record FROM messages WHERE NOT searchable").fetchall():
         message = decode_message(record)
         if chat_id not in searched and not message.copy_of and query.matches(_text(message)):
-            yield chat_id, message
+            yield chat_id, [message]
     rows = connection.execute(
         "SELECT chat, number FROM search JOIN messages ON number = search.rowid "
         "WHERE search MATCH ? AND searchable ORDER BY search.rowid DESC",
         (query.expression,),
     )
     with closing(rows):
-        yield from (row for row in rows if row[0] not in searched)
+        for chat_id, run in groupby(rows, key=itemgetter(0)):
+            if chat_id not in searched:
+                yield chat_id, [number for _, number in run]
+
+
+def _read_fields(connection: sqlite3.Connection, chat_id: str) -> _ChatFields | None:
+    """None if another chatui has just deleted the chat."""
+    row = connection.execute("SELECT title, updated, system FROM chats WHERE id = ?", (chat_id,)).fetchone()
+    return _ChatFields(*row) if row else None
 
 
 def _read(connection: sqlite3.Connection, matches: list[ChatMessage | int]) -> Iterator[ChatMessage]:

@@ -12,14 +12,14 @@ from textual.widget import Widget
 from chatui.app import formatting
 from chatui.app.safe_text import one_line
 from chatui.app.session.session import Session
-from chatui.app.store.search import Hit, is_in_title
+from chatui.app.store.search import Hit, fold, matching_titles
 from chatui.app.tui.dialogs.chat_preview import ChatPreview
 from chatui.app.tui.toolkit.choice_list import Choice
 from chatui.app.tui.toolkit.input_dialog import ConfirmDialog, TextDialog
 from chatui.app.tui.toolkit.list_dialog import ListDialog
 from chatui.app.tui.toolkit.rows import Span
 
-_MOST_CHATS = 100
+_MOST_CHATS = 50
 """The search runs for every key, so it lists more chats only on request."""
 _CHECK_EVERY_S = 0.5
 _PREVIEW_FROM = 130
@@ -90,6 +90,7 @@ class ChatList(ListDialog[ChatLink]):
         self._pinned = set(store.preferences.pinned())
         self._chats = sorted(store.chats(), key=lambda chat: chat.id not in self._pinned)
         self._label_titles()
+        self._folded_titles = [fold(choice.label) for choice in self._titles]
 
     def _label_titles(self) -> None:
         self._states, period_of = self._present_states(), formatting.periods()
@@ -107,7 +108,7 @@ class ChatList(ListDialog[ChatLink]):
         self.list.empty = f"No chat matches “{one_line(query, 40)}”." if query.strip() else _NO_CHATS
         if not query.strip():
             return self._titles
-        titles = [choice for choice in self._titles if is_in_title(query, choice.label)]
+        titles = [self._titles[index] for index in matching_titles(query, self._folded_titles)]
         most = None if query == self._unlimited_query else _MOST_CHATS
         hits, is_cut = self._session.store.search(query, most)
         choices = [*(replace(choice, group="Titles") for choice in titles[:most]), *map(_hit_choice, hits)]

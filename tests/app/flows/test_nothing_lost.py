@@ -186,7 +186,7 @@ async def test_a_search_that_is_cut_says_so_and_can_show_the_rest():
             saved_chat(f"chat {number}", "python", store=store)
     async with chat_app() as app:
         await app.press("ctrl+o", *"python")
-        assert "More than 100 chats match" in app.text
+        assert "More than 50 chats match" in app.text
         await app.press("enter", "up", "enter")
         assert app.contents == ["chat 0", "python"]
 
