@@ -73,5 +73,11 @@ def test_a_run_on_a_cached_native_model_needs_neither_torch_nor_transformers(tmp
     assert not modules & {*SLOW, "textual", "importlib.metadata"}
 
 
+def test_the_first_frame_waits_for_neither_the_engine_nor_the_markdown_parser():
+    modules = modules_after("import chatui.app.tui.launch")
+    assert "chatui.app.tui.screen" in modules
+    assert not modules & {*SLOW, "numpy", "tokenizers", "jinja2", "markdown_it"}
+
+
 def test_every_name_of_the_python_api_resolves():
     assert [getattr(chatui.engines, name).__name__ for name in chatui.engines.__all__] == chatui.engines.__all__

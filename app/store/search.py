@@ -16,7 +16,7 @@ from chatui.app.store.records import ChatMessage, decode_message
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Thai, Lao, Khmer, kana, Han and Hangul put no space after each word, so each character counts as one.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]")
+_UNSPACED = "[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"  # Slow to compile.
 _UNDECOMPOSED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
 _WORD = re.compile(r"[^\W_]")
 _TOKEN = re.compile(r"[^\W_]+")
@@ -66,7 +66,8 @@ def matching_titles(query: str, folded_titles: Sequence[str]) -> list[int]:
 
 
 def as_indexed(text: str) -> str:
-    return _UNSPACED.sub(r" \g<0> ", fold(text)).replace("\0", " ")
+    folded = fold(text).replace("\0", " ")
+    return folded if folded.isascii() else re.sub(_UNSPACED, r" \g<0> ", folded)
 
 
 def _text(message: ChatMessage) -> str:

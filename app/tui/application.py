@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib
 import os
 from collections.abc import Callable, Sequence
 from importlib.resources import files
@@ -81,6 +82,7 @@ class ChatApp(App[None], inherit_bindings=False):
         self.screen.refresh(layout=True)
 
     def _begin(self) -> None:
+        importlib.import_module("chatui.app.tui.toolkit.markdown.stream")  # Now, so that no message waits for it.
         if not self.is_headless:
             gc.freeze()  # Collections need not walk the widgets, which last as long as the app.
         with self.chat_screen.guard():

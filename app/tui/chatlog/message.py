@@ -6,7 +6,6 @@ from chatui.app import formatting
 from chatui.app.store.records import ChatMessage, SettingChange
 from chatui.app.tui.chatlog import marks
 from chatui.app.tui.chatlog.attachments import attachment_rows, call_rows
-from chatui.app.tui.toolkit.markdown.stream import MarkdownRows, PlainRows
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, clipped, joined, paragraph, spread, styled, wrap
 
 _FOLD_ABOVE_LINES = 24
@@ -28,6 +27,8 @@ class MessageState(NamedTuple):
 class MessageRows:
     def __init__(self, message: ChatMessage, width: int, widest: int = 0) -> None:
         """Code and tables may take up to `widest` cells."""
+        from chatui.app.tui.toolkit.markdown.stream import MarkdownRows, PlainRows  # Not before the first frame.
+
         self._message = message
         self._width = width
         self._markdown = MarkdownRows(width, widest)

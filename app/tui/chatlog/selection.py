@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from chatui.app.tui.chatlog.marks import without_marks
 from chatui.app.tui.chatlog.viewport import Position
-from chatui.app.tui.toolkit.markdown.code import CODE_MARGIN, WRAP_MARK
+from chatui.app.tui.toolkit.markdown import CODE_MARGIN, WRAP_MARK
 from chatui.app.tui.toolkit.rows import Row, Span
 
 Point = tuple[Position, int]

@@ -15,7 +15,7 @@ from chatui.app.tui.chatlog.tokens import Inspection
 from chatui.app.tui.chatlog.viewport import Position, Viewport
 from chatui.app.tui.toolkit.canvas import Canvas
 from chatui.app.tui.toolkit.keymap import Keymap
-from chatui.app.tui.toolkit.markdown.blocks import COPY_CODE, SAVE_CODE
+from chatui.app.tui.toolkit.markdown import COPY_CODE, SAVE_CODE
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, width_of
 
 WIDEST = 100

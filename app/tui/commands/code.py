@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from chatui.app import formatting
-from chatui.app.markdown import code_blocks
 from chatui.app.safe_text import one_line
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.commands.group import CommandGroup, Unavailable, command
@@ -40,10 +39,15 @@ class CodeCommands(CommandGroup):
         )
 
     def with_nothing_to_do(self) -> Iterable[str]:
-        return () if self.log.branch and code_blocks(target(self.log).content) else ("copy-code", "save-code")
+        return () if self.log.branch and self._blocks() else ("copy-code", "save-code")
+
+    def _blocks(self) -> list[_Block]:
+        from chatui.app.markdown import code_blocks
+
+        return code_blocks(target(self.log).content)
 
     def _with_block(self, number: str, title: str, act: Callable[[_Block], None]) -> None:
-        blocks = code_blocks(target(self.log).content)
+        blocks = self._blocks()
         if not blocks:
             raise Unavailable("This message has no code block.")
         if len(blocks) == 1:

@@ -11,7 +11,6 @@ from chatui.app.tui.chatlog.message import can_fold
 from chatui.app.tui.chatlog.view import ChatLog
 from chatui.app.tui.commands.group import CommandGroup, Unavailable, command
 from chatui.app.tui.commands.models import stopping_warning
-from chatui.app.tui.dialogs.compare import Comparison
 from chatui.app.tui.dialogs.sending import Attachments, ask_if_changed, check_and_send
 from chatui.app.tui.focus import Focus
 from chatui.app.tui.picker import OpenPicker
@@ -128,6 +127,8 @@ class MessageCommands(CommandGroup):
 
     @command("compare", "Compare two branches side by side", "s")
     def compare(self, _: str) -> None:
+        from chatui.app.tui.dialogs.compare import Comparison
+
         message = self._fork()
         siblings = self.session.chat.children(message.parent)
         running = [reply.message for reply in self.session.conversation.replies.running]

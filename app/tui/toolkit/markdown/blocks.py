@@ -6,13 +6,13 @@ from markdown_it.token import Token
 from markdown_it.tree import SyntaxTreeNode as Node
 
 from chatui.app.markdown import language_of, list_marker, parser
+from chatui.app.tui.toolkit.markdown import COPY_CODE, SAVE_CODE
 from chatui.app.tui.toolkit.markdown.code import CodeRows, box_width, code_rows
 from chatui.app.tui.toolkit.markdown.inline import inline_rows, inline_source
 from chatui.app.tui.toolkit.markdown.table import table_rows
 from chatui.app.tui.toolkit.rows import BLANK, Row, Span, paragraph, spread, styled, width_of, wrap
 
 _NARROWEST = 10
-COPY_CODE, SAVE_CODE = "copy-code", "save-code"
 # A speaker's name is bold in the accent colour. These differ from it without colours too.
 _HEADINGS = {"h1": "second bold underline", "h2": "bold underline"}
 

@@ -8,9 +8,9 @@ from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, St
 from rich.cells import cell_len
 
 from chatui.app.markdown.highlighting import TokenLine, highlight
+from chatui.app.tui.toolkit.markdown import CODE_MARGIN, WRAP_MARK
 from chatui.app.tui.toolkit.rows import Row, Span, width_of, wrap
 
-CODE_MARGIN, WRAP_MARK = "muted on-tint", "↪"
 _WIDTH_STEP = 16
 _STYLES = (
     (Comment.Preproc, "second"),
