@@ -4,19 +4,24 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from chatui.engines.core.progress import Monitor, Progress
+from chatui.engines.hardware.cores_and_memory import compute_threads
 from chatui.kernels.cpu.memory import ALIGNMENT, map_file
 from chatui.kernels.layouts import Affine, Array, Matrix, Table
 
 VERSION = 2
 TRAILER = struct.Struct("<QI")
 LAYOUT_FIELDS = ("rows", "columns", "bits", "group", "multiplier", "rounds_per_token", "rotation")
+_ARRAY_TYPES = {"planes": np.uint32, "factors": np.float16, "column_order": np.int32}
+_ARRAYS_PER_TASK = 8
+_MOST_THREADS = 4  # For the checksums: one core cannot read at the memory's full speed.
 
 
 class DamagedEntry(Exception):
@@ -54,30 +59,44 @@ def read_about(path: Path) -> dict[str, str]:
 
 
 def read_packed(path: Path, monitor: Monitor) -> dict[str, Matrix]:
-    """The checksums read the whole file, which for a large model on a cold disk takes a while."""
     with path.open("rb") as file:
-        index = _read_index(file)
+        records = _read_index(file)["matrices"]
         data = map_file(file)
+    arrays = {name: _arrays_of(record, data) for name, record in records.items()}
+    _verify(
+        [(array, records[name][key]["checksum"]) for name in arrays for key, array in arrays[name].items()], monitor
+    )
+    return {name: _matrix_of(record, arrays[name]) for name, record in records.items()}
 
-    def read_array(record: dict[str, Any], dtype: type[np.generic]) -> Array:
-        array: Array = np.ndarray(record["shape"], dtype, data, record["offset"])
-        if _checksum(array) != record["checksum"]:
-            raise DamagedEntry
-        return array
 
-    def read_matrix(record: dict[str, Any]) -> Matrix:
-        planes, factors = read_array(record["planes"], np.uint32), read_array(record["factors"], np.float16)
-        fields = {"planes": planes, "factors": factors, **record["layout"]}
-        if order := record["column_order"]:
-            fields["column_order"] = read_array(order, np.int32)
-        centroids = record.get("centroids")
-        return Table(centroids=np.array(centroids, np.float32), **fields) if centroids else Affine(**fields)
+def _arrays_of(record: dict[str, Any], data: Array) -> dict[str, Array]:
+    return {
+        key: np.ndarray(place["shape"], dtype, data, place["offset"])
+        for key, dtype in _ARRAY_TYPES.items()
+        if (place := record[key])
+    }
 
-    matrices: dict[str, Matrix] = {}
-    for name, record in index["matrices"].items():
-        monitor.report(Progress("Reading the weights", len(matrices), len(index["matrices"])))
-        matrices[name] = read_matrix(record)
-    return matrices
+
+def _matrix_of(record: dict[str, Any], arrays: dict[str, Array]) -> Matrix:
+    fields, centroids = arrays | record["layout"], record.get("centroids")
+    return Table(centroids=np.array(centroids, np.float32), **fields) if centroids else Affine(**fields)
+
+
+def _verify(checksummed: Sequence[tuple[Array, int]], monitor: Monitor) -> None:
+    """This reads the whole file, which for a large model on a cold disk takes a while."""
+    starts = range(0, len(checksummed), _ARRAYS_PER_TASK)
+
+    def is_whole(start: int) -> bool:
+        return all(_checksum(array) == checksum for array, checksum in checksummed[start : start + _ARRAYS_PER_TASK])
+
+    threads = ThreadPoolExecutor(min(compute_threads(), _MOST_THREADS))
+    try:
+        for done, whole in enumerate(threads.map(is_whole, starts)):
+            monitor.report(Progress("Reading the weights", done, len(starts)))
+            if not whole:
+                raise DamagedEntry
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _read_index(file: BinaryIO) -> dict[str, Any]:
