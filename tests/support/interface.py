@@ -9,7 +9,7 @@ import click
 
 import chatui.engines
 from chatui.app.benchmark.terminal import CHATUI
-from chatui.app.cli import app_command, cli
+from chatui.app.cli.root import app_command, cli
 from chatui.app.tui.commands.table import COMMANDS
 
 
