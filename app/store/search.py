@@ -23,6 +23,8 @@ _TOKEN = re.compile(r"[^\W_]+")
 _EXCERPT_MARGIN = 24
 _MESSAGES_SHOWN = 50
 """They are shared out among the chats that match, each of which gets at least one."""
+_SCREENFUL_CHATS, _MATCHES_READ = 20, 1500
+"""A limited search is for a key that waits. Once it has a screenful of chats, it reads no more matches than this."""
 
 
 class Hit(NamedTuple):
@@ -41,7 +43,7 @@ class Hit(NamedTuple):
 class SearchResult(NamedTuple):
     hits: list[Hit]
     is_cut: bool
-    """Whether more chats match than were asked for."""
+    """Whether more chats match than are listed."""
 
 
 class _ChatFields(NamedTuple):
@@ -107,9 +109,13 @@ def find(connection: sqlite3.Connection, text: str, max_chats: int | None, unsav
         return SearchResult([], is_cut=False)
     in_memory = {chat.id: _ChatFields(chat.title, chat.updated, chat.system) for chat in unsaved}
     matches: defaultdict[str, list[ChatMessage | int]] = defaultdict(list)
+    read = 0
     for chat_id, run in _matches(connection, query, unsaved):
         matches[chat_id] += run
-        if max_chats and len(matches) > max_chats:
+        read += len(run)
+        is_long = len(matches) > _SCREENFUL_CHATS and read > _MATCHES_READ
+        if max_chats and (len(matches) > max_chats or is_long):
+            max_chats = len(matches) - 1  # The last one only shows that there are more.
             break
     systems = dict(connection.execute("SELECT id, system FROM chats WHERE system != '' ORDER BY updated DESC"))
     systems |= {chat.id: chat.system for chat in unsaved}

@@ -105,6 +105,9 @@ class ChatApp(App[None], inherit_bindings=False):
                 self.chat_screen.run_command(command)
             else:
                 await screen.take_key(event)
+            is_text = isinstance(event, events.Paste) or event.is_printable
+            if is_text and screen is self.screen and isinstance(screen, Dialog) and screen.field is not None:
+                self.chat_screen.only_typed = True
 
     async def on_action_clicked(self, event: ActionClicked) -> None:
         screen = await self._front_screen()

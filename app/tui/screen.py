@@ -86,7 +86,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._idle_timer: Timer | None = None
         self._retry_timer: Timer | None = None
         self._is_polling = False
-        self._only_draft_changed = False
+        self.only_typed = False
+        """Whether nothing but a field's text has changed since the last sync."""
 
     def _command_groups(self) -> list[CommandGroup]:
         session, keymap, log, focus = self._session, self._keymap, self._chat_log, self._focus
@@ -213,7 +214,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self.set_focus(self.composer)
             await editor.press(self.composer, event)
             self._completions.offer()
-            self._only_draft_changed = True
+            self.only_typed = True
 
     def take_paste(self, text: str) -> None:
         self._focus.to_composer()
@@ -229,10 +230,10 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self._focus.sync()
         self._draft.sync()
         self._activity.tell_news()
-        if not self._only_draft_changed:  # No pane shows the draft, and drawing them would delay the key.
+        if not self.only_typed:  # No pane shows that text, and drawing them would delay the key.
             for pane in (self._chat_log, self._sweep_view, self._panel, self._candidates):
                 pane.redraw()
-        self._only_draft_changed = False
+        self.only_typed = False
         for bar in (self._title_bar, self._activity, self._status_bar, self._footer):
             bar.redraw()
         if self._session.busy and not self._is_polling:
@@ -251,7 +252,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def _save_draft(self) -> None:
         with self.guard():
             self._session.keep_draft()
-            self._only_draft_changed = not self._session.save_warning
+            self.only_typed = not self._session.save_warning
 
     def _retry_saving(self) -> None:
         self._retry_timer = None

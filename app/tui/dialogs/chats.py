@@ -113,7 +113,8 @@ class ChatList(ListDialog[ChatLink]):
         hits, is_cut = self._session.store.search(query, most)
         choices = [*(replace(choice, group="Titles") for choice in titles[:most]), *map(_hit_choice, hits)]
         if is_cut or len(titles[:most]) < len(titles):
-            choices.insert(0, Choice(_SHOW_ALL, f"More than {most} chats match. Show them all"))
+            listed = len({hit.chat_id for hit in hits}) if is_cut else most
+            choices.insert(0, Choice(_SHOW_ALL, f"More than {listed} chats match. Show them all"))
         return choices
 
     def choose(self, link: ChatLink) -> None:

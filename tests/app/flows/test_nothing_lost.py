@@ -191,6 +191,18 @@ async def test_a_search_that_is_cut_says_so_and_can_show_the_rest():
         assert app.contents == ["chat 0", "python"]
 
 
+async def test_chats_with_very_many_matches_are_listed_a_screenful_at_first_and_then_all():
+    with Store.open() as store:
+        for number in range(25):
+            saved_chat(f"chat {number}", *["python"] * 80, store=store)
+        assert len({hit.chat_id for hit in store.search("python").hits}) == 25
+    async with chat_app() as app:
+        await app.press("ctrl+o", *"python")
+        assert "More than 20 chats match" in app.text
+        await app.press("enter", "up", "enter")
+        assert app.contents[0] == "chat 0"
+
+
 async def test_a_repair_behind_the_chat_list_is_still_said_once_a_chat_is_open():
     saved_chat("sound", "plum")
     damaged = saved_chat("damaged", "plum")
