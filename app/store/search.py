@@ -17,7 +17,7 @@ from chatui.app.store.records import ChatMessage, decode_message
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Thai, Lao, Khmer, kana, Han and Hangul put no space after each word, so each character counts as one.
 _UNSPACED = "[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"  # Slow to compile.
-_UNDECOMPOSED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+_UNDECOMPOSED = {"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"}
 _WORD = re.compile(r"[^\W_]")
 _TOKEN = re.compile(r"[^\W_]+")
 _EXCERPT_MARGIN = 24
@@ -55,7 +55,9 @@ class _ChatFields(NamedTuple):
 def fold(text: str) -> str:
     if text.isascii():
         return text.lower()
-    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_UNDECOMPOSED)
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
+    for letter, plain in _UNDECOMPOSED.items():  # Several times quicker than `translate`.
+        bare = bare.replace(letter, plain)
     return unicodedata.normalize("NFC", bare)
 
 
