@@ -9,10 +9,8 @@ import shutil
 import sys
 import sysconfig
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-from msgspec import Struct
 
 from chatui.engines.core.errors import ChatuiError
 from chatui.engines.core.options import LoadOptions
@@ -29,7 +27,8 @@ DRIVER_LIBRARY, NVML_LIBRARY = "libcuda.so.1", "libnvidia-ml.so.1"
 _INTEGRATED, _MEMORY_KILOHERTZ, _BUS_BITS, _MAJOR, _MINOR = 18, 36, 37, 75, 76
 
 
-class GpuInfo(Struct, frozen=True):
+@dataclass(frozen=True)
+class GpuInfo:
     index: int  # As torch counts: the driver has applied CUDA_VISIBLE_DEVICES.
     name: str
     capability: tuple[int, int]
