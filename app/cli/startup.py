@@ -11,8 +11,8 @@ def tune_process() -> None:
     gc.set_threshold(20_000)
     # Idle OpenBLAS threads spin for a tenth of a second after numpy is imported. This makes it 2^20 cycles.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
-    # After a frame, Textual holds the next for up to two of these periods. At its 60, a key typed during a reply may
-    # wait 33 ms. Replies are paced apart from this, so it adds no frames to them.
+    # Textual waits up to two frame periods after each frame. At its default of 60 fps, a key typed during a reply
+    # may wait 33 ms. A streaming reply has its own redraw rate (`Pacer`), which this does not change.
     os.environ.setdefault("TEXTUAL_FPS", "240")
 
 

@@ -16,7 +16,7 @@ from chatui.app.store.records import ChatMessage, decode_message
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Thai, Lao, Khmer, kana, Han and Hangul put no space after each word, so each character counts as one.
-_UNSPACED = "[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"  # Slow to compile.
+_UNSPACED = "[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"  # Compiled on first use.
 _UNDECOMPOSED = {"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"}
 _WORD = re.compile(r"[^\W_]")
 _TOKEN = re.compile(r"[^\W_]+")
@@ -24,7 +24,7 @@ _EXCERPT_MARGIN = 24
 _MESSAGES_SHOWN = 50
 """They are shared out among the chats that match, each of which gets at least one."""
 _SCREENFUL_CHATS, _MATCHES_READ = 20, 1500
-"""A limited search is for a key that waits. Once it has a screenful of chats, it reads no more matches than this."""
+"""A search with `max_chats` runs on every key press, so it stops early once it is past both of these counts."""
 
 
 class Hit(NamedTuple):
