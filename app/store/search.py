@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ _UNSPACED = "[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0
 _UNDECOMPOSED = {"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"}
 _WORD = re.compile(r"[^\W_]")
 _TOKEN = re.compile(r"[^\W_]+")
+_BEYOND_THE_PREFIX_INDEXES = re.compile("[a-z0-9]{4,}")
+_MOST_TERMS = 8
 _EXCERPT_MARGIN = 24
 _MESSAGES_SHOWN = 50
 """They are shared out among the chats that match, each of which gets at least one."""
@@ -89,9 +91,9 @@ class Query:
     """Each of its words must be the prefix of a word. No character is an operator."""
 
     def __init__(self, text: str) -> None:
-        self._words = [word for word in text.encode(errors="replace").decode().split() if _WORD.search(word)]
-        self.expression = " ".join('"{}"*'.format(as_indexed(word).replace('"', " ")) for word in self._words)
-        phrases = (r"[\W_]+".join(_TOKEN.findall(as_indexed(word))) for word in self._words)
+        self._words = [word for word in text.encode(errors="replace").decode().split() if _WORD.search(fold(word))]
+        self.prefixes = [as_indexed(word) for word in self._words]
+        phrases = (r"[\W_]+".join(_TOKEN.findall(prefix)) for prefix in self.prefixes)
         self._patterns = [re.compile(rf"(?<![^\W_]){phrase}") for phrase in phrases]
         self.matches = cache(self._matches)
 
@@ -107,7 +109,7 @@ class Query:
 def find(connection: sqlite3.Connection, text: str, max_chats: int | None, unsaved: Sequence[Chat]) -> SearchResult:
     """The chats that match, the latest match first. `unsaved` chats are searched as they are in memory."""
     query = Query(text)
-    if not query.expression:
+    if not query.prefixes:
         return SearchResult([], is_cut=False)
     in_memory = {chat.id: _ChatFields(chat.title, chat.updated, chat.system) for chat in unsaved}
     matches: defaultdict[str, list[ChatMessage | int]] = defaultdict(list)
@@ -153,12 +155,34 @@ def _matches(
     rows = connection.execute(
         "SELECT chat, number FROM search JOIN messages ON number = search.rowid "
         "WHERE search MATCH ? AND searchable ORDER BY search.rowid DESC",
-        (query.expression,),
+        (" AND ".join(_expression(connection, prefix) for prefix in query.prefixes),),
     )
     with closing(rows):
         for chat_id, run in groupby(rows, key=itemgetter(0)):
             if chat_id not in searched:
                 yield chat_id, [number for _, number in run]
+
+
+def _expression(connection: sqlite3.Connection, prefix: str) -> str:
+    """FTS5 reads every match of a long prefix before it returns one. It reads those of whole terms only as needed."""
+    if _BEYOND_THE_PREFIX_INDEXES.fullmatch(prefix):
+        terms = list(islice(_terms(connection, prefix), _MOST_TERMS + 1))
+        if 1 <= len(terms) <= _MOST_TERMS and all(map(_BEYOND_THE_PREFIX_INDEXES.fullmatch, terms)):
+            return "({})".format(" OR ".join(f'"{term}"' for term in terms))
+    return '"{}"*'.format(prefix.replace('"', " "))
+
+
+def _terms(connection: sqlite3.Connection, prefix: str) -> Iterator[str]:
+    """Those in the index that begin with `prefix`. Each is one seek, where DISTINCT would read all its instances."""
+    connection.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.terms USING fts5vocab (main, search, instance)")
+    start = prefix
+    next_term = "SELECT CAST(term AS BLOB) FROM terms WHERE term >= ? LIMIT 1"
+    while row := connection.execute(next_term, (start,)).fetchone():
+        term = row[0].decode(errors="replace")  # FTS5 cuts a very long term, even within a character.
+        if not term.startswith(prefix):
+            return
+        yield term
+        start = f"{term} "  # A space sorts before every character of a term.
 
 
 def _read_fields(connection: sqlite3.Connection, chat_id: str) -> _ChatFields | None:

@@ -63,6 +63,23 @@ def test_a_query_is_only_text(query):
         assert len(store.search("other").hits) == 1
 
 
+@pytest.mark.parametrize(
+    "query", ["move", "moved", "movee", "stor", "move stor", "plan", "long", "move \ufe70", "zzzz"]
+)
+def test_a_long_prefix_finds_every_word_that_it_begins(query):
+    few, many = ["move", "moved", "move2", "movers", "mov", "movf"], [f"stor{number}" for number in range(12)]
+    texts = [*few, *many, "movers stor7", "plan", "planß", "planλ", "long" + "ภ" * 3, "longa" + "λ" * 20_000]
+    prefixes = query.replace("\ufe70", "").split()  # A letter that folds to nothing but a mark.
+    with Store.open() as store:
+        chats = {saved_chat(text, store=store).id: text.split() for text in texts}
+        expected = {
+            chat_id
+            for chat_id, words in chats.items()
+            if all(any(word.startswith(prefix) for word in words) for prefix in prefixes)
+        }
+        assert {hit.chat_id for hit in store.search(query).hits} == expected
+
+
 def test_a_running_reply_adds_only_its_new_tokens_and_is_found_after_a_crash():
     with Store.open() as store:
         chat = saved_chat("go", store=store)
