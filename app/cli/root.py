@@ -71,7 +71,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None if cmd_name else app_command
-        module = importlib.import_module(f"{__package__}.{COMMANDS[cmd_name][0]}")
+        with without_gc():
+            module = importlib.import_module(f"{__package__}.{COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
