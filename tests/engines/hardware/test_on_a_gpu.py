@@ -34,7 +34,7 @@ def test_a_graph_gives_what_single_launches_give(layout):
     replayed = [engine.feed([token], "last").copy() for token in range(70)]
     engine.rewind(0)
     engine.ops.capture = None
-    engine._steps["decode"]._replays.clear()
+    engine._forward._decode.drop_graphs()
     np.testing.assert_array_equal([engine.feed([token], "last").copy() for token in range(70)], replayed)
 
 
