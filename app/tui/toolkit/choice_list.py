@@ -80,8 +80,12 @@ class ChoiceList(Canvas, Generic[T]):
         self._top = max(min(self._top, self.index), self.index - height)
         while self._top < self.index and self._height_of(self._top, self.index + 1) > height:
             self._top += 1
-        shown = range(self._top, min(self._top + height, len(self.choices)))
-        return [row for index in shown for row in self._rows_of(index, width)]
+        rows: list[Row] = []
+        for index in range(self._top, len(self.choices)):
+            if len(rows) >= height:
+                break
+            rows += self._rows_of(index, width)
+        return rows
 
     def label(self, choice: Choice[T], is_current: bool) -> Span:
         return Span(choice.label, "bold" if is_current else "")

@@ -10,6 +10,7 @@ import re
 from rich.text import Text
 from textual import events
 from textual.geometry import Size
+from textual.reactive import Reactive
 from textual.widgets import Input, TextArea
 from textual.widgets.text_area import Edit, EditResult
 
@@ -89,8 +90,13 @@ class Editor(TextArea):
         return True
 
 
+class _LineInput(Input):
+    # Its size never depends on its text, so a key need not lay out the whole screen.
+    virtual_size = Reactive(Size(0, 0), layout=False)
+
+
 def line_input(value: str = "", placeholder: str = "") -> Input:
-    field = Input(value, placeholder=placeholder, compact=True, select_on_focus=False)
+    field = _LineInput(value, placeholder=placeholder, compact=True, select_on_focus=False)
     field.cursor_blink = False
     return field
 

@@ -141,3 +141,17 @@ async def test_escape_stops_an_import_and_unloading_the_model_does_not(stops, to
         may_go_on.set()
         await app.see(told)
         assert len(stored_chats()) == (0 if stops else 1)
+
+
+async def test_a_query_wider_than_its_field_scrolls_with_the_cursor():
+    async with chat_app() as app:
+        await app.press("ctrl+o")
+        field_row = app.find("earch all chats")[1]
+        await app.paste("first " + "x" * 200)
+        await app.type(" last")
+        assert "x last" in app.lines[field_row] and "first" not in app.lines[field_row]
+        await app.press("home")
+        await app.until(lambda: "first x" in app.lines[field_row])
+        await app.press("end", "ctrl+u")
+        await app.type("short")
+        await app.until(lambda: " short " in app.lines[field_row])
