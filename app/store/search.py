@@ -16,7 +16,8 @@ from chatui.app.store.records import ChatMessage, decode_message
 
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Thai, Lao, Khmer, kana, Han and Hangul put no space after each word, so each character counts as one.
-_UNSPACED = "[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"  # Compiled on first use.
+_UNSPACED = "[\u0e00-\u0eff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"
+_FIRST_UNSPACED = "\u0e00"
 _UNDECOMPOSED = {"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"}
 _WORD = re.compile(r"[^\W_]")
 _TOKEN = re.compile(r"[^\W_]+")
@@ -73,7 +74,9 @@ def matching_titles(query: str, folded_titles: Sequence[str]) -> list[int]:
 
 def as_indexed(text: str) -> str:
     folded = fold(text).replace("\0", " ")
-    return folded if folded.isascii() else re.sub(_UNSPACED, r" \g<0> ", folded)
+    if folded.isascii() or max(folded) < _FIRST_UNSPACED:  # The pattern takes milliseconds to compile.
+        return folded
+    return re.sub(_UNSPACED, r" \g<0> ", folded)
 
 
 def _text(message: ChatMessage) -> str:
