@@ -171,7 +171,7 @@ class CpuOps:
         self._program.add("softcap", *self._alike(out, x), float(cap))
 
     def gather(self, out: Floats, x: Floats) -> None:
-        rows = *_row_fields(out, x.shape[1]), *self._rows(x)
+        rows = *self._checked_rows(out, x.shape[1]), *self._rows(x)
         require(not np.shares_memory(out[0], x[0]), "another buffer to gather into")
         self._program.max_outputs = min(self._program.max_outputs, len(out))
         self._program.add("gather", *rows)
@@ -261,8 +261,22 @@ class CpuOps:
         self._program.add("selective_scan", *rows, *(_fixed(each, heads) for each in head_constants), slots, groups)
 
     def _rows(self, buffer: Floats, width: int | None = None) -> tuple[Field, ...]:
-        self._program.max_count = min(self._program.max_count, len(buffer))
-        return _row_fields(buffer, width)
+        """All layers share a few buffers, so each is checked once. The program keeps it alive, and so its id unique."""
+        program, key = self._program, (id(buffer), width)
+        if key not in program.buffers:
+            program.buffers[key] = self._checked_rows(buffer, width)
+            program.max_count = min(program.max_count, len(buffer))
+        return program.buffers[key]
+
+    def _checked_rows(self, buffer: Floats, width: int | None) -> tuple[Field, ...]:
+        require(buffer.dtype == np.float32, "a float32 buffer")
+        require(buffer.ndim == 2, "a buffer with a row for each token")
+        require(buffer.flags.writeable, "a writable buffer")
+        require(buffer.size > 0, "a buffer that is not empty")
+        require(buffer.strides[1] == buffer.itemsize, "contiguous rows")
+        require(buffer.strides[0] % buffer.itemsize == 0, "rows that start on whole floats")
+        require(width in (None, buffer.shape[1]), f"a buffer {width} wide, not {buffer.shape[1]}")
+        return self._program.address_of(buffer), buffer.strides[0] // buffer.itemsize, buffer.shape[1]
 
     def _alike(self, *buffers: Floats) -> list[Field]:
         return [field for buffer in buffers for field in self._rows(buffer, buffers[0].shape[1])]
@@ -285,17 +299,6 @@ class CpuOps:
         require(state.shape == (rows, width), f"a state of shape {(rows, width)}, not {state.shape}")
         self._program.states.append(state)
         return state.header
-
-
-def _row_fields(buffer: Floats, width: int | None) -> tuple[Field, ...]:
-    require(buffer.dtype == np.float32, "a float32 buffer")
-    require(buffer.ndim == 2, "a buffer with a row for each token")
-    require(buffer.flags.writeable, "a writable buffer")
-    require(buffer.size > 0, "a buffer that is not empty")
-    require(buffer.strides[1] == buffer.itemsize, "contiguous rows")
-    require(buffer.strides[0] % buffer.itemsize == 0, "rows that start on whole floats")
-    require(width in (None, buffer.shape[1]), f"a buffer {width} wide, not {buffer.shape[1]}")
-    return buffer, buffer.strides[0] // buffer.itemsize, buffer.shape[1]
 
 
 def _fixed(values: Floats, *shape: int) -> Floats:

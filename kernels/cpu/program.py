@@ -22,9 +22,14 @@ class Program:
     def __init__(self) -> None:
         self.records: list[bytes] = []
         self.arrays: list[Array] = []
+        self.buffers: dict[tuple[int, int | None], tuple[Field, ...]] = {}  # Their fields, by id and required width.
         self.caches: dict[int, list[CpuPool]] = {}  # By window, in the order of the page tables.
         self.states: list[CpuPool] = []
         self.max_count = self.max_outputs = self.vocabulary = sys.maxsize
+
+    def address_of(self, array: Array) -> int:
+        self.arrays.append(array)
+        return array.ctypes.data
 
     def add(self, operation: str, *fixed: Field, tail: Sequence[Field] = ()) -> None:
         """`tail` is for a record that ends in an array of any length."""
@@ -34,8 +39,7 @@ class Program:
         layout, words = "qq", []
         for field in (*fixed, *tail):
             if isinstance(field, np.ndarray):
-                self.arrays.append(field)
-                field = field.ctypes.data
+                field = self.address_of(field)
             layout += "d" if isinstance(field, float) else "q"
             words.append(0 if field is None else field)
         self.records.append(struct.pack(layout, opcode, FIELD_BYTES * len(layout), *words))
