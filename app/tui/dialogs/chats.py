@@ -168,7 +168,7 @@ def _hit_choice(hit: Hit) -> Choice[ChatLink]:
     link = ChatLink(hit.chat_id, hit.title, hit.message_id, hit.match)
     detail = formatting.age(hit.updated)
     if hit.message_id is None:
-        detail = f"system prompt · {detail}"
+        detail = f"{detail} · system prompt"
     elif hit.has_more:
-        detail = f"and older matches · {detail}"
+        detail = f"{detail} · and more"
     return Choice(link, one_line(hit.title), detail, "Messages", excerpt)

@@ -172,9 +172,9 @@ async def test_search_lists_an_old_chat_behind_many_newer_matches():
     saved_chat("new one", *["python again"] * 60)
     async with chat_app(size=(80, 40)) as app:
         await app.press("ctrl+o", *"python")
-        assert "and older matches" not in app.text
+        assert "· and more" not in app.text
         await app.press("up")
-        for text in ("python once", "You teach Python.", "and older matches"):
+        for text in ("python once", "You teach Python.", "· and more"):
             assert text in app.text
         await app.press("enter")
         assert app.contents == ["by its system prompt"]
